@@ -1,0 +1,34 @@
+"""Which queries attend to which keys."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Consecutive runs of queries, each with its own consecutive run of keys.
+
+    A run's queries are the last tokens of its keys: with as many of each it is a whole document, and with
+    more keys it is a later piece of one.
+    """
+
+    query_lengths: tuple[int, ...]
+    key_lengths: tuple[int, ...]
+    device: torch.device
+
+    def __iter__(self) -> Iterator[tuple[slice, slice]]:
+        query, key = 0, 0
+        for queries, keys in zip(self.query_lengths, self.key_lengths, strict=True):
+            yield slice(query, query + queries), slice(key, key + keys)
+            query, key = query + queries, key + keys
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        """int32 [2, spans + 1]: where the runs of queries and of keys begin."""
+        rows = [list(accumulate(lengths, initial=0)) for lengths in (self.query_lengths, self.key_lengths)]
+        return torch.tensor(rows, dtype=torch.int32).to(self.device, non_blocking=True)

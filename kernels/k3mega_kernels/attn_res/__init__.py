@@ -1,0 +1,1 @@
+"""The Attention Residuals mix, with the RMSNorm that follows it."""

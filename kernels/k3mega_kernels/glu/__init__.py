@@ -1,0 +1,1 @@
+"""SiTU-GLU, and SwiGLU as its uncapped case."""

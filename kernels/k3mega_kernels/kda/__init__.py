@@ -1,0 +1,1 @@
+"""The gated delta rule at the heart of Kimi Delta Attention."""

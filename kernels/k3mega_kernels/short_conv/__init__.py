@@ -1,0 +1,1 @@
+"""KDA's causal depthwise convolution with SiLU."""
