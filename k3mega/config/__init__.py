@@ -1,0 +1,1 @@
+"""Typed settings and every check on them. It does not import torch."""

@@ -1,0 +1,109 @@
+"""The phases of a run, each with its length, batch, mixture and layout, laid along one count of tokens."""
+
+from dataclasses import dataclass
+
+from k3mega.config.errors import UserError
+from k3mega.config.layout import BatchShape, Layout, resolve_layout
+from k3mega.config.schema import Config, PhaseConfig
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Steps of one batch size, until the run has seen `end` tokens."""
+
+    batch_tokens: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    seq_len: int
+    start: int
+    stretches: tuple[Stretch, ...]
+    weights: dict[str, float]
+    """By source; they add up to 1."""
+    long_share: float
+    layout: Layout
+
+    @property
+    def end(self) -> int:
+        return self.stretches[-1].end
+
+    def batch_tokens(self, seen: int) -> int:
+        """Of the step that follows `seen` tokens."""
+        return next(stretch.batch_tokens for stretch in self.stretches if seen < stretch.end)
+
+
+def steps_left(phases: tuple[Phase, ...], seen: int) -> int:
+    steps = 0
+    for stretch in (stretch for phase in phases for stretch in phase.stretches):
+        count = max(0, -(-(stretch.end - seen) // stretch.batch_tokens))
+        steps, seen = steps + count, seen + count * stretch.batch_tokens
+    return steps
+
+
+def resolve_phases(config: Config, ranks: int | None = None) -> tuple[Phase, ...]:
+    """Checks every phase, so that a mistake in the last one shows before the first begins."""
+    curriculum = config.curriculum
+    constant = PhaseConfig(seq_len=curriculum.seq_len, batch_tokens=curriculum.batch_tokens, tokens=curriculum.tokens)
+    phases: list[Phase] = []
+    for name, settings in (curriculum.phases or {"constant": constant}).items():
+        key = f"curriculum.phases.{name}" if curriculum.phases else "curriculum"
+        _check_batch(settings, key)
+        smallest = BatchShape((settings.ramp_from or settings.batch_tokens) // settings.seq_len, settings.seq_len)
+        try:
+            layout = resolve_layout(config.model, config.parallel.for_phase(name), smallest, ranks)
+        except UserError as error:
+            if not curriculum.phases:
+                raise
+            raise UserError(f"In phase {name}, where parallel.phases.{name}.* takes precedence:\n{error}") from None
+        start = phases[-1].end if phases else 0
+        weights = _weights(config, settings, key)
+        phases.append(
+            Phase(
+                name,
+                settings.seq_len,
+                start,
+                _stretches(settings, start),
+                weights,
+                settings.long_share,
+                layout,
+            )
+        )
+    return tuple(phases)
+
+
+def _check_batch(phase: PhaseConfig, key: str) -> None:
+    for field, tokens in (("batch_tokens", phase.batch_tokens), ("ramp_from", phase.ramp_from)):
+        if tokens is not None and tokens % phase.seq_len:
+            nearest = max(1, round(tokens / phase.seq_len)) * phase.seq_len
+            raise UserError(
+                f"{key}.{field}={tokens} is not a whole number of sequences of {key}.seq_len={phase.seq_len}. "
+                f"Try {key}.{field}={nearest}."
+            )
+    if phase.ramp_from is not None and phase.batch_tokens % phase.ramp_from:
+        raise UserError(f"{key}.ramp_from={phase.ramp_from} must divide {key}.batch_tokens={phase.batch_tokens}.")
+
+
+def _stretches(phase: PhaseConfig, start: int) -> tuple[Stretch, ...]:
+    first = phase.ramp_from or phase.batch_tokens
+    ramp = [first << doubling for doubling in range((phase.batch_tokens // first - 1).bit_length())]
+    goals = [round(phase.ramp * phase.tokens * (index + 1) / len(ramp)) for index in range(len(ramp))]
+    stretches, seen = [], 0
+    for batch, goal in zip([*ramp, phase.batch_tokens], [*goals, phase.tokens], strict=True):
+        if goal > seen:
+            seen += -(-(goal - seen) // batch) * batch
+            stretches.append(Stretch(batch, start + seen))
+    return tuple(stretches)
+
+
+def _weights(config: Config, phase: PhaseConfig, key: str) -> dict[str, float]:
+    own = {name: source.weight for name, source in config.data.sources.items()} or dict.fromkeys(config.data.paths, 1.0)
+    if unknown := sorted(phase.weights.keys() - own.keys()):
+        raise UserError(f"{key}.weights names {unknown[0]}, which is not a source. The sources are: {', '.join(own)}.")
+    weights = own | phase.weights
+    total = sum(weights.values())
+    if not total:
+        raise UserError(f"Every source has weight 0 in {key}. Give at least one a positive weight.")
+    return {name: weight / total for name, weight in weights.items()}

@@ -1,0 +1,21 @@
+"""The failures that the program reports with one message and no traceback of its own."""
+
+
+class ReportedError(Exception):
+    exit_code = 1
+
+
+class UserError(ReportedError):
+    """Its message names the setting or file, the cause and the fix."""
+
+    exit_code = 2
+
+
+class DivergedError(ReportedError):
+    """Training has gone wrong in a way that starting it again would repeat."""
+
+    exit_code = 3
+
+
+class RankError(ReportedError):
+    """The failure of a rank that k3mega started. Its message holds that rank's traceback."""

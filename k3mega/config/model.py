@@ -1,0 +1,167 @@
+"""The architecture. The defaults are Kimi K3's own; layers count from 0."""
+
+from typing import Literal, Self
+
+from pydantic import (
+    NegativeFloat,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from k3mega.config.base import Settings
+
+
+class KdaConfig(Settings):
+    heads: PositiveInt = 96
+    """Heads in a KDA layer."""
+    head_dim: PositiveInt = 128
+    """Key and value channels of a head, and the rank of the low-rank gates."""
+    conv_width: PositiveInt = 4
+    """Tokens that the short convolution sees."""
+    gate_lower_bound: NegativeFloat | None = -5.0
+    """Least log decay of a token. null gives Kimi Linear's unbounded softplus decay."""
+    full_rank_gate: bool = True
+    """Whether the output gate is one full matrix. false gives Kimi Linear's low-rank gate."""
+
+
+class MlaConfig(Settings):
+    heads: PositiveInt = 96
+    """Heads in an MLA layer."""
+    q_rank: PositiveInt | None = 1536
+    """Width of the query latent. null projects queries directly."""
+    kv_rank: PositiveInt = 512
+    """Width of the key-value latent."""
+    key_dim: PositiveInt = 128
+    """Key channels that are a head's own."""
+    shared_key_dim: NonNegativeInt = 64
+    """Key channels that all heads share. DeepSeek rotates these; K3 does not."""
+    value_dim: PositiveInt = 128
+    """Value channels of a head."""
+    output_gate: bool = True
+    """Whether a sigmoid gate scales the attention output."""
+    norm_eps: PositiveFloat = 1e-6
+    """Epsilon of the two latent norms. Moonshot's code uses 1e-6; some engines use `model.norm_eps`."""
+
+    @property
+    def query_dim(self) -> int:
+        return self.key_dim + self.shared_key_dim
+
+
+class MoeConfig(Settings):
+    experts: PositiveInt = 896
+    """Routed experts in a layer."""
+    top_k: PositiveInt = 16
+    """Routed experts that a token visits."""
+    expert_width: PositiveInt = 3072
+    """Inner width of one expert."""
+    shared_experts: NonNegativeInt = 2
+    """Experts that every token visits, at the full hidden width."""
+    latent_size: PositiveInt | None = 3584
+    """Width at which routed experts work. null gives full-width experts."""
+    latent_norm: bool = True
+    """Whether the experts' sum is normalised before it is projected up."""
+    routed_scale: PositiveFloat = 1.0
+    """Factor on the router's weights."""
+    first_layer: NonNegativeInt = 1
+    """Layers before this one have a dense FFN."""
+    every: PositiveInt = 1
+    """From `first_layer` on, layers whose number is a multiple of this have experts."""
+    balancing: Literal["quantile", "sign_bias", "none"] = "quantile"
+    """How the router's bias follows the load: Quantile Balancing, DeepSeek-V3's fixed steps, or not at all."""
+    quantile_bins: PositiveInt = 1000
+    """Bins of Quantile Balancing's histogram."""
+    sign_step: PositiveFloat = 1e-3
+    """Step of the `sign_bias` rule."""
+
+    @property
+    def shared_width(self) -> int:
+        return self.shared_experts * self.expert_width
+
+
+class ActivationConfig(Settings):
+    gate_cap: PositiveFloat | None = 4.0
+    """SiTU's soft cap on the gate branch. With both caps null the activation is SwiGLU."""
+    up_cap: PositiveFloat | None = 25.0
+    """SiTU's soft cap on the up branch."""
+
+
+class MtpConfig(Settings):
+    enabled: bool = False
+    """Whether one more layer learns to predict the token after next."""
+    loss_weight: NonNegativeFloat = 0.1
+    """Weight of that layer's loss. K3's is not published."""
+
+
+class ModelConfig(Settings):
+    vocab_size: PositiveInt = 163840
+    """Rows of the embedding and of the head. It may be larger than the tokenizer's vocabulary."""
+    hidden_size: PositiveInt = 7168
+    """Width of the residual stream."""
+    layers: PositiveInt = 93
+    """Layers, each an attention and an FFN."""
+    kda_per_mla: NonNegativeInt = 3
+    """KDA layers before each MLA layer. The last layer is always MLA."""
+    mla_layers: tuple[NonNegativeInt, ...] | None = None
+    """The MLA layers, counted from 0, in place of that pattern."""
+    attn_res_block: PositiveInt | None = 12
+    """Layers in an Attention Residuals block. null gives ordinary residuals."""
+    dense_width: PositiveInt = 33792
+    """Inner width of a dense FFN."""
+    norm_eps: PositiveFloat = 1e-5
+    """Epsilon of every RMSNorm but MLA's latent norms."""
+    init_std: PositiveFloat = 0.02
+    """Standard deviation of initial matrices."""
+    kda: KdaConfig = KdaConfig()
+    mla: MlaConfig = MlaConfig()
+    moe: MoeConfig = MoeConfig()
+    activation: ActivationConfig = ActivationConfig()
+    mtp: MtpConfig = MtpConfig()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        moe = self.moe
+        if moe.top_k > moe.experts:
+            raise ValueError(
+                f"model.moe.top_k={moe.top_k} is more than model.moe.experts={moe.experts}. Lower top_k or add experts."
+            )
+        if moe.top_k == moe.experts and moe.balancing == "quantile":
+            raise ValueError(
+                f"model.moe.top_k={moe.top_k} chooses every expert, so Quantile Balancing has no cut-off. "
+                "Lower top_k or set model.moe.balancing=none."
+            )
+        if self.mla_layers and max(self.mla_layers) >= self.layers:
+            raise ValueError(
+                f"model.mla_layers names layer {max(self.mla_layers)}, but model.layers={self.layers} and "
+                f"layers count from 0. Use numbers up to {self.layers - 1}."
+            )
+        return self
+
+    def is_mla(self, layer: int) -> bool:
+        """The MTP layer, numbered `layers`, is MLA."""
+        if layer == self.layers:
+            return True
+        if self.mla_layers is not None:
+            return layer in self.mla_layers
+        return (layer + 1) % (self.kda_per_mla + 1) == 0 or layer == self.layers - 1
+
+    def is_moe(self, layer: int) -> bool:
+        """The MTP layer has experts if any other does."""
+        if layer == self.layers:
+            return any(map(self.is_moe, range(self.layers)))
+        return layer >= self.moe.first_layer and layer % self.moe.every == 0
+
+    @property
+    def all_layers(self) -> range:
+        """Every layer's number, the MTP layer's included."""
+        return range(self.layers + self.mtp.enabled)
+
+    @property
+    def moe_layers(self) -> list[int]:
+        return [layer for layer in self.all_layers if self.is_moe(layer)]
+
+    def snapshots_before(self, layer: int) -> int:
+        """How many sources the AttnRes bank holds on reaching `layer`."""
+        return -(-layer // self.attn_res_block) if self.attn_res_block else 0

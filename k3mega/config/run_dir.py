@@ -1,0 +1,23 @@
+"""Where a run lives when `run.dir` is not given."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from k3mega.config.compose import compose, options
+from k3mega.config.schema import Config
+from k3mega.config.tree import differences
+
+# These change how a run is carried out, never what it learns.
+_OPERATIONAL = ("parallel.", "run.", "train.", "checkpoint.", "eval.", "logging.")
+
+
+def run_dir(config: Config) -> Path:
+    """The same experiment always gets the same folder, so that running it again resumes it."""
+    if config.run.dir is not None:
+        return Path(config.run.dir).expanduser()
+    recipe = config.name
+    changes = differences(compose([f"recipe={recipe}"] if recipe in options("recipe") else []), config)
+    experiment = {key: new for key, (_, new) in changes.items() if not key.startswith(_OPERATIONAL)}
+    digest = hashlib.sha256(json.dumps(experiment, sort_keys=True).encode()).hexdigest()[:8]
+    return Path("runs", f"{recipe}-{digest}" if experiment else recipe)

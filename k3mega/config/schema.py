@@ -1,0 +1,215 @@
+"""Every setting of a run. `recipes/` holds the values that differ from these defaults."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_serializer,
+    model_validator,
+)
+
+from k3mega.config.base import Fraction, Settings
+from k3mega.config.model import ModelConfig
+
+Momentum = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
+Recompute = Literal["none", "selective", "full"]
+
+
+class RankSettings(Settings):
+    tp: PositiveInt = 1
+    """Tensor-parallel ranks. Sequence parallelism comes with them."""
+    pp: PositiveInt = 1
+    """Pipeline ranks."""
+    vpp: PositiveInt = 1
+    """Interleaved stages on each pipeline rank."""
+    cp: PositiveInt = 1
+    """Context-parallel ranks."""
+    ep: PositiveInt = 1
+    """Expert-parallel ranks. They fold over tp x cp x dp."""
+    dp: PositiveInt | None = None
+    """Data-parallel ranks. null takes what the launcher leaves, or with no launcher the least that fits."""
+    cuts: tuple[PositiveInt, ...] | None = None
+    """The first layer of each pipeline stage but the first. null derives them."""
+    micro_batch_size: PositiveInt | None = None
+    """Sequences in one forward pass. null takes as many as fit in 4,096 tokens and still fill the pipeline."""
+    recompute: Recompute = "none"
+    """What backward recomputes: the cores of attention and the routed experts, or every sublayer."""
+    dispatcher: Literal["alltoall", "deepep"] = "alltoall"
+    """Which of megatron-core's dispatchers moves tokens to experts. DeepEP needs GPUs."""
+
+
+class ParallelConfig(RankSettings):
+    phases: dict[Name, RankSettings] = Field(default_factory=dict)
+    """For a phase of the curriculum, the settings above that differ in it."""
+
+    @field_serializer("phases")
+    def _only_differences(self, phases: dict[str, RankSettings]) -> dict[str, Any]:
+        return {name: settings.model_dump(mode="json", exclude_unset=True) for name, settings in phases.items()}
+
+    def for_phase(self, name: str) -> RankSettings:
+        changes = self.phases[name].model_dump(exclude_unset=True) if name in self.phases else {}
+        return RankSettings(**self.model_dump(exclude={"phases"}) | changes)
+
+
+class OptimConfig(Settings):
+    name: Literal["muon", "adamw"] = "muon"
+    """Muon for matrices with AdamW for the rest, or AdamW alone."""
+    lr: PositiveFloat = 3e-3
+    """Peak learning rate, of Muon and AdamW alike."""
+    weight_decay: NonNegativeFloat = 0.1
+    """Decoupled weight decay, on everything but KDA's `A_log` and `dt_bias`."""
+    clip_grad: NonNegativeFloat = 1.0
+    """Largest global gradient norm. 0 turns clipping off."""
+    momentum: Momentum = 0.95
+    """Muon's Nesterov momentum."""
+    per_head: bool = True
+    """Whether Muon orthogonalises query, key and value projections one head at a time."""
+    qk_clip: PositiveFloat | None = 100.0
+    """Largest attention logit that an MLA head may keep. null turns QK-clip off."""
+    betas: tuple[Momentum, Momentum] = (0.9, 0.95)
+    """AdamW's two momenta."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    """What follows the warm-up: cosine decay, or a constant rate and then a linear decay."""
+    warmup: Fraction = 0.01
+    """Share of the tokens over which the rate rises."""
+    decay: Fraction = 0.2
+    """Share of the tokens over which `wsd` decays."""
+    final_lr_ratio: Fraction = 0.1
+    """The last learning rate over the peak."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.schedule == "wsd" and self.warmup + self.decay > 1:
+            raise ValueError(
+                f"optim.warmup={self.warmup} and optim.decay={self.decay} add up to more than the whole run. "
+                "Lower one of them."
+            )
+        return self
+
+
+class SourceConfig(Settings):
+    path: str
+    """Prepared data, or text to prepare on first use."""
+    weight: NonNegativeFloat = 1.0
+    """The source's share of the sequences, relative to the others', in phases that give no weights."""
+
+
+class DataConfig(Settings):
+    path: str | None = None
+    """Prepared data, or text to prepare on first use. null is the Python standard library's source."""
+    sources: dict[Name, SourceConfig] = Field(default_factory=dict)
+    """A mixture of named sources, in place of `data.path`."""
+    tokenizer: str | None = None
+    """For text that is not prepared yet: `bytes` (the default), or a Hugging Face tokenizer's name or folder."""
+    max_document_tokens: Annotated[int, Field(ge=2)] | None = None
+    """Longer documents are read as pieces of this length, each shuffled and attended to on its own."""
+    long_document_tokens: PositiveInt = 32_768
+    """Documents of this length or more count as long, for a phase's `long_share`."""
+    validation_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.02
+    """Share of each source's documents that is held out, up to 10,000 of them."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.path is not None and self.sources:
+            raise ValueError("data.path and data.sources are both set. Make data.path one of the sources.")
+        return self
+
+    @property
+    def paths(self) -> dict[str, str | None]:
+        """By source name."""
+        return {name: source.path for name, source in self.sources.items()} or {"main": self.path}
+
+
+class PhaseConfig(Settings):
+    seq_len: Annotated[int, Field(ge=2)]
+    """Tokens in a sequence."""
+    batch_tokens: PositiveInt
+    """Tokens in an optimiser step, over all ranks."""
+    tokens: PositiveInt
+    """The phase's budget, rounded up to a whole step."""
+    ramp_from: PositiveInt | None = None
+    """Tokens in the first steps' batch. It doubles at even intervals until it reaches `batch_tokens`."""
+    ramp: Fraction = 0.1
+    """Share of the phase's tokens that the ramp takes."""
+    weights: dict[Name, NonNegativeFloat] = Field(default_factory=dict)
+    """Sources whose weight in this phase differs from their own."""
+    long_share: Fraction = 0.0
+    """Least share of each source's tokens that comes from long documents, while its epoch has any left."""
+
+
+class CurriculumConfig(Settings):
+    seq_len: Annotated[int, Field(ge=2)] = 256
+    """With no phases: tokens in a sequence."""
+    batch_tokens: PositiveInt = 2048
+    """With no phases: tokens in an optimiser step, over all ranks."""
+    tokens: PositiveInt = 1_048_576
+    """With no phases: tokens in the whole run, rounded up to a whole step."""
+    phases: dict[Name, PhaseConfig] = Field(default_factory=dict)
+    """Named phases, in order."""
+
+
+class RunConfig(Settings):
+    dir: str | None = None
+    """The run's folder. null derives one under `runs/` from the settings that define the experiment."""
+
+
+class InitConfig(Settings):
+    source: str | None = Field(None, alias="from")
+    """A run, checkpoint or Hugging Face folder whose architecture and weights the run starts from."""
+
+
+class TrainConfig(Settings):
+    stop_after: PositiveInt | None = None
+    """Save and exit once this step is done. The schedule does not change."""
+    max_skipped_steps: PositiveInt = 20
+    """The run stops after this many skipped steps in a row."""
+
+
+class CheckpointConfig(Settings):
+    every: NonNegativeInt = 200
+    """Steps between checkpoints. 0 saves only when the run ends or stops."""
+    keep: PositiveInt = 3
+    """How many of the newest checkpoints stay."""
+
+
+class EvalConfig(Settings):
+    every: NonNegativeInt = 200
+    """Steps between validations. 0 validates only at the end."""
+    tokens: PositiveInt = 65_536
+    """Tokens in a validation, at most."""
+
+
+class LoggingConfig(Settings):
+    every: PositiveInt = 20
+    """Steps between progress lines when the output is not a terminal."""
+    mlflow: bool = True
+    """Whether metrics go to MLflow: to MLFLOW_TRACKING_URI, or else to SQLite in the run's folder."""
+    experiment: Annotated[str, Field(min_length=1)] = "k3mega"
+    """The MLflow experiment."""
+
+
+class Config(Settings):
+    name: Name = "run"
+    """The recipe's name. It labels the run."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 1
+    """Seeds the initial weights and the order of the data."""
+    precision: Literal["fp32", "bf16"] | None = None
+    """null is fp32 on CPU and bf16 on GPU. Master weights and gradient sums are always fp32."""
+    model: ModelConfig = ModelConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    optim: OptimConfig = OptimConfig()
+    data: DataConfig = DataConfig()
+    curriculum: CurriculumConfig = CurriculumConfig()
+    run: RunConfig = RunConfig()
+    init: InitConfig = InitConfig()
+    train: TrainConfig = TrainConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    logging: LoggingConfig = LoggingConfig()

@@ -1,0 +1,48 @@
+"""Settings as plain data."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, get_args, get_origin
+
+from omegaconf import OmegaConf
+
+from k3mega.config.base import Settings
+
+
+def as_tree(settings: Settings) -> dict[str, Any]:
+    return settings.model_dump(mode="json", by_alias=True)
+
+
+def as_yaml(settings: Settings) -> str:
+    return OmegaConf.to_yaml(as_tree(settings))
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Keyed by the dotted names that overrides use."""
+    flat = {}
+    for key, value in tree.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value})
+    return flat
+
+
+def differences(old: Settings, new: Settings, prefix: str = "") -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each setting that differs."""
+    before, after = flatten(as_tree(old), prefix), flatten(as_tree(new), prefix)
+    return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
+
+
+class Setting(NamedTuple):
+    key: str
+    """Dotted, with NAME where the user chooses a name."""
+    annotation: Any
+    description: str
+
+
+def describe_settings(kind: type[Settings], prefix: str = "") -> Iterator[Setting]:
+    for name, field in kind.model_fields.items():
+        key, annotation = prefix + (field.alias or name), field.annotation
+        if get_origin(annotation) is dict:
+            key, annotation = f"{key}.NAME", get_args(annotation)[1]
+        if isinstance(annotation, type) and issubclass(annotation, Settings):
+            yield from describe_settings(annotation, f"{key}.")
+        else:
+            yield Setting(key, annotation, field.description or "")

@@ -1,0 +1,1 @@
+"""What a configuration needs, worked out without torch."""

@@ -1,0 +1,1 @@
+"""Hydra configuration groups for k3mega."""

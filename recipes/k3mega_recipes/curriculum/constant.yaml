@@ -1,0 +1,3 @@
+# One phase: the same length and batch from start to end.
+seq_len: 256
+batch_tokens: 2048

@@ -1,0 +1,3 @@
+# AdamW alone.
+name: adamw
+qk_clip: null
