@@ -1,0 +1,43 @@
+"""Block Attention Residuals: what a sublayer reads.
+
+In place of one residual stream, a sublayer sees the embedding, the summed output of each finished block, and
+the running sum of its own block. It mixes them by softmax attention over depth, with a learned query.
+"""
+
+from torch import Tensor, nn
+
+from k3mega.model.builder import Builder
+from k3mega.model.shards import Weight
+
+
+class DepthAttention(nn.Module):
+    """One mix site and the RMSNorm after it. The query starts at zero, so the mix starts as an average."""
+
+    def __init__(self, make: Builder, site: str, norm: str) -> None:
+        super().__init__()
+        hidden = make.config.hidden_size
+        self.query = make.parameter(Weight(f"{site}_proj.weight", (1, hidden), init="zeros"))
+        vars(self.query)["use_muon"] = False
+        self.key_gain = make.gain(f"{site}_norm", hidden)
+        self.gain = make.gain(norm, hidden)
+        self.eps = make.config.k3.norm_eps
+        self.kernel = make.leaves.mix_and_norm
+
+    def forward(self, sources: list[Tensor], gain: Tensor | None = None) -> Tensor:
+        """Each source and the result are [T, hidden]. `gain` stands in for the norm's own."""
+        query = self.query[0].float() * self.key_gain
+        return self.kernel(sources, query, self.gain if gain is None else gain, self.eps)
+
+
+class PlainResidual(nn.Module):
+    """The ordinary alternative, where the running sum is the only source."""
+
+    def __init__(self, make: Builder, site: str, norm: str) -> None:
+        super().__init__()
+        self.gain = make.gain(norm, make.config.hidden_size)
+        self.eps = make.config.k3.norm_eps
+        self.kernel = make.leaves.rms_norm
+
+    def forward(self, sources: list[Tensor], gain: Tensor | None = None) -> Tensor:
+        (running_sum,) = sources
+        return self.kernel(running_sum, self.gain if gain is None else gain, self.eps)

@@ -1,0 +1,28 @@
+"""The SiTU-GLU feed-forward network of the dense layers and the shared experts."""
+
+from collections.abc import Callable
+from functools import partial
+
+from megatron.core.transformer import MegatronModule
+from torch import Tensor
+
+from k3mega.model.builder import Builder, matrix
+from k3mega.parallel.packing import Packing
+
+
+def bind_glu(make: Builder) -> Callable[[Tensor, Tensor | None], Tensor]:
+    activation = make.config.k3.activation
+    return partial(make.leaves.glu, gate_cap=activation.gate_cap, up_cap=activation.up_cap)
+
+
+class FeedForward(MegatronModule):
+    def __init__(self, make: Builder, width: int) -> None:
+        super().__init__(make.config)
+        hidden = make.config.hidden_size
+        self.gate_up = make.column(matrix("gate_proj", width, hidden), matrix("up_proj", width, hidden))
+        self.glu = bind_glu(make)
+        self.down = make.row(matrix("down_proj", hidden, width))
+
+    def forward(self, x: Tensor, _packing: Packing) -> Tensor:
+        """[T, hidden] -> [T, hidden]."""
+        return self.down(self.glu(self.gate_up(x), None))

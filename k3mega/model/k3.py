@@ -1,0 +1,108 @@
+"""One pipeline stage of the whole model: embedding, layers, and the two heads."""
+
+from dataclasses import dataclass
+
+import torch
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.transformer.spec_utils import ModuleSpec
+from torch import Tensor
+
+from k3mega.config.layout import Layout
+from k3mega.config.model import ModelConfig
+from k3mega.config.stages import Stage
+from k3mega.model.megatron_config import K3TransformerConfig
+from k3mega.model.micro_batch import MicroBatch
+from k3mega.model.shards import Weight, declare
+from k3mega.parallel.block_cache import BlockCache
+from k3mega.parallel.cross_entropy import NO_TARGET, head_cross_entropy
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """For this context-parallel rank's T tokens. Losses are in nats, and 0 where there is no target."""
+
+    losses: Tensor  # [T]
+    mtp_losses: Tensor | None  # [T], in training only
+    hidden: Tensor  # [T, hidden], what the head reads
+
+
+def layer_pattern(model: ModelConfig, stages: tuple[Stage, ...]) -> str:
+    """In megatron-core's notation: K is KDA, + is MLA, - is dense, E is MoE, | a stage boundary, / MTP."""
+
+    def symbols(layer: int) -> str:
+        return ("+" if model.is_mla(layer) else "K") + ("E" if model.is_moe(layer) else "-")
+
+    backbone = "|".join("".join(map(symbols, stage.layers)) for stage in stages)
+    return f"{backbone}/{symbols(model.layers)}" if model.mtp.enabled else backbone
+
+
+class K3Model(HybridModel):
+    def __init__(
+        self,
+        config: K3TransformerConfig,
+        spec: ModuleSpec,
+        layout: Layout,
+        stage: Stage,
+        groups: ProcessGroupCollection,
+        cache: BlockCache,
+    ) -> None:
+        model = config.k3
+        super().__init__(
+            config,
+            hybrid_stack_spec=spec,
+            vocab_size=model.vocab_size,
+            max_sequence_length=0,  # no weight depends on the length
+            hybrid_layer_pattern=layer_pattern(model, layout.stages),
+            pre_process=stage is layout.stages[0],
+            post_process=stage is layout.stages[-1],
+            pg_collection=groups,
+            vp_stage=stage.index // layout.pp if layout.vpp > 1 else None,
+        )
+        self.stage = stage
+        self.layer_numbers = [*stage.layers, *[model.layers] * self.mtp_process]
+        self.cache = cache
+        self.payload: Tensor | None = None
+        shape = (model.vocab_size, model.hidden_size)
+        if self.pre_process or self.mtp_process:
+            embedding = self.embedding.word_embeddings.weight
+            declare(embedding, [Weight("model.embed_tokens.weight", shape, split=0)], groups.tp)
+        if self.post_process:
+            declare(self.output_layer.weight, [Weight("lm_head.weight", shape, split=0)], groups.tp)
+
+    def set_input_tensor(self, payloads: list[Tensor | None]) -> None:
+        """The pipeline schedule hands over what the previous stage sent."""
+        (self.payload,) = payloads
+
+    def forward(self, batch: MicroBatch, number: int) -> Tensor | Prediction:
+        """Returns the payload for the next stage, or on the last stage the prediction."""
+        payload, self.payload = self.payload, None
+        if payload is None:
+            bank: list[Tensor] = []
+            running_sum = self._embed(batch.tokens)
+        else:
+            bank, running_sum = self.cache.unpack(self.stage, number, payload)
+        bank, running_sum = self.decoder(bank, running_sum, batch.packing)
+        if not self.post_process:
+            return self.cache.pack(self.stage, number, bank, running_sum)
+        return self._predict([*bank, running_sum], batch)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        """[T] -> [T / tp, hidden]."""
+        return self.embedding.word_embeddings(tokens[None]).flatten(0, 1)
+
+    def _predict(self, sources: list[Tensor], batch: MicroBatch) -> Prediction:
+        hidden = gather_from_sequence_parallel_region(self.decoder.readout(sources), group=self.tp_group)
+        head = self.output_layer.weight
+        if not (self.mtp_process and self.training):
+            return Prediction(head_cross_entropy(hidden, head, batch.targets, self.tp_group), None, hidden)
+
+        (mtp,) = self.mtp.layers
+        # A document's last token has no next one. It stands in for it, so that no other document leaks in.
+        following = torch.where(batch.targets == NO_TARGET, batch.tokens, batch.targets)
+        further = mtp(self.decoder.readout(sources, mtp.hidden_gain), self._embed(following), batch.packing)
+        both = torch.cat([hidden, gather_from_sequence_parallel_region(further, group=self.tp_group)])
+        targets = torch.cat([batch.targets, batch.mtp_targets])
+        losses, mtp_losses = head_cross_entropy(both, head, targets, self.tp_group).chunk(2)
+        return Prediction(losses, mtp_losses, hidden)

@@ -1,0 +1,84 @@
+"""KDA between its projections, in PyTorch: convolution, gates, the delta rule and the gated norm.
+
+Shapes: T tokens, H heads on this rank, K channels in a head, W convolution taps.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from k3mega.parallel.packing import Packing
+from k3mega.parallel.state_exchange import incoming_state, previous_rows
+from k3mega_kernels.kda.chunked import delta_rule
+from k3mega_kernels.rms_norm.eager import l2_norm, rms_norm
+from k3mega_kernels.short_conv.eager import short_conv
+
+L2_EPS = 1e-6
+
+
+class KdaWeights(NamedTuple):
+    conv: Tensor  # [3 H K, W]
+    a_log: Tensor  # [H]
+    dt_bias: Tensor  # [H K]
+    output_gain: Tensor  # [K]
+    lower_bound: float | None
+    eps: float
+
+
+def log_decay(logits: Tensor, weights: KdaWeights) -> Tensor:
+    """[T, H K] -> [T, H, K] in fp32. K3 bounds it, so that a 16-token chunk's decay stays within fp32."""
+    shifted = (logits.float() + weights.dt_bias).unflatten(-1, (len(weights.a_log), -1))
+    rate = weights.a_log.exp()[:, None]
+    if weights.lower_bound is None:
+        return F.softplus(shifted) * -rate
+    return torch.sigmoid(shifted * rate) * weights.lower_bound
+
+
+def torch_kda_core(
+    qkv: Tensor, decay: Tensor, beta: Tensor, gate: Tensor, weights: KdaWeights, packing: Packing
+) -> Tensor:
+    """qkv: [T, 3 H K]. decay, gate: [T, H K]. beta: [T, H]. All are raw projections. Returns [T, H K]."""
+    heads, width = len(weights.a_log), len(weights.output_gain)
+    q, k, v = _convolve(qkv.float(), weights.conv, packing).unflatten(-1, (3, heads, width)).unbind(1)
+    inputs = (
+        l2_norm(q, L2_EPS, scale=width**-0.5),
+        l2_norm(k, L2_EPS),
+        v,
+        log_decay(decay, weights),
+        beta.float().sigmoid(),
+        packing.positions == 0,
+    )
+    if packing.cp_group.size() > 1:
+        batch, state = 1, _state_from_earlier_ranks(*inputs[1:5], packing)[None]
+    else:
+        # Sequences never share a state, so they can be scanned side by side.
+        batch, state = packing.sequences, v.new_zeros(packing.sequences, heads, width, width)
+    q, k, v, decay, beta, starts = (x.unflatten(0, (batch, -1)) for x in inputs)
+    out, _ = delta_rule(q, k, v, decay, beta, starts, state)
+    out = rms_norm(out, weights.output_gain, weights.eps).reshape(gate.shape)
+    return (out * gate.float().sigmoid()).to(gate.dtype)
+
+
+def _convolve(qkv: Tensor, weight: Tensor, packing: Packing) -> Tensor:
+    halo = weight.shape[1] - 1
+    if packing.cp_group.size() == 1 or halo == 0:
+        return short_conv(qkv, weight, packing.positions)
+    extended = torch.cat([previous_rows(qkv, halo, packing.cp_group), qkv])
+    return short_conv(extended, weight, F.pad(packing.positions, (halo, 0)))[halo:]
+
+
+def _state_from_earlier_ranks(k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, packing: Packing) -> Tensor:
+    """Scanning the state [I | 0] with values [0 | v] leaves this slice's summary [M | E]."""
+    heads, width = k.shape[1:]
+    # Only the last document reaches the next rank. If it starts here, nothing passes through: M = 0.
+    starts = np.flatnonzero(packing.host_positions == 0)
+    k, v, decay, beta = (x[None, starts.max(initial=0) :] for x in (k, v, decay, beta))
+    state = k.new_zeros(1, heads, width, 2 * width)
+    state.diagonal(dim1=-2, dim2=-1).fill_(0 if len(starts) else 1)
+    unbroken = torch.zeros_like(beta[..., 0], dtype=torch.bool)
+    _, summary = delta_rule(k, k, F.pad(v, (width, 0)), decay, beta, unbroken, state)
+    transition, final = summary[0].chunk(2, dim=-1)
+    return incoming_state(transition, final, packing.cp_group)

@@ -1,0 +1,55 @@
+"""The same core as `kda_core`, on flash-linear-attention's Triton kernels."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+from fla.modules.causal_conv1d import causal_conv1d
+from fla.modules.norm.fused_norm_gate import rms_norm_gated
+from fla.ops.cp import build_cp_context
+from fla.ops.kda import chunk_kda
+from torch import Tensor
+
+from k3mega.model.kda_core import KdaWeights
+from k3mega.parallel.packing import Packing
+
+_SAFE_GATE_BOUND = -5.0
+
+
+@lru_cache(maxsize=8)
+def _documents(packing: Packing, conv_width: int) -> dict[str, Any]:
+    """Cached, because fla caches its own chunk tables by the identity of these tensors."""
+    on_host = torch.from_numpy(packing.offsets)
+    offsets = on_host.to(packing.device, non_blocking=True)
+    if packing.cp_group.size() == 1:
+        return {"cu_seqlens": offsets, "cu_seqlens_cpu": on_host}
+    return {"cp_context": build_cp_context(offsets, packing.cp_group, conv_width, cu_seqlens_cpu=on_host)}
+
+
+def fla_kda_core(
+    qkv: Tensor, decay: Tensor, beta: Tensor, gate: Tensor, weights: KdaWeights, packing: Packing
+) -> Tensor:
+    """Takes and returns what `torch_kda_core` does."""
+    by_head = (1, len(qkv), len(weights.a_log), -1)
+    documents = _documents(packing, weights.conv.shape[1])
+    q, k, v = (
+        causal_conv1d(x[None], taps, activation="silu", **documents)[0].view(by_head)
+        for x, taps in zip(qkv.chunk(3, dim=-1), weights.conv.chunk(3), strict=True)
+    )
+    out, _ = chunk_kda(
+        q,
+        k,
+        v,
+        decay.view(by_head),
+        beta[None],
+        A_log=weights.a_log,
+        dt_bias=weights.dt_bias,
+        use_qk_l2norm_in_kernel=True,
+        use_gate_in_kernel=True,
+        use_beta_sigmoid_in_kernel=True,
+        lower_bound=weights.lower_bound,
+        safe_gate=weights.lower_bound is not None and weights.lower_bound >= _SAFE_GATE_BOUND,
+        **documents,
+    )
+    out = rms_norm_gated(out, gate.reshape(by_head), weights.output_gain, None, "sigmoid", eps=weights.eps)
+    return out.view(gate.shape)

@@ -1,0 +1,55 @@
+"""Stable LatentMoE: many routed experts in a narrow latent space, beside shared experts at full width.
+
+    u = sum over chosen experts of weight * FFN(Wdown x)
+    y = Wup RMSNorm(u) + FFN_shared(x)
+
+The router reads the full-width x, but only the latent crosses the all-to-all.
+"""
+
+from typing import Any
+
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from torch import Tensor, nn
+
+from k3mega.model import recompute
+from k3mega.model.builder import Builder, matrix
+from k3mega.model.ffn import FeedForward
+from k3mega.model.router import Router
+from k3mega.model.shards import Weight
+from k3mega.parallel.packing import Packing
+
+
+class LatentMoE(MoELayer):
+    """megatron-core's own latent projections need Transformer Engine, so ours come from the back end."""
+
+    def __init__(self, make: Builder) -> None:
+        hidden, moe = make.config.hidden_size, make.config.k3.moe
+
+        def experts(count: int, *_: Any, **__: Any) -> nn.Module:
+            first = make.groups.ep.rank() * count
+            return make.leaves.experts(make.within("experts"), range(first, first + count), moe.latent_size or hidden)
+
+        super().__init__(make.config, MoESubmodules(experts=experts, router=Router), pg_collection=make.groups)
+        make.declare(self.router.weight, matrix("gate", moe.experts, hidden))
+        make.declare(self.router.expert_bias, Weight("gate.e_score_correction_bias", (moe.experts,), init="zeros"))
+
+        self.down = self.norm = self.up = nn.Identity()
+        if moe.latent_size:
+            self.down = make.replicated(matrix("routed_expert_down_proj", moe.latent_size, hidden))
+            if moe.latent_norm:
+                self.norm = make.norm("routed_expert_norm", moe.latent_size)
+            self.up = make.replicated(matrix("routed_expert_up_proj", hidden, moe.latent_size))
+        self.shared = FeedForward(make.within("shared_experts"), moe.shared_width) if moe.shared_experts else None
+
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:
+        """[T, hidden] -> [T, hidden]."""
+        dispatcher = self.token_dispatcher
+        weights, chosen = self.route(x[:, None])
+        sent = self.preprocess(self.down(x), weights, chosen)
+        tokens, counts, weights = dispatcher.dispatch_postprocess(*self.dispatch(*sent))
+        selective = self.config.k3_recompute == "selective"
+        outputs = recompute.run(self.experts, tokens, counts, weights, recompute=selective)
+        routed = dispatcher.combine_postprocess(self.combine(dispatcher.combine_preprocess(outputs)))
+        # The norm needs the whole weighted sum, so it can only come after the combine.
+        routed = self.up(self.norm(routed))
+        return routed if self.shared is None else routed + self.shared(x, packing)

@@ -1,0 +1,78 @@
+"""k3mega's settings in megatron-core's terms."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.transformer import TransformerConfig
+
+from k3mega.config.layout import Layout
+from k3mega.config.model import ModelConfig
+from k3mega.config.schema import Recompute
+
+
+@dataclass
+class K3TransformerConfig(TransformerConfig):
+    """megatron-core's modules read the inherited fields, and ours read `k3`."""
+
+    k3: ModelConfig = None  # type: ignore[assignment]
+    k3_recompute: Recompute = "none"
+
+
+def _balancing(model: ModelConfig) -> dict[str, Any]:
+    if model.moe.balancing == "quantile":
+        return {
+            "moe_router_load_balancing_type": "quantile_balancing",
+            "moe_router_quantile_balancing_estimation_scope": "global_batch",
+            "moe_router_qb_num_bins": model.moe.quantile_bins,
+        }
+    # Without balancing the bias stands still, but imported weights may bring one.
+    return {
+        "moe_router_load_balancing_type": "none",
+        "moe_router_enable_expert_bias": True,
+        "moe_router_bias_update_rate": model.moe.sign_step if model.moe.balancing == "sign_bias" else 0.0,
+    }
+
+
+def megatron_config(model: ModelConfig, layout: Layout, dtype: torch.dtype) -> K3TransformerConfig:
+    interleaved = layout.vpp > 1
+    settings: dict[str, Any] = {
+        "k3": model,
+        "k3_recompute": layout.recompute,
+        # megatron-core's hybrid model counts an attention and its FFN as two layers.
+        "num_layers": 2 * model.layers,
+        "is_hybrid_model": True,
+        "hidden_size": model.hidden_size,
+        # Only checked against tp. KDA and MLA take their own head counts from `k3`.
+        "num_attention_heads": layout.tp,
+        "mtp_num_layers": 1 if model.mtp.enabled else None,
+        "add_bias_linear": False,
+        "hidden_dropout": 0.0,
+        "cuda_graph_modules": [],  # the default is itself deprecated
+        "perform_initialization": False,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "calculate_per_token_loss": True,
+        "tensor_model_parallel_size": layout.tp,
+        "sequence_parallel": layout.tp > 1,
+        "context_parallel_size": layout.cp,
+        "expert_model_parallel_size": layout.ep,
+        "expert_tensor_parallel_size": 1,
+        "pipeline_model_parallel_size": layout.pp,
+        "virtual_pipeline_model_parallel_size": layout.vpp if interleaved else None,
+        "variable_seq_lengths": True,  # makes the schedules ask `KnownShapeCommunicator` for shapes
+        "overlap_p2p_comm": interleaved,
+        "batch_p2p_comm": not interleaved,
+        "batch_p2p_sync": False,
+        "num_moe_experts": model.moe.experts,
+        "moe_ffn_hidden_size": model.moe.expert_width,
+        "moe_router_topk": model.moe.top_k,
+        "moe_router_score_function": "sigmoid",
+        "moe_router_topk_scaling_factor": model.moe.routed_scale,
+        "moe_router_dtype": "fp32",
+        "moe_aux_loss_coeff": 0.0,
+        "moe_token_dispatcher_type": "flex" if layout.dispatcher == "deepep" else "alltoall",
+        "moe_flex_dispatcher_backend": "deepep",
+    }
+    return K3TransformerConfig(**settings, **_balancing(model))

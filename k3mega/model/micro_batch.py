@@ -1,0 +1,66 @@
+"""What one forward pass takes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from k3mega.parallel.cross_entropy import NO_TARGET
+from k3mega.parallel.packing import Packing
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """One row of a batch, on the host."""
+
+    tokens: np.ndarray
+    """int64 [3, seq_len]: each token, the next one and the one after, or `NO_TARGET` past its document."""
+    lengths: np.ndarray
+    """Of the documents, or pieces of documents, that fill it."""
+
+
+def pack_documents(documents: list[np.ndarray], lengths: list[int] | None = None) -> Sequence:
+    """Each document gives its first `length` tokens as inputs; any beyond those serve only as targets."""
+    lengths = lengths or [len(document) for document in documents]
+    tokens = np.full((3, sum(lengths)), NO_TARGET, dtype=np.int64)
+    start = 0
+    for document, length in zip(documents, lengths, strict=True):
+        for ahead in range(3):
+            visible = document[ahead : ahead + length]
+            tokens[ahead, start : start + len(visible)] = visible
+        start += length
+    return Sequence(tokens, np.array(lengths))
+
+
+def filler(length: int) -> Sequence:
+    """A sequence with no targets. It evens out an evaluation; training never has one."""
+    tokens = np.full((3, length), NO_TARGET, dtype=np.int64)
+    tokens[0] = 0
+    return Sequence(tokens, np.array([length]))
+
+
+def padded(sequence: Sequence, length: int) -> Sequence:
+    """The padding is a document of its own with no targets, so it changes no result."""
+    if sequence.tokens.shape[1] == length:
+        return sequence
+    tail = filler(length - sequence.tokens.shape[1])
+    return Sequence(np.hstack([sequence.tokens, tail.tokens]), np.hstack([sequence.lengths, tail.lengths]))
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """This context-parallel rank's slice of some sequences laid end to end. Each tensor is int64 [T]."""
+
+    tokens: Tensor
+    targets: Tensor
+    mtp_targets: Tensor
+    packing: Packing
+
+
+def make_micro_batch(sequences: list[Sequence], cp_group: ProcessGroup, device: torch.device) -> MicroBatch:
+    packing = Packing(np.concatenate([row.lengths for row in sequences]), len(sequences), cp_group, device)
+    tokens = np.concatenate([row.tokens for row in sequences], axis=1)[:, packing.local]
+    inputs, targets, mtp_targets = torch.from_numpy(np.ascontiguousarray(tokens)).to(device, non_blocking=True)
+    return MicroBatch(inputs, targets, mtp_targets, packing)

@@ -1,0 +1,92 @@
+"""Gated multi-head latent attention, with no positional encoding: the KDA layers around it supply order.
+
+    q = Wqb RMSNorm(Wqa x)
+    [c | shared] = Wkva x            the latent, and key channels that all heads share
+    [own | v] = Wkvb RMSNorm(c)      for each head
+    y = Wo (softmax(q [own | shared]^T / sqrt(query_dim)) v * sigmoid(Wg x))
+
+Shapes: T tokens, H heads on this rank.
+"""
+
+import torch
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region as gather_sequence
+from megatron.core.transformer import MegatronModule
+from torch import Tensor
+
+from k3mega.model import recompute
+from k3mega.model.builder import Builder, matrix
+from k3mega.model.shards import Weight
+from k3mega.parallel.packing import Packing
+from k3mega.parallel.query_deal import QueryDeal
+from k3mega_kernels.attention.max_logit import max_logits
+
+
+class GatedLatentAttention(MegatronModule):
+    def __init__(self, make: Builder) -> None:
+        super().__init__(make.config)
+        hidden, mla = make.config.hidden_size, make.config.k3.mla
+        self.mla = mla
+        self.heads = mla.heads // make.groups.tp.size()
+        self.tp_group = make.groups.tp
+        self.attention = make.leaves.attention
+
+        if mla.q_rank:
+            self.query_down = make.replicated(matrix("q_a_proj", mla.q_rank, hidden))
+            self.query_norm = make.norm("q_a_layernorm", mla.q_rank, mla.norm_eps)
+        name = "q_b_proj" if mla.q_rank else "q_proj"
+        self.query_up = make.column(matrix(name, mla.heads * mla.query_dim, mla.q_rank or hidden, (mla.query_dim,)))
+        self.latent_down = make.replicated(matrix("kv_a_proj_with_mqa", mla.kv_rank + mla.shared_key_dim, hidden))
+        self.latent_norm = make.norm("kv_a_layernorm", mla.kv_rank, mla.norm_eps)
+        # A bare weight, since long sequences apply it a few heads at a time.
+        rows = (mla.key_dim, mla.value_dim)
+        self.latent_up = make.parameter(
+            Weight("kv_b_proj.weight", (mla.heads * sum(rows), mla.kv_rank), split=0, head_rows=rows)
+        )
+        if mla.output_gate:
+            self.gate = make.column(matrix("g_proj", mla.heads * mla.value_dim, hidden))
+        self.project_out = make.row(matrix("o_proj", hidden, mla.heads * mla.value_dim))
+
+        # For QK-clip: with a floor set, training records each head's largest logit above it.
+        self.logit_floor: float | None = None
+        self.largest_logits = torch.full((self.heads,), -torch.inf)
+
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:
+        """[T / tp, hidden] -> [T / tp, hidden]."""
+        mla, deal = self.mla, packing.query_deal
+        queries = self.query_up(self.query_norm(self.query_down(x)) if mla.q_rank else x)
+        queries = deal.deal(queries).unflatten(-1, (self.heads, mla.query_dim))
+
+        latent, shared_key = self.latent_down(x).split([mla.kv_rank, mla.shared_key_dim], dim=-1)
+        # Only this narrow form of the keys and values travels between ranks.
+        compressed = torch.cat([self.latent_norm(latent), shared_key], dim=-1)
+        compressed = gather_sequence(gather_sequence(compressed, group=self.tp_group), group=packing.cp_group)
+
+        # A rank expands cp times as many keys as it holds, so it takes a cp-th of its heads at a time.
+        ranks = packing.cp_group.size()
+        step = max(1, self.heads // ranks)
+        drop = ranks > 1 or self.config.k3_recompute == "selective"
+        outputs = [
+            recompute.run(self._attend, group, compressed, slice(first, first + step), deal, recompute=drop)
+            for first, group in zip(range(0, self.heads, step), queries.split(step, dim=1), strict=True)
+        ]
+        out = deal.collect(torch.cat(outputs, dim=1).flatten(1))
+        return self.project_out(out * self.gate(x).sigmoid() if mla.output_gate else out)
+
+    def _attend(self, queries: Tensor, compressed: Tensor, heads: slice, deal: QueryDeal) -> Tensor:
+        """queries: [Tq, h, query_dim] for these heads. compressed: [whole row, kv_rank + shared_key_dim]."""
+        mla, count = self.mla, queries.shape[1]
+        latent, shared_key = deal.select_keys(compressed).split([mla.kv_rank, mla.shared_key_dim], dim=-1)
+        weight = self.latent_up.unflatten(0, (self.heads, -1))[heads].flatten(0, 1)
+        expanded = F.linear(latent, weight).unflatten(-1, (count, mla.key_dim + mla.value_dim))
+        own_key, values = expanded.split([mla.key_dim, mla.value_dim], dim=-1)
+        keys = torch.cat([own_key, shared_key[:, None].expand(-1, count, -1)], dim=-1)
+        if not len(queries):
+            # This rank was dealt nothing, but its backward must still reach the collectives.
+            return values + (queries * keys).sum(-1, keepdim=True)
+
+        scale = mla.query_dim**-0.5
+        if self.logit_floor is not None and recompute.is_counted(self):
+            found = max_logits(queries, keys, deal.spans, scale, self.logit_floor)
+            self.largest_logits[heads].clamp_(min=found)
+        return self.attention(queries, keys, values, deal.spans, scale)

@@ -1,0 +1,42 @@
+"""The multi-token-prediction layer, which predicts the token after next.
+
+    h = Weh [RMSNorm(embedding of the next token) | RMSNorm(the backbone's last hidden state)]
+
+One MLA layer with ordinary residuals follows, then a norm of its own. It shares the embedding and the head.
+"""
+
+from typing import Any
+
+import torch
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import MegatronModule
+from torch import Tensor
+
+from k3mega.model.builder import Builder, matrix
+from k3mega.model.megatron_config import K3TransformerConfig
+from k3mega.model.stack import Layer, StackSubmodules
+from k3mega.parallel.packing import Packing
+
+
+class MultiTokenPrediction(MegatronModule):
+    def __init__(
+        self,
+        config: K3TransformerConfig,
+        submodules: StackSubmodules,
+        pg_collection: ProcessGroupCollection,
+        **_: Any,
+    ) -> None:
+        super().__init__(config)
+        hidden, number = config.hidden_size, config.k3.layers
+        make = Builder(config, submodules.leaves, pg_collection, f"model.layers.{number}")
+        self.embedding_norm = make.norm("enorm", hidden)
+        self.hidden_gain = make.gain("hnorm", hidden)
+        self.merge = make.replicated(matrix("eh_proj", hidden, 2 * hidden))
+        self.mtp_model_layer = Layer(make, submodules, number)  # the name that the schedules look for
+        self.norm = make.norm("shared_head.norm", hidden)
+
+    def forward(self, normed_hidden: Tensor, next_embedding: Tensor, packing: Packing) -> Tensor:
+        """All are [T, hidden]. `normed_hidden` is the last hidden state, normalised with `hidden_gain`."""
+        merged = self.merge(torch.cat([self.embedding_norm(next_embedding), normed_hidden], dim=-1))
+        _, hidden = self.mtp_model_layer([], merged, packing)
+        return self.norm(hidden)

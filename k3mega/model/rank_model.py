@@ -1,0 +1,189 @@
+"""The stages of the model that one rank holds, and running micro-batches through them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor, nn
+
+from k3mega.config.layout import Layout
+from k3mega.config.model import ModelConfig
+from k3mega.model.k3 import K3Model, Prediction
+from k3mega.model.megatron_config import megatron_config
+from k3mega.model.micro_batch import MicroBatch, Sequence, filler, make_micro_batch
+from k3mega.model.router import Router
+from k3mega.model.shards import Box, declared_tensors, is_expert, shards_of
+from k3mega.model.specs import choose_leaves, stack_spec
+from k3mega.parallel.block_cache import BlockCache
+from k3mega.parallel.cross_entropy import NO_TARGET
+from k3mega.parallel.groups import make_groups
+from k3mega.parallel.pipeline import KnownShapeCommunicator
+from k3mega.runtime.process import device
+
+_BUCKET_PARAMETERS = 40_000_000
+
+
+class RankModel:
+    """Its weights start undefined: initialise or load them, and then call `weights_were_loaded`."""
+
+    def __init__(self, architecture: ModelConfig, layout: Layout, dtype: torch.dtype) -> None:
+        self.architecture = architecture
+        self.layout = layout
+        self.device = device()
+        self.groups = make_groups(layout)
+        self.config = megatron_config(architecture, layout, dtype)
+        self.cache = BlockCache(layout.stages, layout.pp)
+        spec = stack_spec(architecture, choose_leaves(self.device, dtype))
+        with self.device:
+            self.stages = nn.ModuleList(
+                K3Model(self.config, spec, layout, stage, self.groups, self.cache)
+                for stage in layout.stages[self.groups.pp.rank() :: layout.pp]
+            )
+        self.chunks: list[Any] = list(self.stages)
+
+    def modules[M](self, kind: type[M]) -> list[M]:
+        return [module for module in self.stages.modules() if isinstance(module, kind)]
+
+    def tensors(self) -> Iterator[Tensor]:
+        return declared_tensors(self.stages)
+
+    def router_biases(self) -> list[Tensor]:
+        return [router.expert_bias for router in self.modules(Router)]
+
+    def boxes(
+        self, view: Callable[[Tensor], Tensor] = lambda tensor: tensor, tensors: list[Tensor] | None = None
+    ) -> Iterator[Box]:
+        """This rank's blocks of the weights, or of `view(weight)`."""
+        for tensor in self.tensors() if tensors is None else tensors:
+            replicas = self.groups.expt_dp if is_expert(tensor) else self.groups.dp_cp
+            first = replicas.rank() == 0 and not getattr(tensor, "shared", False)
+            local = view(tensor)
+            yield from (shard.box(local, first) for shard in shards_of(tensor))
+
+    def weights_were_loaded(self) -> None:
+        for router in self.modules(Router):
+            router.bias_was_loaded()
+
+    def prepare_gradients(self, sharded: bool = False, layer_wise: bool = False) -> None:
+        """Wraps the stages in megatron-core's DDP.
+
+        With `sharded` each rank ends up with only its share of the summed gradient, and with `layer_wise`
+        that share is made of whole matrices, as Muon needs.
+        """
+        groups = self.groups
+        overlap = groups.tp_dp_cp.size() > 1
+        settings = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, overlap_grad_reduce=overlap, use_distributed_optimizer=sharded
+        )
+        lay_out = configure_ddp_for_layer_wise_optimizer(
+            list(self.stages), settings, use_layer_wise_distributed_optimizer=layer_wise
+        )
+        self.chunks = []
+        for stage in self.stages:
+            # Later stages finish early, and reduce in one go while the pipeline drains.
+            bucket = max(_BUCKET_PARAMETERS, 1_000_000 * groups.dp_cp.size()) if stage.pre_process and overlap else None
+            buffers = lay_out and lay_out(
+                list(stage.parameters()), bucket, groups.dp_cp.size(), settings, groups.expt_dp.size()
+            )
+            self.chunks.append(
+                DistributedDataParallel(self.config, settings, stage, pg_collection=groups, full_param_layout=buffers)
+            )
+        no_sync = [chunk.no_sync for chunk in self.chunks]
+        self.config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
+        self.config.finalize_model_grads_func = finalize_model_grads
+
+    def micro_batches(self, sequences: list[Sequence]) -> list[MicroBatch]:
+        """`sequences` are this data-parallel rank's."""
+        size = self.layout.micro_batch_size
+        return [
+            make_micro_batch(sequences[first : first + size], self.groups.cp, self.device)
+            for first in range(0, len(sequences), size)
+        ]
+
+    def share_out(self, sequences: list[Sequence]) -> tuple[int, list[MicroBatch]]:
+        """For evaluation: fills up any number of sequences, and gives this rank's first row and its batches."""
+        fillers = [filler(sequences[0].tokens.shape[1])] * (-len(sequences) % self.layout.sequence_multiple)
+        share = (len(sequences) + len(fillers)) // self.layout.dp
+        first = self.groups.dp.rank() * share
+        return first, self.micro_batches([*sequences, *fillers][first : first + share])
+
+    @property
+    def reports_losses(self) -> bool:
+        """True on exactly one of the ranks that compute each token's loss."""
+        return self.stages[-1].post_process and self.groups.tp.rank() == 0
+
+    def backward(self, batches: list[MicroBatch], mtp_weight: float = 0.0) -> Tensor:
+        """Leaves in `main_grad` the gradient of the global batch's mean loss, and updates the router biases.
+
+        `mtp_weight` multiplies each MTP token's loss. Returns this rank's share of the two heads' loss sums.
+        """
+        sums = torch.zeros(2, dtype=torch.float64, device=self.device)
+
+        def objective(prediction: Prediction) -> Tensor:
+            total = prediction.losses.sum()
+            sums[0] += total.detach()
+            if prediction.mtp_losses is None:
+                return total
+            mtp_total = prediction.mtp_losses.sum()
+            sums[1] += mtp_total.detach()
+            return total + mtp_weight * mtp_total
+
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+        self._run(batches, objective, forward_only=False)
+        return sums * self.reports_losses
+
+    def predict[R](self, batches: list[MicroBatch], keep: Callable[[Prediction], R]) -> list[R]:
+        """`keep` of each micro-batch's prediction, on the last stage's ranks. It changes no state."""
+        kept = []
+
+        def objective(prediction: Prediction) -> Tensor:
+            kept.append(keep(prediction))
+            return prediction.losses.sum()
+
+        with torch.no_grad(), self._evaluating():
+            self._run(batches, objective, forward_only=True)
+        return kept
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self.stages.eval()
+        try:
+            yield
+        finally:
+            self.stages.train()
+
+    def _run(self, batches: list[MicroBatch], objective: Callable[[Prediction], Tensor], forward_only: bool) -> None:
+        layout = self.layout
+
+        def loss(batch: MicroBatch, prediction: Prediction) -> tuple[Tensor, Tensor, None]:
+            return objective(prediction), (batch.targets != NO_TARGET).sum(dtype=torch.int32), None
+
+        def forward(queue: Iterator[tuple[int, MicroBatch]], chunk: nn.Module) -> tuple[Any, Callable[..., Any]]:
+            number, batch = next(queue)
+            return chunk(batch, number), partial(loss, batch)
+
+        tokens = len(batches[0].tokens)
+        communicator = KnownShapeCommunicator(
+            self.groups.pp, self.config, layout.stages, len(batches), tokens // layout.tp
+        )
+        get_forward_backward_func(layout.pp, layout.vpp if layout.vpp > 1 else None)(
+            forward_step_func=forward,
+            data_iterator=[enumerate(batches) for _ in self.chunks],
+            model=self.chunks,
+            num_microbatches=len(batches),
+            seq_length=tokens * layout.cp,
+            micro_batch_size=1,
+            forward_only=forward_only,
+            p2p_communicator=communicator,
+            pg_collection=self.groups,
+        )

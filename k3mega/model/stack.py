@@ -1,0 +1,101 @@
+"""The layers of one pipeline stage, joined by Block Attention Residuals.
+
+The bank holds the embedding and the summed output of each finished block. It is a list, so that no sublayer
+copies it. With ordinary residuals it stays empty, and the running sum is the residual stream.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import MegatronModule
+from megatron.core.transformer.spec_utils import ModuleSpec, build_module
+from torch import Tensor, nn
+
+from k3mega.model import recompute
+from k3mega.model.builder import Builder, Leaves
+from k3mega.model.megatron_config import K3TransformerConfig
+from k3mega.parallel.packing import Packing
+
+
+@dataclass
+class StackSubmodules:
+    leaves: Leaves
+    reader: ModuleSpec
+    """Turns the bank and the running sum into a sublayer's normalised input."""
+    kda: ModuleSpec
+    mla: ModuleSpec
+    dense: ModuleSpec
+    moe: ModuleSpec
+    # megatron-core's hybrid model looks for these two.
+    mtp_block_spec: ModuleSpec | None = None
+    mtp_stack_submodules: Any = None
+
+
+class Sublayer(nn.Module):
+    def __init__(self, reader: nn.Module, body: nn.Module, full_recompute: bool) -> None:
+        super().__init__()
+        self.reader = reader
+        self.body = body
+        self.full_recompute = full_recompute
+
+    def forward(self, sources: list[Tensor], packing: Packing) -> Tensor:
+        return recompute.run(self._compute, packing, *sources, recompute=self.full_recompute)
+
+    def _compute(self, packing: Packing, *sources: Tensor) -> Tensor:
+        return self.body(self.reader(list(sources)), packing)
+
+
+class Layer(MegatronModule):
+    """An attention and an FFN. All tensors are [T, hidden]."""
+
+    def __init__(self, make: Builder, specs: StackSubmodules, number: int) -> None:
+        super().__init__(make.config)
+        model = make.config.k3
+        self.starts_block = number < model.layers and model.snapshots_before(number + 1) > model.snapshots_before(
+            number
+        )
+
+        def sublayer(site: str, norm: str, body: ModuleSpec, name: str) -> Sublayer:
+            reader = build_module(specs.reader, make, site, norm)
+            return Sublayer(reader, build_module(body, make.within(name)), make.config.k3_recompute == "full")
+
+        attention = specs.mla if model.is_mla(number) else specs.kda
+        ffn = (specs.moe, "block_sparse_moe") if model.is_moe(number) else (specs.dense, "mlp")
+        self.attention = sublayer("self_attention_res", "input_layernorm", attention, "self_attn")
+        self.ffn = sublayer("mlp_res", "post_attention_layernorm", *ffn)
+
+    def forward(self, bank: list[Tensor], running_sum: Tensor, packing: Packing) -> tuple[list[Tensor], Tensor]:
+        attended = self.attention([*bank, running_sum], packing)
+        if self.starts_block:
+            # The finished sum is banked only now, after this layer's attention has read it.
+            bank, running_sum = [*bank, running_sum], attended
+        else:
+            running_sum = running_sum + attended
+        return bank, running_sum + self.ffn([*bank, running_sum], packing)
+
+
+class AttnResStack(MegatronModule):
+    """Takes the place of megatron-core's `HybridStack`, which carries a single residual stream."""
+
+    def __init__(
+        self,
+        config: K3TransformerConfig,
+        submodules: StackSubmodules,
+        layer_config_list: list[Any],
+        pp_layer_offset: int,
+        post_process: bool,
+        pg_collection: ProcessGroupCollection,
+        **_: Any,
+    ) -> None:
+        super().__init__(config)
+        make = Builder(config, submodules.leaves, pg_collection, "model")
+        numbers = range(pp_layer_offset // 2, (pp_layer_offset + len(layer_config_list)) // 2)
+        self.layers = nn.ModuleList(Layer(make.within(f"layers.{n}"), submodules, n) for n in numbers)
+        if post_process:
+            self.readout = build_module(submodules.reader, make, "output_attn_res", "norm")
+
+    def forward(self, bank: list[Tensor], running_sum: Tensor, packing: Packing) -> tuple[list[Tensor], Tensor]:
+        for layer in self.layers:
+            bank, running_sum = layer(bank, running_sum, packing)
+        return bank, running_sum

@@ -1,0 +1,1 @@
+"""Process groups and what travels between ranks. It knows tensors, not K3's modules."""

@@ -1,0 +1,20 @@
+"""megatron-core's process groups for a layout."""
+
+from megatron.core import parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+from k3mega.config.layout import Layout
+
+
+def make_groups(layout: Layout) -> ProcessGroupCollection:
+    """Replaces any earlier groups. Experts are never split by tp: they fold over tp x cp x dp instead."""
+    parallel_state.destroy_model_parallel()
+    return parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=1,
+        create_gloo_process_groups=False,
+    )

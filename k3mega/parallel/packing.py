@@ -1,0 +1,51 @@
+"""Where documents begin and end in a micro-batch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from k3mega.parallel.query_deal import QueryDeal, deal_queries
+
+
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """A micro-batch is one row: its sequences end to end, each starting a new document.
+
+    Context-parallel ranks hold equal, contiguous slices of that row. Everything here is worked out on the
+    host, so the device is never asked for a shape.
+    """
+
+    lengths: np.ndarray
+    """Of the documents of the whole row."""
+    sequences: int
+    cp_group: ProcessGroup
+    device: torch.device
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """[documents + 1]: where each begins in the whole row."""
+        return np.concatenate([[0], np.cumsum(self.lengths)])
+
+    @cached_property
+    def local(self) -> slice:
+        """This rank's part of the row."""
+        size = int(self.offsets[-1]) // self.cp_group.size()
+        return slice(size * self.cp_group.rank(), size * (self.cp_group.rank() + 1))
+
+    @cached_property
+    def host_positions(self) -> np.ndarray:
+        """[T]: each local token's position in its document."""
+        tokens = np.arange(self.local.start, self.local.stop)
+        return tokens - self.offsets[np.searchsorted(self.offsets, tokens, side="right") - 1]
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return torch.from_numpy(self.host_positions).to(self.device, non_blocking=True)
+
+    @cached_property
+    def query_deal(self) -> QueryDeal:
+        return deal_queries(self.lengths, self.cp_group, self.device)

@@ -1,0 +1,1 @@
+"""Starting ranks, and preparing a process to run megatron-core."""

@@ -1,0 +1,67 @@
+"""Messages for the user, said once however many ranks there are. It does not import torch."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+_PLAIN_INTERVAL_S = 30
+
+
+def is_first_rank() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_initialized():
+        return distributed.get_rank() == 0
+    return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+
+
+def say(message: str) -> None:
+    if is_first_rank():
+        print(message, flush=True)
+
+
+def duration(seconds: float) -> str:
+    days, rest = divmod(round(seconds), 86_400)
+    clock = f"{rest // 3600}:{rest // 60 % 60:02d}:{rest % 60:02d}"
+    return f"{days}d {clock}" if days else clock
+
+
+def live_bar() -> Progress:
+    """Its tasks take a `detail` field. It has no thread, so that the process can still fork safely."""
+    columns = (
+        TextColumn("{task.description}"),
+        BarColumn(16),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[detail]}"),
+    )
+    return Progress(*columns, auto_refresh=False, transient=True)
+
+
+@contextmanager
+def progress_bar(label: str, total: int) -> Iterator[Callable[[int, str], None]]:
+    """Yields `show(done, detail)`: a bar on a terminal, and a line now and then elsewhere."""
+    started = shown = time.monotonic()
+    on_terminal = sys.stdout.isatty()
+    bar = live_bar()
+    task = bar.add_task(label, total=total, detail="")
+
+    def show(done: int, detail: str) -> None:
+        nonlocal shown
+        now = time.monotonic()
+        if now - shown < (0.1 if on_terminal else _PLAIN_INTERVAL_S):
+            return
+        shown = now
+        detail += f", {duration((now - started) * (total - done) / max(done, 1))} left"
+        if on_terminal:
+            bar.update(task, completed=done, detail=detail, refresh=True)
+        else:
+            say(f"{label}: {done / total:.0%}, {detail}")
+
+    if on_terminal:
+        with bar:
+            yield show
+    else:
+        yield show

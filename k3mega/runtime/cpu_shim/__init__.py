@@ -1,0 +1,12 @@
+"""Lets megatron-core, which assumes CUDA, run on CPU over gloo.
+
+It is installed by an explicit call and only without a GPU. Each patch has a test that fails once
+megatron-core runs without it.
+"""
+
+from k3mega.runtime.cpu_shim.patches import PATCHES
+
+
+def install() -> None:
+    for patch in PATCHES:
+        patch()

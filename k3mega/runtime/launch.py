@@ -1,0 +1,161 @@
+"""Runs a function on every rank: in the launcher's processes, or in ones that we start."""
+
+import atexit
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import socket
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from k3mega.config.errors import RankError, ReportedError, UserError
+from k3mega.config.layout import launched_ranks
+from k3mega.runtime.children import die_with_parent
+from k3mega.runtime.process import device, has_gpu, prepare_process
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_TIMEOUT = timedelta(minutes=30)
+
+
+def launch[T](function: Callable[[], T], ranks: int, isolate: bool = False) -> T:
+    """Returns what rank 0 returns, or under a launcher what this rank does.
+
+    A single rank runs in this process, unless `isolate` keeps it fit to start other ranks afterwards.
+    """
+    prepare_process()
+    if launched_ranks() is not None:
+        _join_launcher()
+        result = function()
+        dist.barrier()
+        return result
+    if has_gpu() and ranks > torch.cuda.device_count():
+        raise UserError(
+            f"The layout needs {ranks} ranks, but this machine has {torch.cuda.device_count()} GPUs. "
+            "Use a smaller layout, start it with srun or torchrun, or set CUDA_VISIBLE_DEVICES= to run on CPU."
+        )
+    # These ranks share a machine, so nothing needs to listen beyond it.
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
+    if ranks == 1 and not isolate:
+        return _run(function, 0, 1, dist.HashStore())
+    with tempfile.TemporaryDirectory(prefix="k3mega-") as folder:
+        return _supervise(function, ranks, Path(folder, "rendezvous"))
+
+
+def _connect(rank: int, ranks: int, local_rank: int, **rendezvous: Any) -> None:
+    if has_gpu():
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())
+        rendezvous["device_id"] = device()
+    backend = "cpu:gloo,cuda:nccl" if has_gpu() else "gloo"
+    dist.init_process_group(backend, rank=rank, world_size=ranks, timeout=_TIMEOUT, **rendezvous)
+
+
+def _run[T](function: Callable[[], T], rank: int, ranks: int, store: dist.Store) -> T:
+    _connect(rank, ranks, rank, store=store)
+    result = function()
+    dist.barrier()
+    dist.destroy_process_group()
+    return result
+
+
+def from_first_rank[T](value: T | None) -> T:
+    """Under a launcher, gives every process what the first one has."""
+    shared: list[Any] = [value]
+    if launched_ranks() is not None:
+        _join_launcher()
+        dist.broadcast_object_list(shared, device=torch.device("cpu"))
+    return shared[0]
+
+
+def _join_launcher() -> None:
+    """The group lasts as long as the process, so that each phase can regroup the same ranks."""
+    if dist.is_initialized():
+        return
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise UserError(f"The ranks cannot find each other. Export {' and '.join(missing)} before srun.")
+    rank, local = ("RANK", "LOCAL_RANK") if "RANK" in os.environ else ("SLURM_PROCID", "SLURM_LOCALID")
+    _connect(int(os.environ[rank]), launched_ranks() or 1, int(os.environ.get(local, 0)), init_method="env://")
+    atexit.register(dist.destroy_process_group)
+
+
+def _rank_main(function: Callable[[], Any], rank: int, ranks: int, rendezvous: Path, report: Any) -> None:
+    die_with_parent()
+    # A terminal's Ctrl-C should arrive once, through the supervisor.
+    os.setpgrp()
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    prepare_process()
+    torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+    try:
+        result = _run(function, rank, ranks, dist.FileStore(str(rendezvous), ranks))
+    except (ReportedError, KeyboardInterrupt) as error:
+        report.send(error)
+    except Exception:  # whatever it is, the supervisor shows it
+        report.send(RankError(f"Rank {rank} failed:\n{traceback.format_exc()}"))
+    else:
+        report.send((result if rank == 0 else None,))
+        return
+    # Exiting now would fail the other ranks' collectives, and their errors would race with this one.
+    while True:
+        time.sleep(60)
+
+
+def _supervise[T](function: Callable[[], T], ranks: int, rendezvous: Path) -> T:
+    # Forking spares each rank the imports, but a forked process cannot use CUDA.
+    context: Any = multiprocessing.get_context("spawn" if has_gpu() else "fork")
+    processes, waiting, results = [], {}, {}
+    for rank in range(ranks):
+        receiver, sender = context.Pipe(duplex=False)
+        processes.append(context.Process(target=_rank_main, args=(function, rank, ranks, rendezvous, sender)))
+        processes[rank].start()
+        sender.close()
+        waiting[receiver] = rank
+
+    def forward(number: int, _frame: Any) -> None:
+        for rank in waiting.values():
+            os.kill(processes[rank].pid, number)
+
+    handlers = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
+    try:
+        while waiting:
+            failures: list[BaseException] = []
+            ready: list[Any] = multiprocessing.connection.wait(list(waiting))
+            for receiver in ready:
+                rank = waiting.pop(receiver)
+                try:
+                    message = receiver.recv()
+                except EOFError:
+                    # A rank that died is the cause of any error that arrives with it.
+                    processes[rank].join()
+                    raise RankError(_death(rank, processes[rank].exitcode)) from None
+                if isinstance(message, BaseException):
+                    failures.append(message)
+                else:
+                    results[rank] = message[0]
+            if failures:
+                raise failures[0]
+        for process in processes:
+            process.join()
+        return results[0]
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for process in processes:
+            process.kill()
+        for process in processes:
+            process.join()
+
+
+def _death(rank: int, code: int) -> str:
+    if code >= 0:
+        return f"Rank {rank} exited with status {code}."
+    hint = " The machine may be out of memory." if code == -signal.SIGKILL else ""
+    return f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}"

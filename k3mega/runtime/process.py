@@ -1,0 +1,49 @@
+"""Prepares this process to run megatron-core."""
+
+import ctypes
+import functools
+import os
+import platform
+import warnings
+
+import torch
+
+from k3mega.runtime import cpu_shim, upstream_fixes
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def has_gpu() -> bool:
+    return torch.cuda.device_count() > 0 and torch.cuda.is_available()
+
+
+def device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if has_gpu() else torch.device("cpu")
+
+
+def compute_dtype(precision: str | None) -> torch.dtype:
+    return torch.float32 if (precision or ("bf16" if has_gpu() else "fp32")) == "fp32" else torch.bfloat16
+
+
+@functools.cache
+def prepare_process() -> None:
+    """Call it before anything imports megatron-core."""
+    # Sequence-parallel linears rely on kernels starting in the order of their launch.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    if not has_gpu():
+        # Decayed states reach the denormal range, where some processors are a hundred times slower.
+        torch.set_flush_denormal(True)
+        _keep_freed_memory()
+    warnings.filterwarnings("ignore", module=r"megatron\.|torch\.distributed\.", category=FutureWarning)
+    upstream_fixes.import_megatron()
+    if not has_gpu():
+        cpu_shim.install()
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands each freed tensor back to the kernel, and the next one pays page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        # Larger blocks are still handed back: keeping those doubles the peak on long sequences.
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
