@@ -1,0 +1,1 @@
+"""Hugging Face folders in Moonshot's format."""

@@ -1,0 +1,1 @@
+"""The `k3mega` program. Commands import torch only once their arguments are checked."""

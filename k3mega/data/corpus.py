@@ -1,0 +1,61 @@
+"""Reads the documents of a prepared source, through megatron-core's indexed datasets."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+from k3mega.config.errors import UserError
+from k3mega.data.sources import PreparedSource, beyond_vocabulary
+
+
+class _Shard:
+    def __init__(self, prefix: Path) -> None:
+        try:
+            self.dataset = IndexedDataset(str(prefix))
+        except (AssertionError, OSError, ValueError, KeyError, struct.error) as error:
+            raise UserError(f"{prefix}.idx or its .bin cannot be read ({error}). Prepare the data again.") from None
+        index = self.dataset.index
+        self.documents = len(index.document_indices) - 1
+        self.tokens = int(index.sequence_pointers[-1]) // index.dtype_size + int(index.sequence_lengths[-1])
+        if Path(f"{prefix}.bin").stat().st_size != self.tokens * index.dtype_size:
+            raise UserError(f"{prefix}.bin is not the size that its .idx gives. Copy or prepare the data again.")
+
+    def starts(self, documents: np.ndarray) -> np.ndarray:
+        """In tokens. Megatron may store a document as several consecutive sequences."""
+        index = self.dataset.index
+        sequences = index.document_indices[documents]
+        past_end = sequences == len(index.sequence_pointers)
+        return np.where(past_end, self.tokens, index.sequence_pointers[sequences - past_end] // index.dtype_size)
+
+
+class Corpus:
+    """Documents are numbered from 0 across the source's shards. Nothing is read until it is asked for."""
+
+    def __init__(self, source: PreparedSource, vocab_size: int) -> None:
+        self.source = source
+        self._vocab_size = vocab_size
+        self._shards = [_Shard(prefix) for prefix in source.prefixes]
+        self._first_documents = np.cumsum([0, *(shard.documents for shard in self._shards)])
+        self.documents = int(self._first_documents[-1])
+        self.tokens = sum(shard.tokens for shard in self._shards)
+
+    def lengths(self, documents: np.ndarray) -> np.ndarray:
+        owners = np.searchsorted(self._first_documents, documents, side="right") - 1
+        lengths = np.empty(len(documents), dtype=np.int64)
+        for owner in np.unique(owners):
+            local = documents[owners == owner] - self._first_documents[owner]
+            lengths[owners == owner] = self._shards[owner].starts(local + 1) - self._shards[owner].starts(local)
+        return lengths
+
+    def read(self, document: int, start: int, stop: int) -> np.ndarray:
+        owner = int(np.searchsorted(self._first_documents, document, side="right")) - 1
+        dataset = self._shards[owner].dataset
+        sequence = int(dataset.index.document_indices[document - self._first_documents[owner]])
+        tokens = dataset.get(sequence, offset=start, length=stop - start)
+        # Only k3mega's own manifests vouch for their ids in advance.
+        if not 0 <= tokens.min() <= tokens.max() < self._vocab_size:
+            worst = int(tokens.min() if tokens.min() < 0 else tokens.max())
+            raise beyond_vocabulary(self.source.folder, worst, self._vocab_size, max(worst, self._vocab_size) + 1)
+        return tokens

@@ -1,0 +1,64 @@
+"""Global batches from weighted sources. Every rank plans the same batch, and reads only its own rows."""
+
+import copy
+import hashlib
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from k3mega.config.curriculum import Phase
+from k3mega.config.schema import Config
+from k3mega.data.corpus import Corpus
+from k3mega.data.sources import PreparedSource, cursor_identity
+from k3mega.data.split import Span, Split, read_sequence
+from k3mega.data.stream import Cursor, Stream
+from k3mega.model.micro_batch import Sequence
+
+HASH_MODULUS = 1 << 48
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    rows: list[tuple[str, list[Span]]]
+    """For each sequence, its source and what fills it."""
+
+    def targets(self, ahead: int) -> int:
+        """How many tokens have one `ahead` places on in their own document."""
+        spans = (span for _, spans in self.rows for span in spans)
+        return sum(max(0, min(span.stop, span.limit - ahead) - span.start) for span in spans)
+
+
+def row_hash(row: int, sequence: Sequence) -> int:
+    """A batch's hash is the sum of its rows', so that no layout changes it."""
+    digest = hashlib.blake2b(sequence.tokens.data, digest_size=6, salt=row.to_bytes(8, "little"))
+    return int.from_bytes(digest.digest(), "little")
+
+
+class Mixture:
+    def __init__(self, config: Config, sources: list[PreparedSource], saved: dict[str, Any]) -> None:
+        """`saved` is an earlier `state()`. Sources that have left the mixture keep their place in it."""
+        self._state = copy.deepcopy(saved)
+        self.streams = {}
+        for source in sources:
+            fresh = {"identity": cursor_identity(config, source), "credit": 0.0, "cursor": {}}
+            cursor = Cursor(**self._state.setdefault(source.name, fresh)["cursor"])
+            split = Split(Corpus(source, config.model.vocab_size), config.data)
+            self.streams[source.name] = Stream(split, config.seed, config.data.long_document_tokens, cursor)
+
+    def state(self) -> dict[str, Any]:
+        current = {name: self._state[name] | {"cursor": asdict(stream.cursor)} for name, stream in self.streams.items()}
+        return self._state | current
+
+    def plan(self, phase: Phase, batch_tokens: int) -> BatchPlan:
+        """Advances the cursors by one batch. Each sequence goes to the source that is furthest behind."""
+        active = {name: self._state[name] for name in sorted(phase.weights) if phase.weights[name]}
+        rows = []
+        for _ in range(batch_tokens // phase.seq_len):
+            for name, state in active.items():
+                state["credit"] += phase.weights[name]
+            name = max(active, key=lambda name: active[name]["credit"])
+            active[name]["credit"] -= 1
+            rows.append((name, self.streams[name].next_sequence(phase.seq_len, phase.long_share)))
+        return BatchPlan(rows)
+
+    def read(self, source: str, spans: list[Span]) -> Sequence:
+        return read_sequence(self.streams[source].split.corpus, spans)

@@ -1,0 +1,69 @@
+"""Writes one Megatron `.bin`/`.idx` pair.
+
+megatron-core's own builder would make `k3mega prepare` import torch. Tests hold the two byte for byte equal.
+"""
+
+import hashlib
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from k3mega.config.files import flush_to_disk
+from k3mega.data.manifest import ShardRecord
+
+_INDEX_MAGIC = b"MMIDIDX\0\0"
+_INDEX_VERSION = 1
+_DTYPE_CODES = {"uint16": 8, "int32": 4}
+
+
+def token_dtype(vocab_size: int) -> np.dtype:
+    return np.dtype("uint16" if vocab_size <= 1 << 16 else "int32")
+
+
+class ShardWriter:
+    def __init__(self, prefix: Path, dtype: np.dtype) -> None:
+        self._bin, self._idx = prefix.with_suffix(".bin"), prefix.with_suffix(".idx")
+        self._dtype = dtype
+        self._lengths: list[np.ndarray] = []
+        self._hash = hashlib.sha256()
+        self._largest_id = 0
+        self.tokens = self.documents = 0
+
+    def add(self, tokens: np.ndarray, lengths: np.ndarray) -> None:
+        """Some documents, end to end."""
+        if not len(lengths):
+            return
+        with self._bin.open("ab" if self.documents else "wb") as file:
+            file.write(tokens.data)
+        self._hash.update(tokens.data)
+        self._lengths.append(lengths)
+        self._largest_id = max(self._largest_id, int(tokens.max()))
+        self.tokens += len(tokens)
+        self.documents += len(lengths)
+
+    def finish(self) -> ShardRecord:
+        lengths = np.concatenate(self._lengths)
+        write_index(self._idx, lengths, self._dtype)
+        flush_to_disk(self._bin)
+        flush_to_disk(self._idx)
+        powers, counts = np.unique(np.log2(lengths).astype(int), return_counts=True)
+        return ShardRecord(
+            name=self._bin.stem,
+            documents=self.documents,
+            tokens=self.tokens,
+            largest_id=self._largest_id,
+            longest_document=int(lengths.max()),
+            documents_by_length=dict(zip((1 << powers).tolist(), counts.tolist(), strict=True)),
+            sha256=self._hash.hexdigest(),
+        )
+
+
+def write_index(path: Path, lengths: np.ndarray, dtype: np.dtype) -> None:
+    """One Megatron sequence for each document."""
+    count = len(lengths)
+    byte_offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * dtype.itemsize
+    with path.open("wb") as file:
+        file.write(_INDEX_MAGIC + struct.pack("<QBQQ", _INDEX_VERSION, _DTYPE_CODES[dtype.name], count, count + 1))
+        for array in (lengths.astype("<i4"), byte_offsets.astype("<i8"), np.arange(count + 1, dtype="<i8")):
+            file.write(array.data)

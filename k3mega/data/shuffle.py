@@ -1,0 +1,33 @@
+"""A seeded permutation that is computed, not stored, so a billion documents cost no memory and no wait."""
+
+import hashlib
+
+import numpy as np
+
+_ROUNDS = 4
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def shuffled(positions: np.ndarray, count: int, key: str) -> np.ndarray:
+    """What stands at `positions` in a permutation of range(count).
+
+    A Feistel network permutes the next power of four; results past `count` are fed through it again.
+    """
+    half_bits = np.uint64(max(1, ((count - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half_bits) - np.uint64(1)
+    round_keys = np.frombuffer(hashlib.sha256(key.encode()).digest(), dtype="<u8")[:_ROUNDS]
+    values = positions.astype(np.uint64)
+    pending = np.arange(len(values))
+    while len(pending):
+        left, right = values[pending] >> half_bits, values[pending] & mask
+        for round_key in round_keys:
+            left, right = right, left ^ (_mix(right + round_key) & mask)
+        values[pending] = left << half_bits | right
+        pending = pending[values[pending] >= count]
+    return values.astype(np.int64)

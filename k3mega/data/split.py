@@ -1,0 +1,105 @@
+"""Divides a source between training and validation. The division does not depend on the seed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from k3mega.config.errors import UserError
+from k3mega.config.schema import DataConfig
+from k3mega.data.corpus import Corpus
+from k3mega.data.shuffle import shuffled
+from k3mega.model.micro_batch import Sequence, pack_documents
+
+_MAX_VALIDATION_DOCUMENTS = 10_000
+_LEAST_TOKENS = 16
+
+
+class Span(NamedTuple):
+    """Tokens `start` to `stop` of a document. Targets may reach as far as `limit`."""
+
+    document: int
+    start: int
+    stop: int
+    limit: int
+
+
+def read_sequence(corpus: Corpus, spans: list[Span]) -> Sequence:
+    pieces = [corpus.read(span.document, span.start, min(span.stop + 2, span.limit)) for span in spans]
+    return pack_documents(pieces, [span.stop - span.start for span in spans])
+
+
+class Split:
+    """Whole documents are held out. Where they are too few or too uneven, the end of each is instead.
+
+    Both sides are lists of *items*: rows of (document, start, stop).
+    """
+
+    def __init__(self, corpus: Corpus, data: DataConfig) -> None:
+        self.corpus = corpus
+        self._fraction = data.validation_fraction
+        self._piece = data.max_document_tokens
+        self._held_out = min(int(corpus.documents * self._fraction), _MAX_VALIDATION_DOCUMENTS)
+        documents = self._in_split_order(np.arange(self._held_out))
+        if corpus.lengths(documents).sum() > max(0.25, 1.5 * self._fraction) * corpus.tokens:
+            self._held_out = 0
+        if not self._held_out:
+            documents = np.arange(corpus.documents)
+        lengths = corpus.lengths(documents)
+        starts = 0 * lengths if self._held_out else self._training_lengths(lengths)
+        self._validation = np.stack([documents, starts, lengths], axis=1)
+        if corpus.tokens < _LEAST_TOKENS or (lengths - starts).max() < 2:
+            raise UserError(
+                f"The source {corpus.source.name} has only {corpus.tokens} tokens, too few to hold any out for "
+                "validation. Give it more text."
+            )
+
+        self.training_items = corpus.documents - self._held_out
+        if self._piece:
+            pieces = -(-self._whole_items(np.arange(self.training_items))[:, 2] // self._piece)
+            self._first_pieces = np.concatenate([[0], np.cumsum(pieces)])
+            self.training_items = int(self._first_pieces[-1])
+
+    def describe(self) -> str:
+        tokens = int(np.diff(self._validation[:, 1:]).sum())
+        held_out = f"{self._held_out:,} documents" if self._held_out else "the end of each document"
+        return f"{self.corpus.documents:,} documents, {self.corpus.tokens:,} tokens; {held_out} held out ({tokens:,} tokens)"
+
+    def training(self, numbers: np.ndarray) -> np.ndarray:
+        if not self._piece:
+            return self._whole_items(numbers)
+        whole = np.searchsorted(self._first_pieces, numbers, side="right") - 1
+        documents, _, lengths = self._whole_items(whole).T
+        starts = (numbers - self._first_pieces[whole]) * self._piece
+        return np.stack([documents, starts, np.minimum(starts + self._piece, lengths)], axis=1)
+
+    def validation(self, seq_len: int, tokens: int) -> list[list[Span]]:
+        """Sequences spread evenly over the held-out text. The last may be short."""
+        ends = np.cumsum(self._validation[:, 2] - self._validation[:, 1])
+        available = -(-int(ends[-1]) // seq_len)
+        wanted = min(available, max(1, tokens // seq_len))
+        return [self._window(index * available // wanted * seq_len, seq_len, ends) for index in range(wanted)]
+
+    def _window(self, position: int, size: int, ends: np.ndarray) -> list[Span]:
+        spans = []
+        end = min(position + size, int(ends[-1]))
+        while position < end:
+            item = np.searchsorted(ends, position, side="right")
+            document, _, limit = self._validation[item].tolist()
+            start = limit - (int(ends[item]) - position)
+            if self._piece:
+                limit = min(limit, (start // self._piece + 1) * self._piece)
+            spans.append(Span(document, start, min(limit, start + end - position), limit))
+            position += spans[-1].stop - start
+        return spans
+
+    def _in_split_order(self, positions: np.ndarray) -> np.ndarray:
+        return shuffled(positions, self.corpus.documents, "validation")
+
+    def _training_lengths(self, lengths: np.ndarray) -> np.ndarray:
+        if self._held_out:
+            return lengths
+        return lengths - np.minimum(np.maximum(2, (lengths * self._fraction).astype(np.int64)), lengths // 2)
+
+    def _whole_items(self, numbers: np.ndarray) -> np.ndarray:
+        documents = self._in_split_order(numbers + self._held_out)
+        return np.stack([documents, 0 * documents, self._training_lengths(self.corpus.lengths(documents))], axis=1)

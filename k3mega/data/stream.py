@@ -1,0 +1,102 @@
+"""The order in which one source's tokens are trained on: each exactly once in an epoch.
+
+Sequences are filled with shuffled documents and cut where they are full. The rest of a cut document waits
+its turn among a few others, so that a small batch does not come from a single long document.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+
+from k3mega.data.shuffle import shuffled
+from k3mega.data.split import Span, Split
+
+_WAITING = 64
+_BLOCK = 4096
+
+Item = list[int]  # document, start, stop
+
+
+@dataclass
+class Cursor:
+    """All that a resume needs. It means the same at any sequence length and in any layout."""
+
+    epoch: int = 0
+    position: int = 0
+    """Items before this place in the epoch's order have been opened."""
+    long_position: int = 0
+    """So have the long ones before this place, which upsampling pulled forward."""
+    long_credit: float = 0.0
+    waiting: list[Item] = field(default_factory=list)
+    tokens: int = 0
+    """Taken in this epoch."""
+
+
+class Stream:
+    def __init__(self, split: Split, seed: int, long_tokens: int, cursor: Cursor) -> None:
+        self.split = split
+        self.cursor = cursor
+        self._key = f"{seed}/{split.corpus.source.name}"
+        self._long_tokens = long_tokens
+        self._block: Callable[[int, int], np.ndarray] = lru_cache(maxsize=4)(self._compute_block)
+
+    def next_sequence(self, seq_len: int, long_share: float) -> list[Span]:
+        spans, room = [], seq_len
+        while room:
+            document, start, limit = self._next_item(long_share)
+            stop = min(limit, start + room)
+            if stop > start:
+                spans.append(Span(document, start, stop, limit))
+            if stop < limit:
+                self.cursor.waiting.append([document, stop, limit])
+            room -= stop - start
+            self.cursor.tokens += stop - start
+        return spans
+
+    @property
+    def long_documents_left(self) -> bool:
+        return self.cursor.long_position < self.split.training_items
+
+    def _next_item(self, long_share: float) -> Item:
+        cursor = self.cursor
+        if len(cursor.waiting) >= _WAITING:
+            return cursor.waiting.pop(0)
+        item = (self._open_long() if long_share and cursor.long_credit >= 0 else None) or self._open_next()
+        if item is not None:
+            size = item[2] - item[1]
+            owed = cursor.long_credit + size * (long_share - (size >= self._long_tokens))
+            cursor.long_credit = owed if long_share and self.long_documents_left else 0.0
+            return item
+        if cursor.waiting:
+            return cursor.waiting.pop(0)
+        self.cursor = Cursor(epoch=cursor.epoch + 1)
+        return self._next_item(long_share)
+
+    def _open_next(self) -> Item | None:
+        cursor = self.cursor
+        while cursor.position < self.split.training_items:
+            block, row = divmod(cursor.position, _BLOCK)
+            item = self._block(cursor.epoch, block)[row].tolist()
+            cursor.position += 1
+            if item[2] - item[1] < self._long_tokens or cursor.position > cursor.long_position:
+                return item
+        return None
+
+    def _open_long(self) -> Item | None:
+        cursor = self.cursor
+        cursor.long_position = max(cursor.long_position, cursor.position)
+        while self.long_documents_left:
+            block, row = divmod(cursor.long_position, _BLOCK)
+            items = self._block(cursor.epoch, block)[row:]
+            found = np.flatnonzero(items[:, 2] - items[:, 1] >= self._long_tokens)
+            cursor.long_position += int(found[0]) + 1 if len(found) else len(items)
+            if len(found):
+                return items[found[0]].tolist()
+        return None
+
+    def _compute_block(self, epoch: int, block: int) -> np.ndarray:
+        count = self.split.training_items
+        positions = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, count))
+        return self.split.training(shuffled(positions, count, f"{self._key}/{epoch}"))

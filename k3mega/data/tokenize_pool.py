@@ -1,0 +1,83 @@
+"""Parses and tokenises on every core, in order, with a bounded amount in flight."""
+
+import multiprocessing
+import os
+import signal
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from k3mega.data.readers import BadRecordError, ReadOptions, Record, parse
+from k3mega.data.shard_writer import token_dtype
+from k3mega.data.tokenizer import Tokenizer
+from k3mega.runtime.children import die_with_parent
+
+
+@dataclass(frozen=True)
+class Task:
+    records: list[tuple[Path, Record]]
+    reaches: tuple[int, int]
+    """The input file, and the count of its records, that this task completes."""
+    bytes_read: int
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    tokens: np.ndarray
+    lengths: np.ndarray
+    skipped: int
+    reaches: tuple[int, int]
+    bytes_read: int
+
+
+_worker: tuple[Tokenizer, ReadOptions]
+
+
+def _start_worker(tokenizer: Tokenizer, options: ReadOptions) -> None:
+    global _worker
+    _worker = tokenizer, options
+    die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _tokenise(task: Task) -> Tokenised:
+    tokenizer, options = _worker
+    texts, skipped = [], 0
+    for path, record in task.records:
+        try:
+            texts.append(parse(record, path, options.field))
+        except BadRecordError:
+            if not options.skip_bad:
+                raise
+            skipped += 1
+    documents = tokenizer.encode([text for text in texts if text and not text.isspace()])
+    lengths = np.array([len(ids) + 1 for ids in documents], dtype=np.int64)
+    tokens = np.full(lengths.sum(), tokenizer.end_of_document, dtype=token_dtype(tokenizer.vocab_size))
+    for ids, end in zip(documents, np.cumsum(lengths).tolist(), strict=True):
+        tokens[end - 1 - len(ids) : end - 1] = ids
+    return Tokenised(tokens, lengths, skipped, task.reaches, task.bytes_read)
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def tokenise_all(
+    tasks: Iterable[Task], tokenizer: Tokenizer, options: ReadOptions, workers: int
+) -> Iterator[Tokenised]:
+    # Forked, so that a tokenizer with code of its own need not be pickled.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (tokenizer, options))
+    pending: deque[Future[Tokenised]] = deque()
+    try:
+        for task in tasks:
+            pending.append(pool.submit(_tokenise, task))
+            if len(pending) > 3 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,95 @@
+"""Text to token ids. Every document ends with the tokenizer's end-of-document id."""
+
+import hashlib
+import inspect
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from k3mega.config.errors import UserError
+
+BYTES = "bytes"
+_PROBE = "Tokenizers that share a vocabulary can still differ:  café, 12345, 你好!\n"
+
+
+class ByteTokenizer:
+    """UTF-8 bytes as ids 0 to 255, and 256 to end a document."""
+
+    name = identity = BYTES
+    vocab_size = 257
+    end_of_document = 256
+
+    def encode(self, texts: list[str]) -> list[Any]:
+        return [np.frombuffer(text.encode(), dtype=np.uint8) for text in texts]
+
+    def decode(self, ids: list[int]) -> str:
+        return bytes(token for token in ids if token < 256).decode(errors="replace")
+
+    def save(self, folder: Path) -> None:
+        """There is nothing to save."""
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, name: str, trust_remote_code: bool) -> None:
+        # k3mega runs one process on each core instead.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        self.name = name
+        self._tokenizer = _load(name, trust_remote_code)
+        vocabulary = self._tokenizer.get_vocab()
+        self.vocab_size = max(vocabulary.values()) + 1
+        ends = (self._tokenizer.eos_token_id, self._tokenizer.sep_token_id)
+        if ends == (None, None):
+            raise UserError(f"The tokenizer {name} has no token to end a document. Set its eos_token.")
+        self.end_of_document: int = ends[0] if ends[0] is not None else ends[1]
+        self._fast = getattr(self._tokenizer, "backend_tokenizer", None)
+        if self._fast is not None:
+            self._fast.no_truncation()
+            self._fast.no_padding()
+            self._fast.encode_special_tokens = True  # this means: as plain text
+        described = json.dumps([sorted(vocabulary.items()), self.end_of_document, self.encode([_PROBE])])
+        self.identity = hashlib.sha256(described.encode()).hexdigest()[:16]
+
+    def encode(self, texts: list[str]) -> list[Any]:
+        """Text that spells a special token stays text."""
+        if self._fast is not None:
+            return [encoding.ids for encoding in self._fast.encode_batch_fast(texts, add_special_tokens=False)]
+        if "allow_special_tokens" in inspect.signature(self._tokenizer.encode).parameters:  # Kimi's
+            return [self._tokenizer.encode(text, allow_special_tokens=False) for text in texts]
+        return self._tokenizer(texts, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids)
+
+    def save(self, folder: Path) -> None:
+        self._tokenizer.save_pretrained(folder)
+
+
+Tokenizer = ByteTokenizer | HuggingFaceTokenizer
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
+    return ByteTokenizer() if name == BYTES else HuggingFaceTokenizer(name, trust_remote_code)
+
+
+def _load(name: str, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, ImportError, KeyError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"The tokenizer {name} runs code of its own. If you trust it, prepare the data with "
+                "`k3mega prepare --trust-remote-code`."
+            ) from None
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"The tokenizer {name} cannot be loaded: {reason}\nGive `bytes`, a hub name, or a tokenizer's folder."
+        ) from None
+    # Given a model's folder with no tokenizer files, transformers makes up an empty tokenizer.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"{name} holds no tokenizer files. Give `bytes`, a hub name, or a tokenizer's folder.")
+    return tokenizer

@@ -1,0 +1,1 @@
+"""Benchmarks beside peer implementations."""

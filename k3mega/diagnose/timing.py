@@ -1,0 +1,48 @@
+"""Fair timing and peak memory."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+from k3mega.runtime.process import device, has_gpu
+
+
+def time_in_turn(work: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = 1) -> dict[str, float]:
+    """Median seconds of each. Taking turns in one process gives all the same caches, allocator and neighbours."""
+    times: dict[str, list[float]] = {name: [] for name in work}
+    for _ in range(warm_up + rounds):
+        for name, function in work.items():
+            started = _now()
+            function()
+            times[name].append(_now() - started)
+    return {name: statistics.median(seconds[warm_up:]) for name, seconds in times.items()}
+
+
+def _now() -> float:
+    if has_gpu():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _resident_bytes(field: str) -> int:
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) * 1024
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    """How far `work` raises this process's memory: allocated on a GPU, resident on CPU. Use a fresh process."""
+    if has_gpu():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    before = _resident_bytes("VmRSS")
+    work()
+    return _resident_bytes("VmHWM") - before
+
+
+def machine() -> str:
+    return torch.cuda.get_device_name(device()) if has_gpu() else f"CPU, {torch.get_num_threads()} threads"

@@ -1,0 +1,1 @@
+"""Per-head Muon, QK-clip, AdamW and learning-rate schedules."""

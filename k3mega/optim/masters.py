@@ -1,0 +1,48 @@
+"""The fp32 master weights and optimiser state that this rank owns, as blocks of the whole model's tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from torch import Tensor
+
+from k3mega.model.shards import Box, shards_of
+
+
+@dataclass(frozen=True)
+class Master:
+    """Muon owns whole parameters, and AdamW a run of a parameter's elements."""
+
+    parameter: Tensor
+    values: Tensor
+    start: int
+    optimiser: torch.optim.Optimizer
+
+    def boxes(self, like_values: Tensor) -> Iterator[Box]:
+        # The MTP stage's copy of the embedding is marked as shared.
+        first = not getattr(self.parameter, "shared", False)
+        for shard in shards_of(self.parameter):
+            yield from shard.flat_boxes(self.parameter.shape, self.start, like_values.detach().view(-1), first)
+
+
+def find_masters(optimiser: Any) -> Iterator[Master]:
+    """Walks megatron-core's nest of optimisers."""
+    if hasattr(optimiser, "chained_optimizers"):
+        for inner in optimiser.chained_optimizers:
+            yield from find_masters(inner)
+        return
+    if optimiser.is_stub_optimizer:
+        return
+    sharded = isinstance(optimiser, DistributedOptimizer)
+    if sharded:
+        parameters = optimiser.model_fp32_groups + optimiser.model_float16_groups
+        values = optimiser.shard_fp32_groups + optimiser.shard_fp32_from_float16_groups
+    else:
+        parameters = optimiser.fp32_from_fp32_groups + optimiser.float16_groups
+        values = optimiser.fp32_from_fp32_groups + optimiser.fp32_from_float16_groups
+    for group, group_values in zip(parameters, values, strict=True):
+        for parameter, master in zip(group, group_values, strict=True):
+            start = optimiser._get_model_param_range_map(parameter)["param"].start if sharded else 0
+            yield Master(parameter, master, start, optimiser.optimizer)

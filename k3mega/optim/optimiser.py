@@ -1,0 +1,115 @@
+"""megatron-core's sharded optimisers, set up as K3's, with state that can move between layouts."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+from megatron.core.optimizer.emerging_optimizers import TensorParallelMuon
+from megatron.core.optimizer.optimizer_config import ParamKey
+
+from k3mega.config.schema import OptimConfig
+from k3mega.model.rank_model import RankModel
+from k3mega.model.shards import Box, shards_of
+from k3mega.optim.masters import Master, find_masters
+from k3mega.optim.muon import PiecewiseOrthogonaliser
+from k3mega.optim.qk_clip import QkClip
+
+_UNDECAYED = ParamKey(name=("*.a_log", "*.dt_bias"))
+
+
+def _megatron_settings(optim: OptimConfig, model: RankModel) -> OptimizerConfig:
+    exact = model.config.params_dtype == torch.float32 or model.device.type == "cpu"
+    return OptimizerConfig(
+        optimizer="muon" if optim.name == "muon" else "adam",
+        lr=optim.lr,
+        weight_decay=optim.weight_decay,
+        adam_beta1=optim.betas[0],
+        adam_beta2=optim.betas[1],
+        adam_eps=optim.eps,
+        use_distributed_optimizer=True,
+        # It selects the master-weight wrapper, which layer-wise Muon needs for fp32 parameters too.
+        bf16=True,
+        muon_momentum=optim.momentum,
+        muon_nesterov=True,
+        muon_coefficient_type="simple",  # Moonlight's
+        muon_extra_scale_factor=0.2,  # matches the size of AdamW's updates
+        muon_fp32_matmul_prec="highest" if exact else "medium",
+        muon_split_qkv=False,  # `PiecewiseOrthogonaliser` does the splitting
+    )
+
+
+class Optimiser:
+    """Build it once the model has its weights: it takes its masters from them."""
+
+    def __init__(self, optim: OptimConfig, model: RankModel) -> None:
+        self._settings = optim
+        model.prepare_gradients(sharded=True, layer_wise=optim.name == "muon")
+        self._megatron = get_megatron_optimizer(
+            _megatron_settings(optim, model),
+            model.chunks,
+            config_overrides={_UNDECAYED: {"wd_mult": 0.0}},
+            use_gloo_process_groups=False,
+            pg_collection=model.groups,
+        )
+        self.masters = list(find_masters(self._megatron))
+        self.qk_clip = QkClip(model, optim.qk_clip) if optim.qk_clip else None
+        self._inner = list(dict.fromkeys(master.optimiser for master in self.masters))
+        for inner in self._inner:
+            self._set_up(inner, [master for master in self.masters if master.optimiser is inner], model)
+        self.set_updates_done(0)
+
+    def _set_up(self, inner: Any, masters: list[Master], model: RankModel) -> None:
+        is_muon = isinstance(inner, TensorParallelMuon)
+        if is_muon:
+            shards = {master.values: shards_of(master.parameter) for master in masters}
+            inner.orthogonalize = PiecewiseOrthogonaliser(
+                inner.scaled_orthogonalize_fn, shards, model.groups.tp, self._settings.per_head
+            )
+        for group in inner.param_groups:
+            group["weight_decay"] = self._settings.weight_decay * group["wd_mult"]
+            if "fused" in group:
+                group["fused"] = True
+        # Made now rather than on the first step, so that a checkpoint has somewhere to load.
+        for master in masters:
+            names = ("momentum_buffer",) if is_muon else ("exp_avg", "exp_avg_sq")
+            inner.state[master.values] = {name: torch.zeros_like(master.values) for name in names}
+        if self.qk_clip:
+            inner.register_step_post_hook(partial(self._clip_heads, self.qk_clip, masters))
+
+    @staticmethod
+    def _clip_heads(qk_clip: QkClip, masters: list[Master], *_: Any) -> None:
+        qk_clip.apply(masters)
+
+    def set_updates_done(self, count: int) -> None:
+        """For AdamW's bias correction. PyTorch keeps the count with each tensor, and apex with each group."""
+        for inner in self._inner:
+            for group in inner.param_groups:
+                group["step"] = count
+            if isinstance(inner, torch.optim.AdamW):
+                for values, state in inner.state.items():
+                    state["step"] = values.new_full((), count)
+
+    def state_boxes(self) -> Iterator[tuple[str, Box]]:
+        """The masters, as `weights`, and each kind of state by its own name."""
+        for master in self.masters:
+            tensors = {"weights": master.values} | master.optimiser.state[master.values]
+            for kind, tensor in tensors.items():
+                if kind != "step":
+                    yield from ((kind, box) for box in master.boxes(tensor))
+
+    def gradient_norm(self) -> float:
+        """Of the whole model, each weight counted once. Call it before `update`."""
+        self._megatron.prepare_grads()
+        return float(self._megatron.get_grad_norm())
+
+    @torch.no_grad()
+    def update(self, lr: float, gradient_norm: float) -> None:
+        if self._settings.clip_grad and self.masters:
+            clip_grad_by_total_norm_fp32([m.values for m in self.masters], self._settings.clip_grad, gradient_norm)
+        for inner in self._inner:
+            for group in inner.param_groups:
+                group["lr"] = lr
+        self._megatron.step_with_ready_grads()

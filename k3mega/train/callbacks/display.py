@@ -1,0 +1,54 @@
+"""Progress for a person: a live bar on a terminal, and plain lines elsewhere and in `train.log`."""
+
+import sys
+import time
+from collections import deque
+
+from k3mega.config.curriculum import steps_left
+from k3mega.runtime.console import duration, live_bar, say
+from k3mega.train.trainer import Callback, Metrics, Trainer
+
+
+class Display(Callback):
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        progress = trainer.progress
+        self._total = progress.step + steps_left(trainer.job.phases, progress.tokens)
+        self._recent = deque([(time.monotonic(), progress.tokens)], maxlen=50)
+        self._log = (trainer.job.folder / "train.log").open("a", buffering=1)
+        self._bar = live_bar() if sys.stdout.isatty() else None
+        if self._bar:
+            self._task = self._bar.add_task("Training", total=self._total, completed=progress.step, detail="")
+            self._bar.start()
+
+    def after_step(self, metrics: Metrics) -> None:
+        trainer, step = self.trainer, metrics["step"]
+        self._recent.append((time.monotonic(), metrics["tokens"]))
+        (then, tokens_then), (now, tokens) = self._recent[0], self._recent[-1]
+        speed = (tokens - tokens_then) / (now - then)
+        left = duration(max(0, trainer.job.phases[-1].end - tokens) / speed)
+        line = f"loss {metrics['loss']:.4f} | {speed:,.0f} tokens/s | {left} left"
+        if self._bar:
+            self._bar.update(
+                self._task,
+                description=f"step {step}/{self._total}",
+                completed=step,
+                detail=line,
+                refresh=True,
+            )
+
+        line = f"step {step}/{self._total} | {line}"
+        if "val_loss" in metrics:
+            line += f" | validation {metrics['val_loss']:.4f}"
+        if metrics["skipped"]:
+            line += f" | skipped, with gradient norm {metrics['grad_norm']:.3g}"
+        notable = "val_loss" in metrics or metrics["skipped"] or trainer.is_last_step
+        if notable or step % trainer.config.logging.every == 0 or len(self._recent) == 2:
+            self._log.write(f"{time.strftime('%F %T')} {line}\n")
+            if notable or not self._bar:
+                say(line)
+
+    def close(self) -> None:
+        self._log.close()
+        if self._bar:
+            self._bar.stop()

@@ -1,0 +1,56 @@
+"""Takes hold of a run's folder, and says how the run ended. It does not import torch."""
+
+import shutil
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from k3mega.config.errors import UserError
+from k3mega.config.files import locked, write_atomically
+from k3mega.config.tree import as_yaml
+from k3mega.data.manifest import TOKENIZER_FOLDER
+from k3mega.data.sources import PreparedSource, prepare_sources
+from k3mega.train.job import Job, starting_progress
+from k3mega.train.metrics_log import METRICS, read_metrics
+from k3mega.train.mlflow_sync import how_to_open
+from k3mega.train.progress import Progress
+
+CONFIG = "config.yaml"
+_HEADER = "# k3mega run folder, format 1. These are the settings of its latest start.\n"
+
+
+@contextmanager
+def open_run(job: Job) -> Iterator[tuple[list[PreparedSource], Progress]]:
+    """Only one process of a job may call it."""
+    config = job.folder / CONFIG
+    is_ours = config.is_file() and config.read_bytes().startswith(b"# k3mega run folder")
+    if not is_ours and not job.store.paths() and (config.exists() or (job.folder / METRICS).exists()):
+        raise UserError(
+            f"run.dir {job.folder} holds a {CONFIG} or {METRICS} that is not k3mega's. Choose another folder."
+        )
+    with locked(job.folder, "run.dir"):
+        sources = prepare_sources(job.config.data, job.folder)
+        progress = starting_progress(job, sources)
+        write_atomically(config, _HEADER + as_yaml(job.config))
+        tokenizer = next((path for source in sources if (path := source.folder / TOKENIZER_FOLDER).is_dir()), None)
+        if tokenizer and progress.step == 0:
+            shutil.copytree(tokenizer, job.folder / TOKENIZER_FOLDER, dirs_exist_ok=True)
+        yield sources, progress
+
+
+def summary(job: Job, progress: Progress) -> str:
+    last = next(iter(deque((metrics for metrics, _ in read_metrics(job.folder)), maxlen=1)), {})
+    lines = [f"Stopped after step {progress.step}. The same command, with no train.stop_after, carries on."]
+    if progress.tokens >= job.phases[-1].end:
+        lines = [f"Finished: {progress.step:,} steps, {progress.tokens:,} tokens."]
+    if last.get("val_loss") is not None:
+        lines.append(f"  Validation loss: {last['val_loss']:.4f} nats a token")
+    if "max_expert_load_20" in last:
+        lines.append(
+            f"  Experts, last 20 steps: the busiest has {last['max_expert_load_20']:.2f} times the mean load, "
+            f"{last['dead_experts_20']} are dead"
+        )
+    lines.append(f"  Run folder: {job.folder.resolve()}")
+    if job.config.logging.mlflow:
+        lines.append(f"  MLflow: {how_to_open(job.folder)}")
+    return "\n".join(lines)

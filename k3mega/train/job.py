@@ -1,0 +1,88 @@
+"""A run, checked and ready to start. Nothing here imports torch, so mistakes show at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from k3mega.checkpoint.source import Source, find_source
+from k3mega.checkpoint.store import Checkpoint, CheckpointStore
+from k3mega.config.compose import compose
+from k3mega.config.curriculum import Phase, resolve_phases
+from k3mega.config.errors import UserError
+from k3mega.config.layout import launched_ranks
+from k3mega.config.run_dir import run_dir
+from k3mega.config.schema import Config
+from k3mega.config.tree import differences
+from k3mega.data.sources import PreparedSource, check_resumable, check_vocabulary, locate, shared_tokenizer
+from k3mega.train.progress import Progress
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    folder: Path
+    phases: tuple[Phase, ...]
+    initial_weights: Source | None
+    """None once the run has a checkpoint of its own."""
+
+    @property
+    def store(self) -> CheckpointStore:
+        return CheckpointStore(self.folder)
+
+    def next_phase(self, progress: Progress) -> Phase | None:
+        """None if there is nothing left to do."""
+        stop = self.config.train.stop_after
+        if stop is not None and progress.step >= stop:
+            return None
+        return next((phase for phase in self.phases if progress.tokens < phase.end), None)
+
+
+def load_config(overrides: Sequence[str]) -> tuple[Config, Path, Source | None]:
+    """With `init.from` the architecture is the source's, or on a resume the checkpoint's."""
+    config = compose(overrides)
+    folder = run_dir(config)
+    if config.init.source is None:
+        return config, folder, None
+    if checkpoint := CheckpointStore(folder).newest():
+        return compose(overrides, checkpoint.architecture), folder, None
+    try:
+        source = find_source(config.init.source)
+    except UserError as error:
+        raise UserError(f"init.from: {error}") from None
+    return compose(overrides, source.architecture), folder, source
+
+
+def load_job(overrides: Sequence[str]) -> Job:
+    config, folder, source = load_config(overrides)
+    job = Job(config, folder, resolve_phases(config, launched_ranks()), source)
+    locate(config.data, folder)
+    if checkpoint := job.store.newest():
+        _check_same_model(config, checkpoint)
+    return job
+
+
+def _check_same_model(config: Config, checkpoint: Checkpoint) -> None:
+    changes = differences(checkpoint.architecture, config.model, "model.")
+    if checkpoint.state["optimiser"] != config.optim.name:
+        changes["optim"] = (checkpoint.state["optimiser"], config.optim.name)
+    if changes:
+        lines = [f"  {key}: was {old}, is now {new}" for key, (old, new) in changes.items()]
+        fix = "Change them back, or start from its weights with init.from= and another run.dir."
+        raise UserError("\n".join([f"{checkpoint.path} cannot resume with these changes:", *lines, fix]))
+
+
+def starting_progress(job: Job, sources: list[PreparedSource]) -> Progress:
+    """Also checks the data against the model, and against what the run has trained on so far."""
+    check_vocabulary(sources, job.config.model.vocab_size)
+    tokenizer = shared_tokenizer(job.config.data, sources)
+    checkpoint = job.store.newest()
+    if checkpoint is None:
+        return Progress(job.config.optim.name, tokenizer.model_dump() if tokenizer else None)
+    progress = Progress(**checkpoint.state)
+    if tokenizer and progress.tokenizer and progress.tokenizer["identity"] != tokenizer.identity:
+        raise UserError(
+            f"{checkpoint.path} was trained with the tokenizer {progress.tokenizer['name']}, and the data has "
+            f"{tokenizer.name}. Prepare it with the same tokenizer, or choose another run.dir."
+        )
+    check_resumable(job.config, sources, progress.data)
+    return progress

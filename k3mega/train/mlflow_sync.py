@@ -1,0 +1,116 @@
+"""Copies a run's `metrics.jsonl` to MLflow. The file is the record, so whatever was missed can be sent later."""
+
+import itertools
+import json
+import logging
+import os
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from k3mega.config.files import read_json, write_atomically
+from k3mega.config.schema import Config
+from k3mega.config.tree import as_tree, flatten
+from k3mega.train.metrics_log import read_metrics
+
+_STATE = "mlflow.json"
+_LINES_AT_ONCE = 500
+# MLflow groups its charts by the part before the slash.
+_GROUPS = {
+    "loss": ("loss", "mtp_loss", "val_loss"),
+    "optimiser": ("lr", "grad_norm", "clipped_heads", "skipped"),
+    "experts": ("max_expert_load", "max_expert_load_20", "dead_experts", "dead_experts_20"),
+    "speed": ("tokens_per_s",),
+    "data": ("tokens", "seq_len", "epoch"),
+}
+_GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names}
+
+
+def tracking_uri(folder: Path) -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder.resolve() / 'mlflow.db'}"
+
+
+def how_to_open(folder: Path) -> str:
+    uri = tracking_uri(folder)
+    if uri.startswith("http"):
+        return uri
+    return shlex.join([str(Path(sys.executable).with_name("mlflow")), "ui", "--backend-store-uri", uri])
+
+
+def _chart_name(key: str) -> str:
+    group = _GROUP_OF.get(key.partition("/")[0])
+    return f"{group}/{key.replace('/', '_')}" if group else key
+
+
+class MlflowSync:
+    """`mlflow.json` keeps the run's id and the last step sent, for each tracking URI."""
+
+    def __init__(self, folder: Path, config: Config) -> None:
+        self._folder, self._config = folder, config
+        self._uri = tracking_uri(folder)
+        # A run folder may move, and takes its own database along.
+        self._key = "local" if "MLFLOW_TRACKING_URI" not in os.environ else self._uri.rpartition("@")[2]
+        self._runs = read_json(folder / _STATE) if (folder / _STATE).exists() else {}
+        self._client: Any = None
+        self._offset = 0
+
+    def send(self, status: str = "RUNNING") -> None:
+        """Sends every line that MLflow does not have yet."""
+        if self._client is None:
+            self._client = self._connect()
+        from mlflow.entities import Metric
+
+        run = self._runs[self._key]
+        lines = read_metrics(self._folder, self._offset)
+        while batch := list(itertools.islice(lines, _LINES_AT_ONCE)):
+            now = int(time.time() * 1000)
+            points = [
+                Metric(_chart_name(key), float(value), now, metrics["step"])
+                for metrics, _ in batch
+                for key, value in metrics.items()
+                if metrics["step"] > run["step"] and key != "step" and isinstance(value, int | float)
+            ]
+            self._client.log_batch(run["id"], metrics=points)
+            run["step"], self._offset = max(run["step"], batch[-1][0]["step"]), batch[-1][1]
+            self._save()
+        if status != "RUNNING":
+            self._client.set_terminated(run["id"], status)
+
+    def _save(self) -> None:
+        write_atomically(self._folder / _STATE, json.dumps(self._runs))
+
+    def _connect(self) -> Any:
+        # k3mega retries by itself, and MLflow's own retries would hold up the end of a run for minutes.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+        from mlflow.exceptions import MlflowException
+
+        logging.getLogger("alembic").setLevel(logging.ERROR)
+        client = MlflowClient(self._uri)
+        if self._key in self._runs:
+            try:
+                client.update_run(self._runs[self._key]["id"], "RUNNING")
+                return client
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+        run = client.create_run(self._experiment(client), run_name=self._folder.resolve().name)
+        self._runs[self._key], self._offset = {"id": run.info.run_id, "step": 0}, 0
+        self._save()
+        settings = flatten(as_tree(self._config))
+        client.log_batch(run.info.run_id, params=[Param(key, str(value)) for key, value in settings.items()])
+        return client
+
+    def _experiment(self, client: Any) -> str:
+        name = self._config.logging.experiment
+        if experiment := client.get_experiment_by_name(name):
+            return experiment.experiment_id
+        artifacts = (self._folder.resolve() / "mlflow-artifacts").as_uri() if self._key == "local" else None
+        # Without this tag, MLflow's pages open on tracing, which has nothing to show.
+        return client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})

@@ -1,0 +1,55 @@
+"""One optimiser step over one global batch."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from k3mega.data.loader import LoadedBatch
+from k3mega.data.mixture import HASH_MODULUS
+from k3mega.model.rank_model import RankModel
+from k3mega.model.router import Router
+from k3mega.optim.optimiser import Optimiser
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank."""
+
+    loss: float
+    mtp_loss: float
+    grad_norm: float
+    clipped_heads: int
+    data_hash: str
+    skipped: bool
+
+
+def train_step(model: RankModel, optimiser: Optimiser, batch: LoadedBatch, lr: float) -> StepResult:
+    routers = model.modules(Router)
+    biases = [router.expert_bias.clone() for router in routers]
+    for router in routers:
+        router.load.zero_()
+
+    # Gradients are divided by the count of next-token targets, and MTP has slightly fewer.
+    targets, mtp_targets = (max(1, count) for count in batch.targets)
+    sums = model.backward(batch.micro_batches, model.architecture.mtp.loss_weight * targets / mtp_targets)
+
+    groups = model.groups
+    clipped = optimiser.qk_clip.measure() * (groups.dp_cp.rank() == 0) if optimiser.qk_clip else sums.new_zeros(())
+    totals = torch.cat([sums, clipped[None]])
+    dist.all_reduce(totals)
+    data_hash = torch.tensor(batch.hash * (model.reports_losses and groups.cp.rank() == 0))
+    dist.all_reduce(data_hash)
+    grad_norm = optimiser.gradient_norm()
+    loss, mtp_loss, clipped_heads = totals.tolist()
+
+    skipped = not math.isfinite(loss + mtp_loss + grad_norm)
+    if skipped:
+        for router, bias in zip(routers, biases, strict=True):
+            router.expert_bias.copy_(bias)
+            router.bias_was_loaded()
+    else:
+        optimiser.update(lr, grad_norm)
+    digest = f"{int(data_hash) % HASH_MODULUS:012x}"
+    return StepResult(loss / targets, mtp_loss / mtp_targets, grad_norm, int(clipped_heads), digest, skipped)

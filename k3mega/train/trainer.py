@@ -1,0 +1,121 @@
+"""The loop over one phase of the curriculum."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import asdict
+from itertools import chain
+from typing import Any
+
+import torch.distributed as dist
+
+from k3mega.checkpoint.tensors import WEIGHTS, load_tensors, save_tensors
+from k3mega.checkpoint.weights import load_weights
+from k3mega.config.curriculum import Phase
+from k3mega.data.loader import LoadedBatch, load_batches
+from k3mega.data.mixture import Mixture
+from k3mega.data.sources import PreparedSource
+from k3mega.model.init import initialise
+from k3mega.model.rank_model import RankModel
+from k3mega.optim.optimiser import Optimiser
+from k3mega.optim.schedule import learning_rate
+from k3mega.runtime.process import compute_dtype
+from k3mega.train.job import Job
+from k3mega.train.progress import Progress
+from k3mega.train.step import train_step
+
+Metrics = dict[str, Any]
+
+
+class Callback:
+    """Callbacks run in order after each step, on every rank unless they were only built on the first."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self.trainer = trainer
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Plain data that checkpoints save."""
+        return self.trainer.progress.callbacks.setdefault(type(self).__name__, {})
+
+    def after_step(self, metrics: Metrics) -> None:
+        """May add to `metrics`, for the callbacks that follow."""
+
+    def close(self) -> None:
+        """Runs however the phase ends."""
+
+
+class Trainer:
+    def __init__(self, job: Job, sources: list[PreparedSource], phase: Phase, progress: Progress) -> None:
+        config = job.config
+        self.job, self.config, self.phase, self.progress = job, config, phase, progress
+        self.stop_requested = False
+        self.mixture = Mixture(config, sources, progress.data)
+        self.model = RankModel(config.model, phase.layout, compute_dtype(config.precision))
+
+        checkpoint = job.store.path(progress.step) if progress.step else None
+        if checkpoint:
+            load_tensors(checkpoint, ((WEIGHTS, box) for box in self.model.boxes()))
+            self.model.weights_were_loaded()
+        else:
+            initialise(self.model.tensors(), config.seed, config.model.init_std)
+            if job.initial_weights:
+                load_weights(self.model, job.initial_weights)
+        self.optimiser = Optimiser(config.optim, self.model)
+        if checkpoint:
+            load_tensors(checkpoint, self.optimiser.state_boxes())
+            self.optimiser.set_updates_done(progress.updates)
+
+    @property
+    def phase_is_over(self) -> bool:
+        return self.progress.tokens >= self.phase.end
+
+    @property
+    def is_last_step(self) -> bool:
+        """Of this call to `run`."""
+        return self.phase_is_over or self.stop_requested or self.progress.step == self.config.train.stop_after
+
+    @property
+    def checkpoint_is_due(self) -> bool:
+        every = self.config.checkpoint.every
+        return self.is_last_step or bool(every and self.progress.step % every == 0)
+
+    def run(self, kinds: list[type[Callback]]) -> None:
+        with ExitStack() as stack:
+            callbacks = []
+            for kind in kinds:
+                callbacks.append(kind(self))
+                stack.callback(callbacks[-1].close)
+            started = time.perf_counter()
+            for batch in load_batches(self.mixture, self.phase, self.progress.tokens, self.model):
+                metrics = self.step(batch)
+                metrics["tokens_per_s"] = batch.tokens / (time.perf_counter() - started)
+                for callback in callbacks:
+                    callback.after_step(metrics)
+                if self.is_last_step:
+                    break
+                started = time.perf_counter()
+
+    def step(self, batch: LoadedBatch) -> Metrics:
+        progress = self.progress
+        lr = learning_rate(self.config.optim, progress.tokens + batch.tokens, self.job.phases[-1].end)
+        result = train_step(self.model, self.optimiser, batch, lr)
+        progress.step += 1
+        progress.updates += not result.skipped
+        progress.tokens += batch.tokens
+        progress.data = batch.data_state
+        metrics = {"step": progress.step, "tokens": progress.tokens, "phase": self.phase.name}
+        metrics |= {"seq_len": self.phase.seq_len, "lr": lr} | asdict(result)
+        if not self.config.model.mtp.enabled:
+            del metrics["mtp_loss"]
+        return metrics
+
+    def save(self) -> None:
+        store, step = self.job.store, self.progress.step
+        if dist.get_rank() == 0:
+            store.begin(step)
+        dist.barrier()
+        biases = ((WEIGHTS, box) for box in self.model.boxes(tensors=self.model.router_biases()))
+        save_tensors(store.staging(step), chain(self.optimiser.state_boxes(), biases))
+        if dist.get_rank() == 0:
+            store.commit(step, self.config.model, asdict(self.progress), self.config.checkpoint.keep)
+        dist.barrier()
