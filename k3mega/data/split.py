@@ -62,7 +62,8 @@ class Split:
     def describe(self) -> str:
         tokens = int(np.diff(self._validation[:, 1:]).sum())
         held_out = f"{self._held_out:,} documents" if self._held_out else "the end of each document"
-        return f"{self.corpus.documents:,} documents, {self.corpus.tokens:,} tokens; {held_out} held out ({tokens:,} tokens)"
+        whole = f"{self.corpus.documents:,} documents, {self.corpus.tokens:,} tokens"
+        return f"{whole}; {held_out} held out ({tokens:,} tokens)"
 
     def training(self, numbers: np.ndarray) -> np.ndarray:
         if not self._piece:

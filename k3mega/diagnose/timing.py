@@ -7,11 +7,13 @@ from pathlib import Path
 
 import torch
 
-from k3mega.runtime.process import device, has_gpu
+from k3mega.runtime.process import device, has_gpu, keep_freed_memory
 
 
 def time_in_turn(work: Mapping[str, Callable[[], object]], rounds: int, warm_up: int = 1) -> dict[str, float]:
     """Median seconds of each. Taking turns in one process gives all the same caches, allocator and neighbours."""
+    # The peers make far larger temporaries than we do, and page faults would triple their times.
+    keep_freed_memory(of_any_size=True)
     times: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(warm_up + rounds):
         for name, function in work.items():

@@ -6,6 +6,7 @@
 The router reads the full-width x, but only the latent crosses the all-to-all.
 """
 
+from functools import partial
 from typing import Any
 
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
@@ -16,6 +17,7 @@ from k3mega.model.builder import Builder, matrix
 from k3mega.model.ffn import FeedForward
 from k3mega.model.router import Router
 from k3mega.model.shards import Weight
+from k3mega.parallel.dispatch import through_experts
 from k3mega.parallel.packing import Packing
 
 
@@ -43,13 +45,9 @@ class LatentMoE(MoELayer):
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         """[T, hidden] -> [T, hidden]."""
-        dispatcher = self.token_dispatcher
         weights, chosen = self.route(x[:, None])
-        sent = self.preprocess(self.down(x), weights, chosen)
-        tokens, counts, weights = dispatcher.dispatch_postprocess(*self.dispatch(*sent))
-        selective = self.config.k3_recompute == "selective"
-        outputs = recompute.run(self.experts, tokens, counts, weights, recompute=selective)
-        routed = dispatcher.combine_postprocess(self.combine(dispatcher.combine_preprocess(outputs)))
+        experts = partial(recompute.run, self.experts, recompute=self.config.k3_recompute == "selective")
+        routed = through_experts(self.token_dispatcher, experts, self.down(x), weights, chosen)
         # The norm needs the whole weighted sum, so it can only come after the combine.
         routed = self.up(self.norm(routed))
         return routed if self.shared is None else routed + self.shared(x, packing)

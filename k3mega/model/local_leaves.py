@@ -25,7 +25,7 @@ def _arguments(config: K3TransformerConfig, groups: ProcessGroupCollection) -> d
 
 
 class ColumnLinear(ColumnParallelLinear):
-    def __init__(self, inputs: int, outputs: int, config: K3TransformerConfig, groups: ProcessGroupCollection):
+    def __init__(self, inputs: int, outputs: int, config: K3TransformerConfig, groups: ProcessGroupCollection) -> None:
         super().__init__(inputs, outputs, **_arguments(config, groups))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ class ColumnLinear(ColumnParallelLinear):
 
 
 class RowLinear(RowParallelLinear):
-    def __init__(self, inputs: int, outputs: int, config: K3TransformerConfig, groups: ProcessGroupCollection):
+    def __init__(self, inputs: int, outputs: int, config: K3TransformerConfig, groups: ProcessGroupCollection) -> None:
         super().__init__(inputs, outputs, input_is_parallel=True, **_arguments(config, groups))
 
     def forward(self, x: Tensor) -> Tensor:

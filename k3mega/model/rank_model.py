@@ -28,6 +28,7 @@ from k3mega.parallel.cross_entropy import NO_TARGET
 from k3mega.parallel.groups import make_groups
 from k3mega.parallel.pipeline import KnownShapeCommunicator
 from k3mega.runtime.process import device
+from k3mega.runtime.upstream_fixes import skip_lone_collectives
 
 _BUCKET_PARAMETERS = 40_000_000
 
@@ -97,6 +98,7 @@ class RankModel:
             self.chunks.append(
                 DistributedDataParallel(self.config, settings, stage, pg_collection=groups, full_param_layout=buffers)
             )
+            skip_lone_collectives(self.chunks[-1])
         no_sync = [chunk.no_sync for chunk in self.chunks]
         self.config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
         self.config.finalize_model_grads_func = finalize_model_grads

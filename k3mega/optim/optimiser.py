@@ -100,6 +100,10 @@ class Optimiser:
                 if kind != "step":
                     yield from ((kind, box) for box in master.boxes(tensor))
 
+    def zero_grad(self) -> None:
+        """An fp32 parameter's `grad` aliases its `main_grad` after a step, and backward would add to it twice."""
+        self._megatron.zero_grad()
+
     def gradient_norm(self) -> float:
         """Of the whole model, each weight counted once. Call it before `update`."""
         self._megatron.prepare_grads()

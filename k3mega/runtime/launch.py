@@ -4,6 +4,7 @@ import atexit
 import multiprocessing
 import multiprocessing.connection
 import os
+import pickle
 import signal
 import socket
 import tempfile
@@ -101,7 +102,8 @@ def _rank_main(function: Callable[[], Any], rank: int, ranks: int, rendezvous: P
     except Exception:  # whatever it is, the supervisor shows it
         report.send(RankError(f"Rank {rank} failed:\n{traceback.format_exc()}"))
     else:
-        report.send((result if rank == 0 else None,))
+        # Plain pickle, since multiprocessing would send tensors as handles that die with this process.
+        report.send(pickle.dumps(result if rank == 0 else None))
         return
     # Exiting now would fail the other ranks' collectives, and their errors would race with this one.
     while True:
@@ -139,7 +141,7 @@ def _supervise[T](function: Callable[[], T], ranks: int, rendezvous: Path) -> T:
                 if isinstance(message, BaseException):
                     failures.append(message)
                 else:
-                    results[rank] = message[0]
+                    results[rank] = pickle.loads(message)
             if failures:
                 raise failures[0]
         for process in processes:

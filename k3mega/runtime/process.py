@@ -10,7 +10,7 @@ import torch
 
 from k3mega.runtime import cpu_shim, upstream_fixes
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def has_gpu() -> bool:
@@ -33,17 +33,21 @@ def prepare_process() -> None:
     if not has_gpu():
         # Decayed states reach the denormal range, where some processors are a hundred times slower.
         torch.set_flush_denormal(True)
-        _keep_freed_memory()
+        keep_freed_memory()
     warnings.filterwarnings("ignore", module=r"megatron\.|torch\.distributed\.", category=FutureWarning)
     upstream_fixes.import_megatron()
     if not has_gpu():
         cpu_shim.install()
 
 
-def _keep_freed_memory() -> None:
-    """By default glibc hands each freed tensor back to the kernel, and the next one pays page faults."""
+def keep_freed_memory(of_any_size: bool = False) -> None:
+    """By default glibc hands each freed tensor back to the kernel, and the next one pays page faults.
+
+    Training still hands back blocks over 32 MiB: keeping those doubles the peak on long sequences.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        # Larger blocks are still handed back: keeping those doubles the peak on long sequences.
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1 if of_any_size else 2**31 - 1)
+        if of_any_size:
+            libc.mallopt(_M_MMAP_MAX, 0)

@@ -31,6 +31,7 @@ def train_step(model: RankModel, optimiser: Optimiser, batch: LoadedBatch, lr: f
     for router in routers:
         router.load.zero_()
 
+    optimiser.zero_grad()
     # Gradients are divided by the count of next-token targets, and MTP has slightly fewer.
     targets, mtp_targets = (max(1, count) for count in batch.targets)
     sums = model.backward(batch.micro_batches, model.architecture.mtp.loss_weight * targets / mtp_targets)

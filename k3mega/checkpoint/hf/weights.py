@@ -37,9 +37,10 @@ class HuggingFaceWeights:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._stored = {
-            key.removeprefix(_TEXT_PREFIX): (file, key) for file in _open_files(folder) for key in file.keys()
-        }
+        self._stored = {}
+        for file in _open_files(folder):
+            keys = file.keys()
+            self._stored.update({key.removeprefix(_TEXT_PREFIX): (file, key) for key in keys})
         self.set_aside = [name for name in self._stored if name.startswith(_VISION_PREFIXES)]
 
     def shapes(self) -> dict[str, tuple[int, ...]]:

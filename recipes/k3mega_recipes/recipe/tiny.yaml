@@ -9,4 +9,5 @@ optim:
   warmup: 0.03
 data:
   # A batch is far shorter than a source file, so shuffle pieces of files.
-  max_document_tokens: 8192
+  max_document_tokens: 1024
+  validation_fraction: 0.1

@@ -1,0 +1,61 @@
+"""Whole optimiser steps against the plain reference."""
+
+import random
+
+import pytest
+import torch
+
+from k3mega.config.schema import OptimConfig
+from k3mega.inference.logits import gather_whole
+from k3mega.optim.optimiser import Optimiser
+from k3mega.train.step import train_step
+from tests.support.models import as_batch, on_ranks, random_rows, small_model
+from tests.support.plain_k3 import PlainK3
+from tests.support.plain_training import PlainOptimiser, histogram_bias
+
+LR = 0.02
+CASES = {
+    "muon": ({"qk_clip": 4.0}, [], {}),
+    "muon on whole matrices": ({"per_head": False, "qk_clip": None, "clip_grad": 0}, [], {}),
+    "muon with no query latent": ({"qk_clip": 4.0}, ["mla.q_rank=null", "kda.full_rank_gate=false"], {}),
+    "adamw": ({"name": "adamw", "qk_clip": None}, [], {}),
+    "muon, split": ({"qk_clip": 4.0}, [], {"tp": 2, "dp": 2, "ep": 2}),
+    "muon on whole matrices, split": ({"per_head": False, "qk_clip": None}, [], {"tp": 2}),
+    "adamw with the clip, split": ({"name": "adamw", "qk_clip": 4.0}, [], {"dp": 3}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_step_matches_the_plain_reference(case):
+    settings, overrides, parallel = CASES[case]
+    # A large epsilon keeps AdamW from blowing fp32's rounding up on the gradients that are nearly zero.
+    optim = OptimConfig(eps=1e-4, **settings)
+    architecture = small_model("layers=3", "mtp.enabled=true", *overrides)
+    rng = random.Random(0)
+    batches = [random_rows(rng, architecture.vocab_size, rows=6, length=32) for _ in range(3)]
+
+    def run(model):
+        optimiser, history, results = Optimiser(optim, model), [gather_whole(model.boxes())], []
+        for rows in batches:
+            results.append(train_step(model, optimiser, as_batch(model, rows), LR))
+            history.append(gather_whole(model.boxes()))
+        return history, results
+
+    history, results = on_ranks(run, architecture, **parallel)
+    reference = PlainOptimiser(optim, architecture)
+    for rows, result, before, after in zip(batches, results, history, history[1:], strict=False):
+        plain = PlainK3(architecture, before)
+        loss, mtp_loss = plain.losses([document for row in rows for document in row])
+        norm = reference.step(plain.w, plain.gradients(loss + architecture.mtp.loss_weight * mtp_loss), LR)
+        assert (result.loss, result.mtp_loss) == pytest.approx((loss.item(), mtp_loss.item()), abs=2e-5)
+        assert result.grad_norm == pytest.approx(norm.item(), rel=1e-5) and norm > 1
+        assert result.clipped_heads == reference.clip_heads(plain.w, plain.largest_logits)
+        for name, expected in plain.w.items():
+            if name.endswith("correction_bias"):
+                scores = torch.cat(plain.scores[name.removesuffix(".gate.e_score_correction_bias")])
+                expected = histogram_bias(scores, expected.detach(), architecture.moe.top_k)
+                assert (after[name] - expected).abs().max() <= 1e-3, name
+            else:
+                assert (after[name] - expected).norm() <= 1e-4 * (expected - before[name]).norm(), name
+    if optim.qk_clip:
+        assert 0 < results[0].clipped_heads < 2 * architecture.mla.heads, "some heads are clipped, and some not"

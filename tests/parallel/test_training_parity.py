@@ -1,0 +1,107 @@
+"""Training in any layout is training on one rank."""
+
+import random
+
+import pytest
+import torch
+
+from tests.support.models import random_layout, small_run
+from tests.support.training import trace_training
+
+STEPS = 4
+EVERYTHING = ["model.mtp.enabled=true", "model.init_std=0.15", "optim.qk_clip=2.5", "optim.warmup=0", "optim.lr=0.01"]
+LAYOUTS = [
+    "tp=2",
+    "pp=3",
+    "pp=2 vpp=3",
+    "cp=2",
+    "ep=2",
+    "dp=2",
+    "tp=2 pp=2 vpp=2 cp=2 ep=4 recompute=full",
+    "tp=2 pp=2 dp=2 ep=2",
+    pytest.param("tp=4 cp=2 ep=8 recompute=selective", marks=pytest.mark.slow),
+    pytest.param("cp=2 dp=4 ep=2", marks=pytest.mark.slow),
+]
+
+
+def overrides(layout):
+    return [f"parallel.{setting}" for setting in layout.split()]
+
+
+@pytest.fixture(scope="module")
+def one_rank(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reference")
+    return {
+        optim: trace_training(small_run(corpus, f"optim={optim}", *EVERYTHING, f"run.dir={folder}"), STEPS)
+        for optim in ("muon", "adamw")
+    }
+
+
+def assert_same_training(actual, expected):
+    assert all(torch.equal(actual.weights[0][name], values) for name, values in expected.weights[0].items())
+    for ours, theirs in zip(actual.metrics, expected.metrics, strict=True):
+        assert (ours["data_hash"], ours["clipped_heads"]) == (theirs["data_hash"], theirs["clipped_heads"])
+        assert (ours["loss"], ours["mtp_loss"]) == pytest.approx((theirs["loss"], theirs["mtp_loss"]), abs=2e-5)
+        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-4)
+    assert sum(metrics["clipped_heads"] for metrics in expected.metrics) > 0
+    assert set(actual.histogram_totals) == {512}
+
+    errors, bias_gap = {}, 0.0
+    for name, final in expected.weights[-1].items():
+        difference = actual.weights[-1][name] - final
+        if name.endswith("correction_bias"):
+            gaps = [(a[name] - e[name]).abs().max() for a, e in zip(actual.weights, expected.weights, strict=True)]
+            bias_gap = max(bias_gap, *gaps)
+            assert max(gaps) <= 2 / 1000, name  # no bin is narrower
+        else:
+            errors[name] = (difference.norm() / (final - expected.weights[0][name]).norm().clamp(min=1e-30)).item()
+    print(f"worst update error {max(errors.values()):.1e}, bias gap {bias_gap:.1e}")
+    assert not {name: error for name, error in errors.items() if not error <= 1e-4}
+
+    # The routers' own choices may differ only where a tie is closer than the biases are.
+    for key, (chosen, margins) in expected.routing.items():
+        flipped = (actual.routing[key][0] != chosen).any(1)
+        assert (margins[flipped] <= 2 * bias_gap + 1e-5).all()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_muon_updates_match_one_rank(layout, corpus, one_rank):
+    actual = trace_training(small_run(corpus, *EVERYTHING, *overrides(layout)), STEPS, one_rank["muon"].routing)
+    assert_same_training(actual, one_rank["muon"])
+
+
+def test_sharded_adamw_updates_match_one_rank(corpus, one_rank):
+    arguments = small_run(corpus, "optim=adamw", *EVERYTHING, *overrides("tp=2 pp=2 dp=2 ep=2"))
+    assert_same_training(trace_training(arguments, STEPS, one_rank["adamw"].routing), one_rank["adamw"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_random_layouts_match_one_rank(seed, corpus, one_rank):
+    rng = random.Random(seed)
+    # What the small model and its batch of eight sequences allow.
+    while any((layout := random_layout(rng))[axis] == 3 for axis in ("tp", "pp", "cp", "dp")) or (
+        layout["pp"] * layout["vpp"] > 6 or layout["dp"] * layout["micro_batch_size"] * layout["pp"] > 8
+    ):
+        pass
+    arguments = small_run(corpus, *EVERYTHING, *(f"parallel.{key}={value}" for key, value in layout.items()))
+    assert_same_training(trace_training(arguments, STEPS, one_rank["muon"].routing), one_rank["muon"])
+
+
+@pytest.mark.parametrize("layout", ["", "pp=2 vpp=2 cp=2 ep=2"])
+def test_recomputation_and_evaluation_change_no_bit(layout, corpus):
+    def trace(*more, evaluate=False):
+        return trace_training(small_run(corpus, *EVERYTHING, *overrides(layout), *more), 2, evaluate=evaluate)
+
+    plain = trace()
+    for other in (trace("parallel.recompute=selective"), trace("parallel.recompute=full", evaluate=True)):
+        assert other.metrics == plain.metrics
+        assert set(other.histogram_totals) == {512}
+        assert all(torch.equal(other.weights[-1][name], values) for name, values in plain.weights[-1].items())
+
+
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
+def test_replicas_are_still_equal_after_twenty_steps(precision, corpus):
+    settings = [*EVERYTHING, "model.layers=2", f"precision={precision}", "curriculum.tokens=10240"]
+    trace = trace_training(small_run(corpus, *settings, *overrides("tp=2 dp=2")), 20)
+    assert trace.metrics[-1]["loss"] < trace.metrics[0]["loss"] - 1

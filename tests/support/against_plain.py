@@ -1,0 +1,25 @@
+"""Holds k3mega's loss and gradients, in any layout, to the plain reference's."""
+
+import torch.distributed as dist
+
+from k3mega.inference.logits import gather_gradients, gather_whole
+from tests.support.models import as_batch, on_ranks
+from tests.support.oracle import assert_close
+from tests.support.plain_k3 import PlainK3
+
+
+def assert_matches_plain(architecture, rows, slow_decay=False, **parallel):
+    def run(model):
+        weights, batch = gather_whole(model.boxes()), as_batch(model, rows)
+        model.prepare_gradients()
+        targets, mtp_targets = batch.targets
+        sums = model.backward(batch.micro_batches, architecture.mtp.loss_weight * targets / mtp_targets)
+        dist.all_reduce(sums)
+        return weights, sums[0] / targets, sums[1] / mtp_targets, gather_gradients(model)
+
+    weights, loss, mtp_loss, gradients = on_ranks(run, architecture, slow_decay=slow_decay, **parallel)
+    plain = PlainK3(architecture, weights)
+    expected_loss, expected_mtp_loss = plain.losses([document for row in rows for document in row])
+    assert abs(loss - expected_loss) <= 2e-5
+    assert abs(mtp_loss - expected_mtp_loss) <= 2e-5
+    assert_close(gradients, plain.gradients(expected_loss + architecture.mtp.loss_weight * expected_mtp_loss), 1e-3)

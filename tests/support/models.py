@@ -1,0 +1,156 @@
+"""Small models, and running them on ranks."""
+
+import numpy as np
+import torch
+
+from k3mega.config.compose import compose
+from k3mega.config.layout import resolve_layout
+from k3mega.config.model import ModelConfig
+from k3mega.config.schema import RankSettings
+from k3mega.config.tree import flatten
+from k3mega.data.loader import LoadedBatch
+from k3mega.model.init import draw
+from k3mega.model.micro_batch import pack_documents
+from k3mega.model.rank_model import RankModel
+from k3mega.model.shards import shards_of
+from k3mega.runtime.launch import launch
+
+_SMALL = {
+    "hidden_size": 32,
+    "layers": 6,
+    "attn_res_block": 2,
+    "dense_width": 48,
+    "kda": {"heads": 4, "head_dim": 8},
+    "mla": {"heads": 4, "q_rank": 24, "kv_rank": 20, "key_dim": 8, "shared_key_dim": 4, "value_dim": 12},
+    "moe": {"experts": 8, "top_k": 3, "expert_width": 12, "latent_size": 16},
+}
+SMALL = [f"{key}={value}" for key, value in flatten(_SMALL, "model.").items()]
+
+
+def small_run(corpus, *overrides):
+    """Arguments of `k3mega train` for eight quick steps into the folder `run`."""
+    batch = ["curriculum.seq_len=64", "curriculum.batch_tokens=512", "curriculum.tokens=4096", "eval.tokens=512"]
+    return ["train", *SMALL, *batch, f"data.path={corpus}", "logging.mlflow=false", "run.dir=run", *overrides]
+
+
+def small_model(*overrides):
+    return compose([*SMALL, *(f"model.{override}" for override in overrides)]).model
+
+
+def random_model(rng, tp=1, ep=1, least_layers=1):
+    """Any switch may be off, and any width odd."""
+
+    def maybe(value):
+        return value if rng.random() < 0.7 else None
+
+    layers, experts = rng.randint(max(2, least_layers), max(5, least_layers + 1)), ep * rng.randint(2, 3)
+    kda = {
+        "heads": tp * rng.randint(1, 3),
+        "head_dim": rng.randint(5, 12),
+        "conv_width": rng.randint(1, 5),
+        "gate_lower_bound": maybe(rng.choice([-0.5, -5.0, -12.0])),
+        "full_rank_gate": rng.random() < 0.5,
+    }
+    mla = {
+        "heads": tp * rng.randint(1, 3),
+        "q_rank": maybe(rng.randint(5, 20)),
+        "kv_rank": rng.randint(5, 20),
+        "key_dim": rng.randint(3, 10),
+        "shared_key_dim": rng.randint(0, 6),
+        "value_dim": rng.randint(3, 20),
+        "output_gate": rng.random() < 0.5,
+    }
+    moe = {
+        "experts": experts,
+        "top_k": rng.randint(1, min(3, experts - 1)),
+        "expert_width": tp * rng.randint(3, 9),
+        "shared_experts": rng.randint(0, 2),
+        "latent_size": maybe(rng.randint(7, 18)),
+        "latent_norm": rng.random() < 0.5,
+        "routed_scale": rng.uniform(0.5, 3),
+        "first_layer": rng.randint(0, 1),
+        "every": rng.choice([1, 1, 2]) if layers > 2 else 1,
+    }
+    return ModelConfig(
+        vocab_size=tp * rng.randint(20, 40),
+        hidden_size=rng.randint(17, 30),
+        layers=layers,
+        mla_layers=[layer for layer in range(layers) if rng.random() < 0.4],
+        attn_res_block=maybe(rng.randint(1, 3)),
+        dense_width=tp * rng.randint(5, 20),
+        kda=kda,
+        mla=mla,
+        moe=moe,
+        activation={"gate_cap": maybe(rng.uniform(0.5, 4)), "up_cap": maybe(rng.uniform(0.5, 4))},
+        mtp={"enabled": rng.random() < 0.5, "loss_weight": 0.3},
+    )
+
+
+def layout_of(model, **parallel):
+    return resolve_layout(model, RankSettings(**parallel), None)
+
+
+def lively(weight, slow_decay=False):
+    """Weights under which every mechanism matters: no zero queries, equal heads or unit gains."""
+    noise = draw(type(weight)(weight.name, weight.shape), seed=7, std=1.0)
+    if weight.name.endswith("dt_bias"):
+        return noise - (7 if slow_decay else 2)
+    if weight.name.endswith("correction_bias"):
+        return 0.05 * noise
+    if weight.init == "ones":
+        return 1 + 0.2 * noise
+    return noise * (0.2 if weight.name.endswith("A_log") else weight.shape[-1] ** -0.5)
+
+
+def on_ranks(function, model, dtype=torch.float32, slow_decay=False, **parallel):
+    """Rank 0's result of `function(rank_model)`, with lively weights."""
+    layout = layout_of(model, **parallel)
+
+    def main():
+        built = RankModel(model, layout, dtype)
+        for tensor in built.tensors():
+            for shard in shards_of(tensor):
+                box = shard.box(tensor)
+                box.data.copy_(lively(shard.weight, slow_decay)[box.index])
+        built.weights_were_loaded()
+        return function(built)
+
+    return launch(main, layout.ranks, isolate=True)
+
+
+def random_rows(rng, vocab_size, rows, length):
+    """For each row its documents, down to one token long."""
+    result = []
+    for _ in range(rows):
+        documents, room = [], length
+        while room:
+            size = min(room, rng.choice([1, 1, 2, 3, 9, 17, 40]))
+            documents.append(np.array([rng.randrange(vocab_size) for _ in range(size)]))
+            room -= size
+        result.append(documents)
+    return result
+
+
+def as_batch(model, rows):
+    lengths = np.array([len(document) for row in rows for document in row])
+    targets = tuple(int(np.maximum(lengths - ahead, 0).sum()) for ahead in (1, 2))
+    first, micro_batches = model.share_out([pack_documents(row) for row in rows])
+    assert first + len(micro_batches) * model.layout.micro_batch_size <= len(rows), "training takes no fillers"
+    return LoadedBatch(int(lengths.sum()), targets, micro_batches, 0, {})
+
+
+def random_layout(rng, most_ranks=8):
+    while True:
+        tp, pp, cp, dp = (rng.choice([1, 1, 2, 2, 3, 4]) for _ in range(4))
+        if 1 < tp * pp * cp * dp <= most_ranks:
+            break
+    return {
+        "tp": tp,
+        "pp": pp,
+        "cp": cp,
+        "dp": dp,
+        "vpp": rng.randint(1, 3) if pp > 1 else 1,
+        "ep": rng.choice([size for size in range(1, 9) if tp * cp * dp % size == 0]),
+        "micro_batch_size": rng.randint(1, 2),
+        "recompute": rng.choice(["none", "selective", "full"]),
+    }

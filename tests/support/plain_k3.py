@@ -1,0 +1,135 @@
+"""K3 from the published formulas: one document at a time, token by token, sharing no code with k3mega's model."""
+
+from collections import defaultdict
+
+import torch
+import torch.nn.functional as F
+
+
+class PlainK3:
+    def __init__(self, model, weights):
+        self.m = model
+        self.w = {name: value.double().requires_grad_() for name, value in weights.items()}
+        self.forget()
+
+    def forget(self):
+        self.scores = defaultdict(list)  # the routers', by layer prefix
+        self.largest_logits = defaultdict(list)  # by layer prefix
+
+    def linear(self, name, x):
+        return x @ self.w[f"{name}.weight"].T
+
+    def norm(self, name, x, eps=None):
+        return self.w[f"{name}.weight"] * x / (x.square().mean(-1, keepdim=True) + (eps or self.m.norm_eps)).sqrt()
+
+    def kda(self, p, x):
+        c, length = self.m.kda, len(x)
+        shape = (length, c.heads, c.head_dim)
+
+        def convolved(letter):
+            u = F.pad(self.linear(f"{p}.{letter}_proj", x).T, (c.conv_width - 1, 0))
+            return F.silu(F.conv1d(u, self.w[f"{p}.{letter}_conv1d.weight"], groups=len(u))).T.reshape(shape)
+
+        q, k, v = map(convolved, "qkv")
+        q, k = (u / (u.square().sum(-1, keepdim=True) + 1e-6).sqrt() for u in (q, k))
+        beta = self.linear(f"{p}.b_proj", x).sigmoid()
+        z = (self.linear(f"{p}.f_b_proj", self.linear(f"{p}.f_a_proj", x)) + self.w[f"{p}.dt_bias"]).view(shape)
+        rate = self.w[f"{p}.A_log"].exp().view(-1, 1)
+        g = -rate * F.softplus(z) if c.gate_lower_bound is None else c.gate_lower_bound * (rate * z).sigmoid()
+        state, outputs = x.new_zeros(c.heads, c.head_dim, c.head_dim), []
+        for t in range(length):
+            decayed = g[t, :, :, None].exp() * state
+            state = decayed + (beta[t, :, None] * k[t])[..., None] * (v[t, :, None] - k[t, :, None] @ decayed)
+            outputs.append((q[t, :, None] @ state)[:, 0] / c.head_dim**0.5)
+        if c.full_rank_gate:
+            gate = self.linear(f"{p}.g_proj", x)
+        else:
+            gate = self.linear(f"{p}.g_b_proj", self.linear(f"{p}.g_a_proj", x))
+        return self.linear(f"{p}.o_proj", self.norm(f"{p}.o_norm", torch.stack(outputs)).flatten(1) * gate.sigmoid())
+
+    def mla(self, p, x):
+        c, length = self.m.mla, len(x)
+        if c.q_rank:
+            q = self.linear(f"{p}.q_b_proj", self.norm(f"{p}.q_a_layernorm", self.linear(f"{p}.q_a_proj", x), c.norm_eps))
+        else:
+            q = self.linear(f"{p}.q_proj", x)
+        down = self.linear(f"{p}.kv_a_proj_with_mqa", x)
+        up = self.linear(f"{p}.kv_b_proj", self.norm(f"{p}.kv_a_layernorm", down[:, : c.kv_rank], c.norm_eps))
+        q, up = q.view(length, c.heads, -1), up.view(length, c.heads, -1)
+        k = torch.cat([up[..., : c.key_dim], down[:, None, c.kv_rank :].expand(-1, c.heads, -1)], -1)
+        logits = torch.einsum("ihd,jhd->hij", q, k) / (c.key_dim + c.shared_key_dim) ** 0.5
+        logits = logits.masked_fill(torch.ones(length, length).triu(1).bool(), -torch.inf)
+        self.largest_logits[p].append(logits.detach().amax((1, 2)))
+        out = torch.einsum("hij,jhd->ihd", logits.softmax(-1), up[..., c.key_dim :]).flatten(1)
+        return self.linear(f"{p}.o_proj", out * self.linear(f"{p}.g_proj", x).sigmoid() if c.output_gate else out)
+
+    def ffn(self, p, x, names=("gate_proj", "up_proj", "down_proj")):
+        a, b = self.linear(f"{p}.{names[0]}", x), self.linear(f"{p}.{names[1]}", x)
+        caps = self.m.activation
+        gate = caps.gate_cap * (a / caps.gate_cap).tanh() if caps.gate_cap else a
+        up = caps.up_cap * (b / caps.up_cap).tanh() if caps.up_cap else b
+        return self.linear(f"{p}.{names[2]}", gate * a.sigmoid() * up)
+
+    def moe(self, p, x):
+        c = self.m.moe
+        scores = self.linear(f"{p}.gate", x).sigmoid()
+        self.scores[p].append(scores.detach())
+        chosen = (scores + self.w[f"{p}.gate.e_score_correction_bias"]).topk(c.top_k).indices
+        weights = scores * F.one_hot(chosen, c.experts).sum(1)
+        if c.top_k > 1:  # Moonshot's code leaves a single weight as it is
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        latent = self.linear(f"{p}.routed_expert_down_proj", x) if c.latent_size else x
+        outputs = [self.ffn(f"{p}.experts.{expert}", latent, ("w1", "w3", "w2")) for expert in range(c.experts)]
+        out = c.routed_scale * torch.einsum("te,etd->td", weights, torch.stack(outputs))
+        if c.latent_size:
+            out = self.norm(f"{p}.routed_expert_norm", out) if c.latent_norm else out
+            out = self.linear(f"{p}.routed_expert_up_proj", out)
+        return out + self.ffn(f"{p}.shared_experts", x) if c.shared_experts else out
+
+    def mix(self, site, sources):
+        if f"{site}_proj.weight" not in self.w:
+            (only,) = sources
+            return only
+        scores = torch.stack([self.linear(f"{site}_proj", self.norm(f"{site}_norm", source)) for source in sources])
+        return (scores.softmax(0) * torch.stack(sources)).sum(0)
+
+    def layer(self, number, bank, part):
+        p, block = f"model.layers.{number}", self.m.attn_res_block
+        h = self.norm(f"{p}.input_layernorm", self.mix(f"{p}.self_attention_res", [*bank, part]))
+        if block and number % block == 0 and number < self.m.layers:
+            bank, part = [*bank, part], 0
+        part = part + (self.mla if f"{p}.self_attn.kv_b_proj.weight" in self.w else self.kda)(f"{p}.self_attn", h)
+        h = self.norm(f"{p}.post_attention_layernorm", self.mix(f"{p}.mlp_res", [*bank, part]))
+        dense = f"{p}.mlp.up_proj.weight" in self.w
+        return bank, part + (self.ffn(f"{p}.mlp", h) if dense else self.moe(f"{p}.block_sparse_moe", h))
+
+    def logits(self, ids, next_ids=None):
+        """With `next_ids`, the MTP head's logits too."""
+        embedding = self.w["model.embed_tokens.weight"]
+        bank, part = [], embedding[ids]
+        for number in range(self.m.layers):
+            bank, part = self.layer(number, bank, part)
+        hidden = self.mix("model.output_attn_res", [*bank, part])
+        logits = self.linear("lm_head", self.norm("model.norm", hidden))
+        if next_ids is None:
+            return logits
+        p = f"model.layers.{self.m.layers}"
+        both = torch.cat([self.norm(f"{p}.enorm", embedding[next_ids]), self.norm(f"{p}.hnorm", hidden)], -1)
+        _, further = self.layer(self.m.layers, [], self.linear(f"{p}.eh_proj", both))
+        return logits, self.linear("lm_head", self.norm(f"{p}.shared_head.norm", further))
+
+    def losses(self, documents):
+        """The mean loss of each head over whole documents."""
+        main, mtp = [], []
+        for ids in map(torch.as_tensor, documents):
+            if self.m.mtp.enabled:
+                logits, further = self.logits(ids, torch.cat([ids[1:], ids[-1:]]))
+                mtp.append(F.cross_entropy(further[:-2], ids[2:], reduction="none"))
+            else:
+                logits = self.logits(ids)
+            main.append(F.cross_entropy(logits[:-1], ids[1:], reduction="none"))
+        return torch.cat(main).mean(), torch.cat(mtp).mean() if mtp else torch.tensor(0.0)
+
+    def gradients(self, loss):
+        found = torch.autograd.grad(loss, list(self.w.values()), allow_unused=True, materialize_grads=True)
+        return dict(zip(self.w, found, strict=True))

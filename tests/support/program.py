@@ -1,0 +1,76 @@
+"""Runs the real command line in a forked process, which spares each test the imports."""
+
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from k3mega.cli.main import main
+
+PROGRAM = str(Path(sys.executable).with_name("k3mega"))
+REPOSITORY = Path(__file__).parents[2]
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+
+class Running:
+    def __init__(self, *arguments):
+        self._files = [tempfile.TemporaryFile("w+") for _ in range(2)]  # noqa: SIM115
+        self.process = multiprocessing.get_context("fork").Process(target=self._main, args=(arguments,))
+        self.process.start()
+
+    def _main(self, arguments):
+        for descriptor, file in enumerate(self._files, 1):
+            os.dup2(file.fileno(), descriptor)
+        sys.stdout, sys.stderr = (open(descriptor, "w", buffering=1, closefd=False) for descriptor in (1, 2))  # noqa: SIM115
+        sys.exit(main([str(argument) for argument in arguments]))
+
+    def wait(self, timeout=300):
+        self.process.join(timeout)
+        hung = self.process.is_alive()
+        self.process.kill()
+        self.process.join()
+        for file in self._files:
+            file.seek(0)
+        outcome = Outcome(self.process.exitcode, *(file.read() for file in self._files))
+        assert not hung, outcome
+        return outcome
+
+
+def k3mega(*arguments):
+    outcome = Running(*arguments).wait()
+    assert outcome.code == 0, outcome.out + outcome.err
+    return outcome
+
+
+def refused(*arguments):
+    """The message of a command that must exit 2 with no traceback."""
+    outcome = Running(*arguments).wait()
+    assert outcome.code == 2, outcome.out + outcome.err
+    assert "Traceback" not in outcome.err
+    return outcome.err
+
+
+def metrics(run="run"):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def wait_for(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.005)
+
+
+def steps_logged(run="run"):
+    path = Path(run, "metrics.jsonl")
+    return path.read_bytes().count(b"\n") if path.exists() else 0

@@ -1,0 +1,128 @@
+"""Steps of the real trainer, with its insides on view."""
+
+import hashlib
+from dataclasses import dataclass, field
+from itertools import islice
+
+import torch
+import torch.distributed as dist
+
+from k3mega.data.loader import load_batches
+from k3mega.inference.logits import gather_whole
+from k3mega.inference.validation import position_losses
+from k3mega.model.latent_moe import LatentMoE
+from k3mega.runtime.launch import launch
+from k3mega.train.folder import open_run
+from k3mega.train.job import load_job
+from k3mega.train.trainer import Trainer
+
+
+def with_trainer(arguments, function):
+    """Rank 0's result of `function(trainer)`, for the arguments of `k3mega train`."""
+    job = load_job(arguments[1:])
+    with open_run(job) as (sources, progress):
+        phase = job.next_phase(progress) or job.phases[-1]
+        return launch(lambda: function(Trainer(job, sources, phase, progress)), phase.layout.ranks, isolate=True)
+
+
+def batches(trainer, count):
+    return islice(load_batches(trainer.mixture, trainer.phase, trainer.progress.tokens, trainer.model), count)
+
+
+def from_all_ranks(items):
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, list(items))
+    return [item for items in everyone for item in items]
+
+
+def assert_replicas_are_equal(model):
+    hashes = {}
+    own = ((box.name, box.offset, hashlib.sha256(box.data.float().numpy().tobytes()).digest()) for box in model.boxes())
+    for name, offset, digest in from_all_ranks(own):
+        assert hashes.setdefault((name, offset), digest) == digest, f"copies of {name} differ"
+
+
+def optimiser_state(trainer):
+    """Whole tensors on rank 0, by kind and name, masters included."""
+    boxes = trainer.optimiser.state_boxes()
+    return gather_whole(type(box)(**vars(box) | {"name": f"{kind}/{box.name}"}) for kind, box in boxes)
+
+
+class RoutingTape:
+    """Records each token's experts. Given a reference's record, it also makes the routers follow that."""
+
+    def __init__(self, model, reference):
+        self.model, self.reference, self.seen, self.histogram_totals = model, reference, {}, []
+        own = [layer for stage in model.stages for layer in stage.layer_numbers if model.architecture.is_moe(layer)]
+        for layer, moe in zip(own, model.modules(LatentMoE), strict=True):
+            moe.register_forward_pre_hook(lambda _, inputs, layer=layer: self._locate(layer, *inputs))
+            moe.router.register_forward_hook(self._route)
+        finalise = model.config.finalize_model_grads_func
+
+        def count_then_finalise(*args, **kwargs):
+            totals = [moe.router.qb_histogram.sum(1) for moe in model.modules(LatentMoE)]
+            for total in totals:
+                dist.all_reduce(total, group=model.groups.tp_dp_cp)
+            self.histogram_totals += [count for total in totals for count in total.tolist()]
+            finalise(*args, **kwargs)
+
+        model.config.finalize_model_grads_func = count_then_finalise
+
+    def begin(self, step, batch):
+        layout, self.step = self.model.layout, step
+        share = batch.tokens // layout.dp
+        size = share // len(batch.micro_batches)
+        first = self.model.groups.dp.rank() * share
+        self.first_tokens = {micro.packing: first + n * size for n, micro in enumerate(batch.micro_batches)}
+
+    def _locate(self, layer, x, packing):
+        if packing in self.first_tokens:
+            first = self.first_tokens[packing] + packing.local.start + self.model.groups.tp.rank() * len(x)
+            self.place = (self.step, layer, first)
+
+    def _route(self, router, inputs, outputs):
+        if not router.training:
+            return None
+        scores = router.gating(inputs[0])[:, 0].sigmoid()
+        ranked = (scores.detach() + router.expert_bias).topk(router.topk + 1).values
+        self.seen[self.place] = outputs[1], ranked[:, -2] - ranked[:, -1]
+        if self.reference is None:
+            return None
+        step, layer, first = self.place
+        chosen = self.reference[step, layer][0][first : first + len(scores)]
+        weights = scores * chosen
+        return weights / weights.sum(-1, keepdim=True) * router.config.moe_router_topk_scaling_factor, chosen
+
+    def gather(self):
+        """By step and layer: the routers' own choices [tokens, experts], and each token's margin."""
+        pieces = {}
+        for (step, layer, _), piece in sorted(from_all_ranks(self.seen.items()), key=lambda item: item[0]):
+            pieces.setdefault((step, layer), []).append(piece)
+        return {key: tuple(map(torch.cat, zip(*found, strict=True))) for key, found in pieces.items()}
+
+
+@dataclass
+class Trace:
+    weights: list = field(default_factory=list)
+    """Before the first step, and after each."""
+    metrics: list = field(default_factory=list)
+    routing: dict = field(default_factory=dict)
+    histogram_totals: list = field(default_factory=list)
+
+
+def trace_training(arguments, steps, replay=None, evaluate=False):
+    def run(trainer):
+        model = trainer.model
+        tape, trace = RoutingTape(model, replay), Trace([gather_whole(model.boxes())])
+        for step, batch in enumerate(batches(trainer, steps)):
+            tape.begin(step, batch)
+            trace.metrics.append(trainer.step(batch))
+            trace.weights.append(gather_whole(model.boxes()))
+            if evaluate:
+                position_losses(model, trainer.mixture.streams["main"].split, trainer.phase.seq_len, 512)
+            assert_replicas_are_equal(model)
+            assert len(model.cache) == 0
+        trace.routing, trace.histogram_totals = tape.gather(), from_all_ranks(tape.histogram_totals)
+        return trace
+
+    return with_trainer(arguments, run)
