@@ -161,7 +161,7 @@ class RunConfig(Settings):
 
 
 class InitConfig(Settings):
-    source: str | None = Field(None, alias="from")
+    source: str | None = Field(default=None, alias="from")
     """A run, checkpoint or Hugging Face folder whose architecture and weights the run starts from."""
 
 

@@ -1,7 +1,7 @@
 """Settings as plain data."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from omegaconf import OmegaConf
 
@@ -33,7 +33,7 @@ def differences(old: Settings, new: Settings, prefix: str = "") -> dict[str, tup
 class Setting(NamedTuple):
     key: str
     """Dotted, with NAME where the user chooses a name."""
-    annotation: Any
+    choices: tuple[str, ...]
     description: str
 
 
@@ -45,4 +45,5 @@ def describe_settings(kind: type[Settings], prefix: str = "") -> Iterator[Settin
         if isinstance(annotation, type) and issubclass(annotation, Settings):
             yield from describe_settings(annotation, f"{key}.")
         else:
-            yield Setting(key, annotation, field.description or "")
+            literals = (kind for kind in (annotation, *get_args(annotation)) if get_origin(kind) is Literal)
+            yield Setting(key, get_args(next(literals, None)), field.description or "")

@@ -78,7 +78,7 @@ class PeerSteps:
         self.model.to(device()).train()
         self.optim, self.batches = config.optim, _batches(config)
         undecayed = {p for name, p in self.model.named_parameters() if name.endswith(("A_log", "dt_bias"))}
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in self.model.parameters() if p not in undecayed]},
             {"params": list(undecayed), "weight_decay": 0.0},
         ]

@@ -35,7 +35,9 @@ class LatentMoE(MoELayer):
         make.declare(self.router.weight, matrix("gate", moe.experts, hidden))
         make.declare(self.router.expert_bias, Weight("gate.e_score_correction_bias", (moe.experts,), init="zeros"))
 
-        self.down = self.norm = self.up = nn.Identity()
+        self.down: nn.Module = nn.Identity()
+        self.norm: nn.Module = nn.Identity()
+        self.up: nn.Module = nn.Identity()
         if moe.latent_size:
             self.down = make.replicated(matrix("routed_expert_down_proj", moe.latent_size, hidden))
             if moe.latent_norm:

@@ -45,7 +45,7 @@ class RankModel:
         self.cache = BlockCache(layout.stages, layout.pp)
         spec = stack_spec(architecture, choose_leaves(self.device, dtype))
         with self.device:
-            self.stages = nn.ModuleList(
+            self.stages: Any = nn.ModuleList(
                 K3Model(self.config, spec, layout, stage, self.groups, self.cache)
                 for stage in layout.stages[self.groups.pp.rank() :: layout.pp]
             )

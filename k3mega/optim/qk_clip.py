@@ -38,7 +38,7 @@ class QkClip:
             layer.largest_logits.fill_(-torch.inf)
             mla = layer.mla
             own = gamma.sqrt().expand(-1, mla.key_dim)
-            self._row_scales[layer.query_up.weight] = torch.cat(
+            self._row_scales[layer.query_up.get_parameter("weight")] = torch.cat(
                 [own, gamma.expand(-1, mla.shared_key_dim)], 1
             ).flatten()
             self._row_scales[layer.latent_up] = torch.cat([own, own.new_ones(len(own), mla.value_dim)], 1).flatten()

@@ -67,7 +67,7 @@ def assign_pieces(lengths: np.ndarray, ranks: int) -> np.ndarray:
             pieces.append((start // slice_length, start, start, start + length))
         else:
             edges = [start + length * index // len(zigzag) for index in range(len(zigzag) + 1)]
-            pieces += [(rank, start, *edges[index : index + 2]) for index, rank in enumerate(zigzag)]
+            pieces += [(rank, start, edges[index], edges[index + 1]) for index, rank in enumerate(zigzag)]
         start += length
     return np.array(pieces)
 

@@ -32,6 +32,9 @@ def _l2_norm(_chunk: int, _flag: Any, tensor_lists: list[list[torch.Tensor]], *_
 
 def skip_lone_collectives(ddp: Any) -> None:
     """megatron-core's DDP reduces and gathers even within a group of one, where gloo copies every buffer."""
-    for group, buckets in ((ddp.dp_cp_group, ddp.bucket_groups), (ddp.expt_dp_group, ddp.expert_parallel_bucket_groups)):
+    for group, buckets in (
+        (ddp.dp_cp_group, ddp.bucket_groups),
+        (ddp.expt_dp_group, ddp.expert_parallel_bucket_groups),
+    ):
         for bucket in buckets if group.size() == 1 else []:
             bucket.start_grad_sync = bucket.finish_grad_sync = bucket.start_param_sync = lambda *_, **__: None

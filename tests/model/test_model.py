@@ -37,7 +37,9 @@ def test_every_sublayer_and_expert_choice_matches_moonshots_code():
     outputs, choices = on_ranks(run, source.architecture, micro_batch_size=2)
     names = [f"layers.{layer}.{kind}_out" for layer in range(13) for kind in ("attn", "ffn")]
     assert_close(dict(zip(names, outputs, strict=True)), {name: expected[name] for name in names}, 1e-3)
-    assert torch.equal(torch.stack(choices).int(), torch.stack([expected[f"layers.{n}.expert_ids"] for n in range(1, 13)]))
+    assert torch.equal(
+        torch.stack(choices).int(), torch.stack([expected[f"layers.{n}.expert_ids"] for n in range(1, 13)])
+    )
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -60,7 +62,9 @@ def test_counted_parameters_are_the_built_ones(seed):
     mtp = sum(size for name, size in sizes.items() if name.startswith(f"model.layers.{model.layers}."))
     assert mtp == model.mtp.enabled * layer_parameters(model, model.layers, model.moe.experts)
     assert sum(sizes.values()) - mtp == total_parameters(model)
-    idle = [f".{layer}.block_sparse_moe.experts.{e}." for layer in range(model.layers) for e in range(model.moe.top_k, 9)]
+    idle = [
+        f".{layer}.block_sparse_moe.experts.{e}." for layer in range(model.layers) for e in range(model.moe.top_k, 9)
+    ]
     unused = sum(size for name, size in sizes.items() if "embed" in name or any(part in name for part in idle))
     assert sum(sizes.values()) - mtp - unused == active_parameters(model)
 

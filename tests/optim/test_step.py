@@ -10,6 +10,7 @@ from k3mega.inference.logits import gather_whole
 from k3mega.optim.optimiser import Optimiser
 from k3mega.train.step import train_step
 from tests.support.models import as_batch, on_ranks, random_rows, small_model
+from tests.support.oracle import assert_close
 from tests.support.plain_k3 import PlainK3
 from tests.support.plain_training import PlainOptimiser, histogram_bias
 
@@ -28,25 +29,34 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_each_step_matches_the_plain_reference(case):
     settings, overrides, parallel = CASES[case]
-    # A large epsilon keeps AdamW from blowing fp32's rounding up on the gradients that are nearly zero.
-    optim = OptimConfig(eps=1e-4, **settings)
+    optim = OptimConfig(**settings)
     architecture = small_model("layers=3", "mtp.enabled=true", *overrides)
     rng = random.Random(0)
     batches = [random_rows(rng, architecture.vocab_size, rows=6, length=32) for _ in range(3)]
 
     def run(model):
         optimiser, history, results = Optimiser(optim, model), [gather_whole(model.boxes())], []
+        gradients, update = [], optimiser.update
+
+        def record_then_update(*arguments):
+            gradients.append(gather_whole(box for m in optimiser.masters for box in m.boxes(m.values.grad.clone())))
+            update(*arguments)
+
+        optimiser.update = record_then_update
         for rows in batches:
             results.append(train_step(model, optimiser, as_batch(model, rows), LR))
             history.append(gather_whole(model.boxes()))
-        return history, results
+        return history, results, gradients
 
-    history, results = on_ranks(run, architecture, **parallel)
+    history, results, gradients = on_ranks(run, architecture, **parallel)
     reference = PlainOptimiser(optim, architecture)
-    for rows, result, before, after in zip(batches, results, history, history[1:], strict=False):
+    for rows, result, gradient, before, after in zip(batches, results, gradients, history, history[1:], strict=False):
         plain = PlainK3(architecture, before)
         loss, mtp_loss = plain.losses([document for row in rows for document in row])
-        norm = reference.step(plain.w, plain.gradients(loss + architecture.mtp.loss_weight * mtp_loss), LR)
+        exact = plain.gradients(loss + architecture.mtp.loss_weight * mtp_loss)
+        assert_close(gradient, {name: value for name, value in exact.items() if "correction" not in name}, 1e-3)
+        # Both optimisers get the same gradient, since AdamW magnifies the rounding of one that is nearly zero.
+        norm = reference.step(plain.w, {name: value.double() for name, value in gradient.items()}, LR)
         assert (result.loss, result.mtp_loss) == pytest.approx((loss.item(), mtp_loss.item()), abs=2e-5)
         assert result.grad_norm == pytest.approx(norm.item(), rel=1e-5) and norm > 1
         assert result.clipped_heads == reference.clip_heads(plain.w, plain.largest_logits)

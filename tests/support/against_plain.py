@@ -6,19 +6,22 @@ from k3mega.inference.logits import gather_gradients, gather_whole
 from tests.support.models import as_batch, on_ranks
 from tests.support.oracle import assert_close
 from tests.support.plain_k3 import PlainK3
+from tests.support.training import RoutingTape
 
 
 def assert_matches_plain(architecture, rows, slow_decay=False, **parallel):
     def run(model):
         weights, batch = gather_whole(model.boxes()), as_batch(model, rows)
         model.prepare_gradients()
+        tape = RoutingTape(model, None)
+        tape.begin(0, batch)
         targets, mtp_targets = batch.targets
         sums = model.backward(batch.micro_batches, architecture.mtp.loss_weight * targets / mtp_targets)
         dist.all_reduce(sums)
-        return weights, sums[0] / targets, sums[1] / mtp_targets, gather_gradients(model)
+        return weights, sums[0] / targets, sums[1] / mtp_targets, gather_gradients(model), tape.gather()
 
-    weights, loss, mtp_loss, gradients = on_ranks(run, architecture, slow_decay=slow_decay, **parallel)
-    plain = PlainK3(architecture, weights)
+    weights, loss, mtp_loss, gradients, routing = on_ranks(run, architecture, slow_decay=slow_decay, **parallel)
+    plain = PlainK3(architecture, weights, {layer: chosen for (_, layer), (chosen, _) in routing.items()})
     expected_loss, expected_mtp_loss = plain.losses([document for row in rows for document in row])
     assert abs(loss - expected_loss) <= 2e-5
     assert abs(mtp_loss - expected_mtp_loss) <= 2e-5

@@ -7,12 +7,10 @@ import torch.nn.functional as F
 
 
 class PlainK3:
-    def __init__(self, model, weights):
-        self.m = model
+    def __init__(self, model, weights, choices=None):
+        """`choices` by layer, bool [tokens, experts], settle routing ties. Any other difference is an error."""
+        self.m, self.choices = model, choices
         self.w = {name: value.double().requires_grad_() for name, value in weights.items()}
-        self.forget()
-
-    def forget(self):
         self.scores = defaultdict(list)  # the routers', by layer prefix
         self.largest_logits = defaultdict(list)  # by layer prefix
 
@@ -50,7 +48,9 @@ class PlainK3:
     def mla(self, p, x):
         c, length = self.m.mla, len(x)
         if c.q_rank:
-            q = self.linear(f"{p}.q_b_proj", self.norm(f"{p}.q_a_layernorm", self.linear(f"{p}.q_a_proj", x), c.norm_eps))
+            q = self.linear(
+                f"{p}.q_b_proj", self.norm(f"{p}.q_a_layernorm", self.linear(f"{p}.q_a_proj", x), c.norm_eps)
+            )
         else:
             q = self.linear(f"{p}.q_proj", x)
         down = self.linear(f"{p}.kv_a_proj_with_mqa", x)
@@ -73,9 +73,14 @@ class PlainK3:
     def moe(self, p, x):
         c = self.m.moe
         scores = self.linear(f"{p}.gate", x).sigmoid()
+        biased = scores + self.w[f"{p}.gate.e_score_correction_bias"]
+        best = biased.topk(c.top_k)
+        chosen = F.one_hot(best.indices, c.experts).sum(1)
+        if self.choices:
+            chosen = self.choices[int(p.split(".")[2])][sum(map(len, self.scores[p])) :][: len(x)]
+            assert (chosen.sum(1) == c.top_k).all() and (best.values.sum(1) - (biased * chosen).sum(1) < 1e-5).all()
         self.scores[p].append(scores.detach())
-        chosen = (scores + self.w[f"{p}.gate.e_score_correction_bias"]).topk(c.top_k).indices
-        weights = scores * F.one_hot(chosen, c.experts).sum(1)
+        weights = scores * chosen
         if c.top_k > 1:  # Moonshot's code leaves a single weight as it is
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         latent = self.linear(f"{p}.routed_expert_down_proj", x) if c.latent_size else x

@@ -44,7 +44,9 @@ class PlainOptimiser:
         self.o, self.m, self.state, self.steps = optim, model, {}, 0
 
     def uses_muon(self, name, weight):
-        return self.o.name == "muon" and weight.ndim == 2 and not any(w in name for w in ("embed", "lm_head", "res_proj"))
+        return (
+            self.o.name == "muon" and weight.ndim == 2 and not any(w in name for w in ("embed", "lm_head", "res_proj"))
+        )
 
     @torch.no_grad()
     def step(self, weights, gradients, lr):

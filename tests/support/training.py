@@ -42,9 +42,9 @@ def assert_replicas_are_equal(model):
         assert hashes.setdefault((name, offset), digest) == digest, f"copies of {name} differ"
 
 
-def optimiser_state(trainer):
+def optimiser_state(optimiser):
     """Whole tensors on rank 0, by kind and name, masters included."""
-    boxes = trainer.optimiser.state_boxes()
+    boxes = optimiser.state_boxes()
     return gather_whole(type(box)(**vars(box) | {"name": f"{kind}/{box.name}"}) for kind, box in boxes)
 
 

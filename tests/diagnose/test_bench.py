@@ -1,0 +1,27 @@
+"""That both sides of a benchmark do the same work. Speed is not tested."""
+
+import json
+
+import pytest
+
+from k3mega.diagnose import bench_kda, bench_step
+from tests.support.models import SMALL
+from tests.support.program import k3mega
+
+
+def result(name):
+    found = json.loads(k3mega("bench", name, "--json", "--rounds", "1").out)
+    assert found["speedup"] == pytest.approx(found["peer_s"] / found["ours_s"])
+    return found
+
+
+def test_the_step_benchmark_trains_the_same_model_on_both_sides(monkeypatch):
+    smaller = [setting for setting in SMALL if not any(word in setting for word in ("attn_res", "latent", "q_rank"))]
+    monkeypatch.setattr(bench_step, "SETTINGS", [*bench_step.SETTINGS, *smaller, "curriculum.batch_tokens=512"])
+    assert result("step")["largest_loss_difference"] < 1e-4
+
+
+def test_the_kda_benchmark_computes_the_same_on_both_sides(monkeypatch):
+    monkeypatch.setattr(bench_kda, "TOKENS", 128)
+    monkeypatch.setattr(bench_kda, "LENGTHS", (256,))
+    assert result("kda")["largest_relative_difference"] < 1e-4

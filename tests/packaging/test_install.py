@@ -1,0 +1,55 @@
+import os
+import site
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.models import SMALL
+from tests.support.program import REPOSITORY, metrics
+
+UV = str(Path(sys.executable).with_name("uv"))
+
+
+def run(*command, **kwargs):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **kwargs)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def assert_installs_and_trains(requirement):
+    """The new environment borrows this one's dependencies, but not its editable k3mega."""
+    run(UV, "venv", "--python", sys.executable, "environment")
+    run(UV, "pip", "install", "--python", "environment/bin/python", "--no-deps", requirement)
+    (packages,) = Path("environment").resolve().glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    where = "import k3mega, k3mega_kernels as k, k3mega_recipes as r; print(k3mega.__file__, k.__file__, r.__file__)"
+    assert all(
+        Path(path).is_relative_to(packages)
+        for path in run("environment/bin/python", "-c", where, env=environment).split()
+    )
+    run("environment/bin/k3mega", "train", *SMALL, "run.dir=run", "train.stop_after=3", env=environment)
+    assert metrics()[-1]["loss"] < metrics()[0]["loss"]
+
+
+@pytest.mark.slow
+def test_a_wheel_holds_three_packages_and_trains():
+    run(UV, "build", "--out-dir", "dist", REPOSITORY)
+    (wheel,) = Path("dist").glob("*.whl")
+    folders = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
+    assert folders == {"k3mega", "k3mega_kernels", "k3mega_recipes"}
+    assert_installs_and_trains(wheel)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (REPOSITORY / ".git").exists(), reason="not a git checkout")
+def test_an_install_from_git_trains():
+    assert_installs_and_trains(f"git+file://{REPOSITORY}")
+
+
+def test_our_kernels_folder_does_not_shadow_hugging_faces_package():
+    where = "import importlib.util; print(importlib.util.find_spec('kernels').origin)"
+    assert "site-packages" in run(sys.executable, "-c", where, cwd=REPOSITORY)

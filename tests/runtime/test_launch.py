@@ -1,0 +1,78 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+from k3mega.config.errors import RankError, UserError
+from k3mega.runtime.launch import launch
+from tests.support.models import small_run
+from tests.support.program import Running, k3mega, metrics, steps_logged, wait_for
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+    except OSError:
+        return False
+
+
+def fail_on_rank_two(fail):
+    def run():
+        Path(f"pid{dist.get_rank()}").write_text(str(os.getpid()))
+        dist.barrier()
+        if dist.get_rank() == 2:
+            fail()
+        dist.barrier()
+
+    return run
+
+
+def refuse():
+    raise UserError("the cause")
+
+
+@pytest.mark.parametrize(
+    ("fail", "kind", "words"),
+    [
+        (lambda: 1 / 0, RankError, "(?s)Rank 2 failed.*ZeroDivisionError"),
+        (refuse, UserError, "^the cause$"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), RankError, "Rank 2 was killed by SIGKILL"),
+    ],
+)
+def test_one_failure_stops_every_rank_and_is_the_error_shown(fail, kind, words):
+    with pytest.raises(kind, match=words):
+        launch(fail_on_rank_two(fail), 4)
+    assert not any(alive(Path(f"pid{rank}").read_text()) for rank in range(4))
+
+
+def test_ranks_do_not_outlive_a_killed_supervisor(corpus):
+    running = Running(*small_run(corpus, "parallel.dp=2", "curriculum.tokens=1e7"))
+    wait_for(steps_logged)
+    pid = running.process.pid
+    ranks = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    running.process.kill()
+    running.wait()
+    assert len(ranks) == 2
+    wait_for(lambda: not any(map(alive, ranks)), timeout=10)
+
+
+def test_train_starts_its_own_ranks_and_prints_the_stages(corpus):
+    out = k3mega(*small_run(corpus, "parallel.pp=2", "parallel.ep=2", "train.stop_after=2")).out
+    assert "4 ranks (pp=2 ep=2 dp=2)" in out
+    assert out.count("stage 1 on pipeline rank 1: receives 3 x hidden, layers 4-5, head") == 1
+
+
+@pytest.mark.slow
+def test_under_torchrun_dp_is_inferred(corpus):
+    k3mega(*small_run(corpus, "run.dir=alone"))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "--standalone"]
+    command = [*torchrun, "--local-addr=127.0.0.1", "-m", "k3mega", *small_run(corpus, "parallel.pp=2")]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("4 ranks (pp=2 dp=2)") == 1
+    assert [line["data_hash"] for line in metrics()] == [line["data_hash"] for line in metrics("alone")]
+    assert metrics()[1]["loss"] == pytest.approx(metrics("alone")[1]["loss"], abs=1e-4)
