@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Use the machine's uv if it has one, otherwise fetch a private copy with pip.
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 
-.PHONY: setup train test test-slow test-all lint
+.PHONY: setup train test test-slow test-interpreter test-te test-all lint
 
 setup: .venv/.ready
 
@@ -21,8 +21,19 @@ test: setup
 test-slow: setup
 	$(BIN)/pytest -m slow $(ARGS)
 
-test-all: setup
-	$(BIN)/pytest $(ARGS)
+test-interpreter: setup
+	$(BIN)/pytest --on=interpreter $(ARGS)
+
+test-te: .venv/te-python
+	$(BIN)/pytest --on=te $(ARGS)
+
+# Only the Python of Transformer Engine, and what it imports. It stays off the environment's path.
+.venv/te-python: .venv/.ready
+	"$(UV)" pip install --python $(BIN)/python --target $@ --no-deps --compile-bytecode \
+		transformer-engine==2.20.2 nvdlfw-inspect==0.2.2 onnx==1.24.0 onnx-ir==1.2.0 onnxscript==0.7.2 ml-dtypes==0.7.0
+	touch $@
+
+test-all: test test-slow test-interpreter test-te
 
 lint: setup
 	$(BIN)/ruff check .

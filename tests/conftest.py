@@ -1,22 +1,65 @@
+"""`pytest --on=X` picks what the tests run on. Each needs a process of its own, since it changes how libraries
+import."""
+
 import os
 
-os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
-os.environ.pop("MLFLOW_TRACKING_URI", None)
-
 import pytest
-import torch
 
-from k3mega.runtime.process import prepare_process
-
-# Tests fork their ranks from this process, which is only safe if it has started no OpenMP threads.
-torch.set_num_threads(1)
-prepare_process()
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ.pop("MLFLOW_TRACKING_URI", None)
 pytest.register_assert_rewrite("tests.support")
+
+# The folders that only these run.
+_FOLDERS = {"cpu": (), "interpreter": ("gpu", "interpreter"), "te": ("te",), "gpu": ("gpu",)}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--on",
+        choices=_FOLDERS,
+        default="cpu",
+        help="cpu; Triton's interpreter; Transformer Engine's Python with stand-ins for its kernels; or a real GPU",
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    parts = collection_path.relative_to(config.rootpath).parts
+    if len(parts) < 2 or parts[0] != "tests":
+        return None
+    if wanted := _FOLDERS[config.getoption("on")]:
+        return parts[1] not in wanted or None
+    return any(parts[1] in folders for folders in _FOLDERS.values()) or None
+
+
+def pytest_configure(config):
+    on = config.getoption("on")
+    if on != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if on == "interpreter":
+        os.environ["TRITON_INTERPRET"] = "1"
+    import torch
+
+    from k3mega.runtime.process import has_gpu, prepare_process
+
+    if on == "gpu" and not has_gpu():
+        raise pytest.UsageError("--on=gpu needs a GPU")
+    # Tests fork their ranks from this process, which is only safe if it has started no OpenMP threads.
+    torch.set_num_threads(1)
+    if on == "te":
+        from tests.support.te_python import import_transformer_engine
+
+        import_transformer_engine()
+    prepare_process()
+    if on == "interpreter":
+        from tests.support.interpreter import let_fla_run
+
+        let_fla_run()
 
 
 @pytest.fixture(autouse=True)
 def _seeded_and_in_a_scratch_folder(tmp_path, monkeypatch):
+    import torch
+
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
 

@@ -57,11 +57,14 @@ def _check_output(out: Path, inputs: list[Path]) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from k3mega.checkpoint.source import find_source
     from k3mega.config.compose import compose
+    from k3mega.config.fp8 import check_fp8_shapes
     from k3mega.config.layout import launched_ranks, resolve_layout
 
     source = find_source(arguments.source)
     config = compose([*arguments.overrides, "model.mtp.enabled=false"], source.architecture)
     layout = resolve_layout(config.model, config.parallel, None, launched_ranks())
+    if config.precision == "fp8":
+        check_fp8_shapes(config.model, layout, None)
     input_ids = _read_ids(arguments.ids, config.model.vocab_size)
     _check_output(arguments.out, [arguments.ids, *source.folder.glob("model*.safetensors")])
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from k3mega.config.errors import UserError
+from k3mega.config.fp8 import check_fp8_shapes
 from k3mega.config.layout import BatchShape, Layout, resolve_layout
 from k3mega.config.schema import Config, PhaseConfig
 
@@ -54,6 +55,8 @@ def resolve_phases(config: Config, ranks: int | None = None) -> tuple[Phase, ...
         smallest = BatchShape((settings.ramp_from or settings.batch_tokens) // settings.seq_len, settings.seq_len)
         try:
             layout = resolve_layout(config.model, config.parallel.for_phase(name), smallest, ranks)
+            if config.precision == "fp8":
+                check_fp8_shapes(config.model, layout, settings.seq_len)
         except UserError as error:
             if not curriculum.phases:
                 raise

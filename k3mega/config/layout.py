@@ -12,6 +12,7 @@ from k3mega.config.schema import RankSettings, Recompute
 from k3mega.config.stages import Stage, balanced_cuts, make_stages
 
 _MICRO_BATCH_TOKENS = 4096
+_DISPATCH_CHUNKS = {"alltoall": 2, "deepep": 0}
 _AXES = ("tp", "pp", "vpp", "cp", "ep", "dp")
 
 
@@ -37,6 +38,8 @@ class Layout:
     micro_batch_size: int
     recompute: Recompute
     dispatcher: str
+    dispatch_chunks: int
+    tp_overlap: bool
 
     @property
     def ranks(self) -> int:
@@ -72,6 +75,7 @@ def resolve_layout(
     dp = _data_parallel(parallel, ranks)
     count = parallel.pp * parallel.vpp
     cuts = balanced_cuts(model, count) if parallel.cuts is None else parallel.cuts
+    chunks = _DISPATCH_CHUNKS[parallel.dispatcher] if parallel.dispatch_chunks is None else parallel.dispatch_chunks
     return Layout(
         tp=parallel.tp,
         pp=parallel.pp,
@@ -83,6 +87,8 @@ def resolve_layout(
         micro_batch_size=_micro_batch_size(parallel, dp, batch),
         recompute=parallel.recompute,
         dispatcher=parallel.dispatcher,
+        dispatch_chunks=chunks if parallel.ep > 1 else 0,
+        tp_overlap=parallel.tp_overlap and parallel.tp > 1,
     )
 
 
@@ -140,6 +146,8 @@ def _problems(model: ModelConfig, parallel: RankSettings, batch: BatchShape | No
         yield f"parallel.ep={ep} does not divide model.moe.experts={model.moe.experts}."
     if parallel.dispatcher == "deepep" and ep == 1:
         yield "parallel.dispatcher=deepep needs parallel.ep of 2 or more."
+    if parallel.dispatcher == "deepep" and parallel.dispatch_chunks:
+        yield "parallel.dispatch_chunks is for parallel.dispatcher=alltoall: DeepEP moves tokens in one piece."
     if vpp > 1 and pp == 1:
         yield f"parallel.vpp={vpp} interleaves a pipeline, so it needs parallel.pp of 2 or more."
     if pp * vpp > model.layers:

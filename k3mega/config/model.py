@@ -69,8 +69,9 @@ class MoeConfig(Settings):
     """Layers before this one have a dense FFN."""
     every: PositiveInt = 1
     """From `first_layer` on, layers whose number is a multiple of this have experts."""
-    balancing: Literal["quantile", "sign_bias", "none"] = "quantile"
-    """How the router's bias follows the load: Quantile Balancing, DeepSeek-V3's fixed steps, or not at all."""
+    balancing: Literal["quantile", "sign_bias", "none", "forced"] = "quantile"
+    """How the router's bias follows the load: Quantile Balancing, DeepSeek-V3's fixed steps, or not at all.
+    `forced` routes at random, for measuring speed."""
     quantile_bins: PositiveInt = 1000
     """Bins of Quantile Balancing's histogram."""
     sign_step: PositiveFloat = 1e-3

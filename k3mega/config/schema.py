@@ -18,6 +18,7 @@ from k3mega.config.model import ModelConfig
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
 Recompute = Literal["none", "selective", "full"]
+Fp8Recipe = Literal["blockwise", "tensorwise"]
 
 
 class RankSettings(Settings):
@@ -41,6 +42,10 @@ class RankSettings(Settings):
     """What backward recomputes: the cores of attention and the routed experts, or every sublayer."""
     dispatcher: Literal["alltoall", "deepep"] = "alltoall"
     """Which of megatron-core's dispatchers moves tokens to experts. DeepEP needs GPUs."""
+    dispatch_chunks: NonNegativeInt | None = None
+    """Chunks in which tokens travel to experts, behind compute. 0 waits for each transfer. null is 2, DeepEP 0."""
+    tp_overlap: bool = True
+    """Whether Transformer Engine hides tensor-parallel traffic inside its GEMMs. It cannot with blockwise FP8."""
 
 
 class ParallelConfig(RankSettings):
@@ -114,11 +119,15 @@ class DataConfig(Settings):
     """Documents of this length or more count as long, for a phase's `long_share`."""
     validation_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.02
     """Share of each source's documents that is held out, up to 10,000 of them."""
+    mock: bool = False
+    """Random tokens, one document to a sequence, in place of any data. It is for measuring speed."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.path is not None and self.sources:
             raise ValueError("data.path and data.sources are both set. Make data.path one of the sources.")
+        if self.mock and (self.path or self.tokenizer):
+            raise ValueError("data.mock=true reads no data, so data.path and data.tokenizer cannot apply. Remove them.")
         return self
 
     @property
@@ -193,6 +202,15 @@ class LoggingConfig(Settings):
     """Whether metrics go to MLflow: to MLFLOW_TRACKING_URI, or else to SQLite in the run's folder."""
     experiment: Annotated[str, Field(min_length=1)] = "k3mega"
     """The MLflow experiment."""
+    profile_step: PositiveInt | None = None
+    """The step of which each pipeline stage writes a PyTorch profiler trace, under `traces/` in the run's folder."""
+
+
+class KernelsConfig(Settings):
+    attn_res: Literal["k3mega", "fla"] = "k3mega"
+    """Whose kernel mixes the AttnRes sources. fla's needs a GPU."""
+    check: bool = True
+    """Whether training on a GPU first checks each kernel against its reference."""
 
 
 class Config(Settings):
@@ -200,8 +218,13 @@ class Config(Settings):
     """The recipe's name. It labels the run."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 1
     """Seeds the initial weights and the order of the data."""
-    precision: Literal["fp32", "bf16"] | None = None
+    precision: Literal["fp32", "bf16", "fp8"] | None = None
     """null is fp32 on CPU and bf16 on GPU. Master weights and gradient sums are always fp32."""
+    fp8_recipe: Fp8Recipe = "blockwise"
+    """With `precision=fp8`: one scale for each 128 values (128 x 128 in weights), or one for each tensor."""
+    backend: Literal["auto", "local", "te"] = "auto"
+    """PyTorch's linears and attention, or Transformer Engine's. `auto` takes `te` wherever it can run."""
+    kernels: KernelsConfig = KernelsConfig()
     model: ModelConfig = ModelConfig()
     parallel: ParallelConfig = ParallelConfig()
     optim: OptimConfig = OptimConfig()

@@ -59,3 +59,20 @@ class Corpus:
             worst = int(tokens.min() if tokens.min() < 0 else tokens.max())
             raise beyond_vocabulary(self.source.folder, worst, self._vocab_size, max(worst, self._vocab_size) + 1)
         return tokens
+
+
+class MockCorpus:
+    """Documents of one length, whose tokens are random."""
+
+    documents = 1 << 30
+
+    def __init__(self, source: PreparedSource, vocab_size: int, length: int) -> None:
+        self.source = source
+        self._vocab_size, self._length = vocab_size, length
+        self.tokens = self.documents * length
+
+    def lengths(self, documents: np.ndarray) -> np.ndarray:
+        return np.full(len(documents), self._length)
+
+    def read(self, document: int, start: int, stop: int) -> np.ndarray:
+        return np.random.default_rng([document, start]).integers(self._vocab_size, size=stop - start)

@@ -1,6 +1,6 @@
 """Plans and reads batches ahead of the step that trains on them."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +21,8 @@ class LoadedBatch:
     """This data-parallel rank's share of the batch's."""
     data_state: dict[str, Any]
     """The cursors just after this batch. The mixture's own have run ahead."""
+    attended_pairs: int = 0
+    """Of a query and a key that it sees, in the global batch."""
 
 
 def _load(mixture: Mixture, phase: Phase, seen: int, model: RankModel) -> Iterator[LoadedBatch]:
@@ -31,13 +33,12 @@ def _load(mixture: Mixture, phase: Phase, seen: int, model: RankModel) -> Iterat
         rows = range(model.groups.dp.rank() * share, (model.groups.dp.rank() + 1) * share)
         sequences = [mixture.read(*plan.rows[row]) for row in rows]
         digest = sum(map(row_hash, rows, sequences)) % HASH_MODULUS
-        yield LoadedBatch(
-            tokens, (plan.targets(1), plan.targets(2)), model.micro_batches(sequences), digest, mixture.state()
-        )
+        targets, micro_batches = (plan.targets(1), plan.targets(2)), model.micro_batches(sequences)
+        yield LoadedBatch(tokens, targets, micro_batches, digest, mixture.state(), plan.attended_pairs())
         seen += tokens
 
 
-def load_batches(mixture: Mixture, phase: Phase, seen: int, model: RankModel) -> Iterator[LoadedBatch]:
+def load_batches(mixture: Mixture, phase: Phase, seen: int, model: RankModel) -> Generator[LoadedBatch]:
     """The phase's batches from `seen` tokens on."""
     batches = _load(mixture, phase, seen, model)
     with ThreadPoolExecutor(1, "k3mega-loader") as thread:

@@ -7,9 +7,8 @@ from typing import Any
 
 from k3mega.config.curriculum import Phase
 from k3mega.config.schema import Config
-from k3mega.data.corpus import Corpus
 from k3mega.data.sources import PreparedSource, cursor_identity
-from k3mega.data.split import Span, Split, read_sequence
+from k3mega.data.split import Span, open_split, read_sequence
 from k3mega.data.stream import Cursor, Stream
 from k3mega.model.micro_batch import Sequence
 
@@ -26,6 +25,10 @@ class BatchPlan:
         spans = (span for _, spans in self.rows for span in spans)
         return sum(max(0, min(span.stop, span.limit - ahead) - span.start) for span in spans)
 
+    def attended_pairs(self) -> int:
+        lengths = (span.stop - span.start for _, spans in self.rows for span in spans)
+        return sum(length * (length + 1) // 2 for length in lengths)
+
 
 def row_hash(row: int, sequence: Sequence) -> int:
     """A batch's hash is the sum of its rows', so that no layout changes it."""
@@ -41,7 +44,7 @@ class Mixture:
         for source in sources:
             fresh = {"identity": cursor_identity(config, source), "credit": 0.0, "cursor": {}}
             cursor = Cursor(**self._state.setdefault(source.name, fresh)["cursor"])
-            split = Split(Corpus(source, config.model.vocab_size), config.data)
+            split = open_split(config, source)
             self.streams[source.name] = Stream(split, config.seed, config.data.long_document_tokens, cursor)
 
     def state(self) -> dict[str, Any]:

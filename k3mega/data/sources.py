@@ -64,7 +64,9 @@ def locate(data: DataConfig, run_dir: Path) -> dict[str, PreparedSource | list[P
     located: dict[str, PreparedSource | list[Path]] = {}
     for name, path in data.paths.items():
         try:
-            if path is None:
+            if data.mock:
+                located[name] = PreparedSource(name, run_dir, (), "mock", None)
+            elif path is None:
                 located[name] = standard_library()
             else:
                 located[name] = _find_prepared(name, Path(path).expanduser()) or find_files([path], run_dir)

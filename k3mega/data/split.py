@@ -1,13 +1,15 @@
 """Divides a source between training and validation. The division does not depend on the seed."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from k3mega.config.errors import UserError
-from k3mega.config.schema import DataConfig
-from k3mega.data.corpus import Corpus
+from k3mega.config.schema import Config, DataConfig
+from k3mega.data.corpus import Corpus, MockCorpus
 from k3mega.data.shuffle import shuffled
+from k3mega.data.sources import PreparedSource
 from k3mega.model.micro_batch import Sequence, pack_documents
 
 _MAX_VALIDATION_DOCUMENTS = 10_000
@@ -23,7 +25,7 @@ class Span(NamedTuple):
     limit: int
 
 
-def read_sequence(corpus: Corpus, spans: list[Span]) -> Sequence:
+def read_sequence(corpus: Corpus | MockCorpus, spans: list[Span]) -> Sequence:
     pieces = [corpus.read(span.document, span.start, min(span.stop + 2, span.limit)) for span in spans]
     return pack_documents(pieces, [span.stop - span.start for span in spans])
 
@@ -34,7 +36,7 @@ class Split:
     Both sides are lists of *items*: rows of (document, start, stop).
     """
 
-    def __init__(self, corpus: Corpus, data: DataConfig) -> None:
+    def __init__(self, corpus: Corpus | MockCorpus, data: DataConfig) -> None:
         self.corpus = corpus
         self._fraction = data.validation_fraction
         self._piece = data.max_document_tokens
@@ -104,3 +106,12 @@ class Split:
     def _whole_items(self, numbers: np.ndarray) -> np.ndarray:
         documents = self._in_split_order(numbers + self._held_out)
         return np.stack([documents, 0 * documents, self._training_lengths(self.corpus.lengths(documents))], axis=1)
+
+
+def open_split(config: Config, source: PreparedSource) -> Split:
+    if not config.data.mock:
+        return Split(Corpus(source, config.model.vocab_size), config.data)
+    # Documents that every phase's sequences divide, so that each sequence is one unbroken piece.
+    lengths = [phase.seq_len for phase in config.curriculum.phases.values()] or [config.curriculum.seq_len]
+    corpus = MockCorpus(source, config.model.vocab_size, math.lcm(*lengths))
+    return Split(corpus, config.data.model_copy(update={"max_document_tokens": None}))

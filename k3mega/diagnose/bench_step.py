@@ -27,8 +27,9 @@ from k3mega.model.init import initialise
 from k3mega.model.micro_batch import pack_documents
 from k3mega.model.rank_model import RankModel
 from k3mega.optim.optimiser import Optimiser
+from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.launch import launch
-from k3mega.runtime.process import compute_dtype, device
+from k3mega.runtime.process import device
 from k3mega.train.step import train_step
 
 SETTINGS = ["model=benchmark", "optim=adamw", "optim.lr=3e-4", "curriculum.seq_len=512", "curriculum.batch_tokens=2048"]
@@ -44,7 +45,7 @@ def _batches(config: Config) -> Iterator[np.ndarray]:
 
 
 def _our_model(config: Config) -> RankModel:
-    model = RankModel(config.model, resolve_phases(config)[0].layout, compute_dtype(config.precision))
+    model = RankModel(config.model, resolve_phases(config)[0].layout, choose_backend(config))
     initialise(model.tensors(), config.seed, config.model.init_std)
     return model
 
@@ -74,7 +75,7 @@ class OurSteps:
 
 class PeerSteps:
     def __init__(self, config: Config, folder: Path) -> None:
-        self.model = KimiLinearForCausalLM.from_pretrained(folder, dtype=compute_dtype(config.precision))
+        self.model = KimiLinearForCausalLM.from_pretrained(folder, dtype=choose_backend(config).dtype)
         self.model.to(device()).train()
         self.optim, self.batches = config.optim, _batches(config)
         undecayed = {p for name, p in self.model.named_parameters() if name.endswith(("A_log", "dt_bias"))}

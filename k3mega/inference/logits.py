@@ -13,13 +13,14 @@ from torch import Tensor
 
 from k3mega.checkpoint.source import Source
 from k3mega.checkpoint.weights import load_weights
+from k3mega.config.fp8 import ALIGNMENT
 from k3mega.config.layout import Layout
 from k3mega.config.schema import Config
 from k3mega.model.k3 import Prediction
 from k3mega.model.micro_batch import pack_documents, padded
 from k3mega.model.rank_model import RankModel
 from k3mega.model.shards import Box
-from k3mega.runtime.process import compute_dtype
+from k3mega.runtime.backend import choose_backend
 
 
 def gather_whole(boxes: Iterable[Box]) -> dict[str, Tensor]:
@@ -44,7 +45,7 @@ def score(model: RankModel, input_ids: np.ndarray, with_gradients: bool) -> tupl
     """On rank 0: `logits` [B, T, vocab] and `loss`; and each weight's gradient."""
     layout, (rows, length) = model.layout, input_ids.shape
     width = max(length, layout.cp * model.architecture.kda.conv_width)
-    width += -width % (layout.tp * layout.cp)
+    width += -width % (layout.tp * layout.cp * (ALIGNMENT if model.backend.fp8 else 1))
     first_row, batches = model.share_out([padded(pack_documents([row]), width) for row in input_ids])
     tokens = len(batches) * layout.micro_batch_size * layout.dp * width
 
@@ -72,7 +73,7 @@ def write_logits(
     config: Config, layout: Layout, source: Source, input_ids: np.ndarray, out: Path, with_gradients: bool
 ) -> float | None:
     """Returns the loss on rank 0."""
-    model = RankModel(config.model, layout, compute_dtype(config.precision))
+    model = RankModel(config.model, layout, choose_backend(config))
     weights = load_weights(model, source)
     results, gradients = score(model, input_ids, with_gradients)
     if not results:

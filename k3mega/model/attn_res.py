@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from k3mega.model.builder import Builder
 from k3mega.model.shards import Weight
+from k3mega_kernels.attn_res.bank import Bank
 
 
 class DepthAttention(nn.Module):
@@ -21,12 +22,11 @@ class DepthAttention(nn.Module):
         self.key_gain = make.gain(f"{site}_norm", hidden)
         self.gain = make.gain(norm, hidden)
         self.eps = make.config.k3.norm_eps
-        self.kernel = make.leaves.mix_and_norm
 
-    def forward(self, sources: list[Tensor], gain: Tensor | None = None) -> Tensor:
+    def forward(self, bank: Bank, running_sum: Tensor, gain: Tensor | None = None) -> Tensor:
         """Each source and the result are [T, hidden]. `gain` stands in for the norm's own."""
         query = self.query[0].float() * self.key_gain
-        return self.kernel(sources, query, self.gain if gain is None else gain, self.eps)
+        return bank.mix_and_norm(running_sum, query, self.gain if gain is None else gain, self.eps)
 
 
 class PlainResidual(nn.Module):
@@ -38,6 +38,5 @@ class PlainResidual(nn.Module):
         self.eps = make.config.k3.norm_eps
         self.kernel = make.leaves.rms_norm
 
-    def forward(self, sources: list[Tensor], gain: Tensor | None = None) -> Tensor:
-        (running_sum,) = sources
+    def forward(self, _bank: Bank, running_sum: Tensor, gain: Tensor | None = None) -> Tensor:
         return self.kernel(running_sum, self.gain if gain is None else gain, self.eps)

@@ -2,44 +2,42 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
+from k3mega.config.fp8 import is_fp8
 from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.model.shards import Weight, declare, local_shape
+from k3mega_kernels.attn_res.bank import Bank
 
-LinearBuilder = Callable[[int, int, K3TransformerConfig, ProcessGroupCollection], nn.Module]
+
+@dataclass(frozen=True)
+class LinearSpec:
+    inputs: int
+    outputs: int
+    split: Literal["column", "row"] | None
+    """`column` gathers the sequence over tp and gives this rank's outputs. `row` takes this rank's inputs, and
+    scatters the summed result along the sequence. None keeps the whole weight on each rank."""
+    fp8: bool
 
 
 @dataclass(frozen=True)
 class Leaves:
     """Everything that differs between back ends and devices. `specs` fills it in."""
 
-    column_linear: LinearBuilder
-    """Gathers the sequence over tp, and gives this rank's outputs."""
-    row_linear: LinearBuilder
-    """Takes this rank's inputs, and scatters the summed result along the sequence."""
-    replicated_linear: LinearBuilder
+    linear: Callable[[LinearSpec, K3TransformerConfig, ProcessGroup], nn.Module]
     experts: Callable[..., nn.Module]
+    norm: Callable[[int, float, torch.dtype], nn.Module]
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
-    mix_and_norm: Callable[..., Tensor]
+    bank: Callable[[], Bank]
     glu: Callable[..., Tensor]
     attention: Callable[..., Tensor]
+    max_logits: Callable[..., Tensor]
     kda_core: Callable[..., Tensor]
-
-
-class RMSNorm(nn.Module):
-    def __init__(self, weight: nn.Parameter, eps: float, kernel: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.weight = weight
-        self.eps = eps
-        self.kernel = kernel
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.kernel(x, self.weight, self.eps)
 
 
 @dataclass(frozen=True)
@@ -56,16 +54,18 @@ class Builder:
 
     def column(self, *weights: Weight) -> nn.Module:
         """Several weights become one linear, whose outputs stand side by side."""
-        return self._linear(self.leaves.column_linear, weights, split=0)
+        return self._linear(weights, "column")
 
     def row(self, weight: Weight) -> nn.Module:
-        return self._linear(self.leaves.row_linear, [weight], split=1)
+        return self._linear([weight], "row")
 
     def replicated(self, *weights: Weight) -> nn.Module:
-        return self._linear(self.leaves.replicated_linear, weights, split=None)
+        return self._linear(weights, None)
 
-    def norm(self, name: str, width: int, eps: float | None = None) -> RMSNorm:
-        return RMSNorm(self.gain(name, width), eps or self.config.k3.norm_eps, self.leaves.rms_norm)
+    def norm(self, name: str, width: int, eps: float | None = None) -> nn.Module:
+        norm = self.leaves.norm(width, eps or self.config.k3.norm_eps, self.config.params_dtype)
+        self.declare(norm.get_parameter("weight"), Weight(f"{name}.weight", (width,), init="ones"))
+        return norm
 
     def gain(self, name: str, width: int) -> nn.Parameter:
         return self.parameter(Weight(f"{name}.weight", (width,), init="ones"))
@@ -77,18 +77,35 @@ class Builder:
         return tensor
 
     def declare(self, tensor: Tensor, *weights: Weight) -> None:
-        declare(
-            tensor,
-            [replace(weight, name=f"{self.prefix}.{weight.name}") for weight in weights],
-            self.groups.tp,
-        )
+        declare(tensor, self._named(weights), self.groups.tp)
 
-    def _linear(self, build: LinearBuilder, weights: Sequence[Weight], split: int | None) -> nn.Module:
+    def declare_experts(self, tensor: Tensor, *weights: Weight) -> None:
+        declare(tensor, self._named(weights), self.groups.expt_tp)
+        vars(tensor)["allreduce"] = False  # megatron-core's mark for the experts' process groups
+
+    def _named(self, weights: Sequence[Weight]) -> list[Weight]:
+        return [replace(weight, name=f"{self.prefix}.{weight.name}") for weight in weights]
+
+    def is_fp8(self, *weights: Weight) -> bool:
+        """Weights that share a product must agree."""
+        (answer,) = {bool(self.config.k3_fp8) and is_fp8(self.config.k3, each.name) for each in self._named(weights)}
+        return answer
+
+    def _linear(self, weights: Sequence[Weight], split: Literal["column", "row"] | None) -> nn.Module:
         outputs, inputs = sum(weight.shape[0] for weight in weights), weights[0].shape[1]
-        linear = build(inputs, outputs, self.config, self.groups)
-        self.declare(linear.get_parameter("weight"), *(replace(weight, split=split) for weight in weights))
+        linear = self.leaves.linear(
+            LinearSpec(inputs, outputs, split, self.is_fp8(*weights)), self.config, self.groups.tp
+        )
+        axis = {"column": 0, "row": 1, None: None}[split]
+        self.declare(linear.get_parameter("weight"), *(replace(weight, split=axis) for weight in weights))
         return linear
 
 
 def matrix(name: str, outputs: int, inputs: int, head_rows: tuple[int, ...] = ()) -> Weight:
     return Weight(f"{name}.weight", (outputs, inputs), head_rows=head_rows)
+
+
+def expert_weights(number: int, inner: int, width: int) -> tuple[list[Weight], list[Weight]]:
+    """A routed expert's gate and up projections, and its down projection."""
+    gate_up = [matrix(f"{number}.{name}", inner, width) for name in ("w1", "w3")]
+    return gate_up, [matrix(f"{number}.w2", width, inner)]

@@ -25,4 +25,7 @@ class FeedForward(MegatronModule):
 
     def forward(self, x: Tensor, _packing: Packing) -> Tensor:
         """[T, hidden] -> [T, hidden]."""
-        return self.down(self.glu(self.gate_up(x), None))
+        return self.down(self.widen(x))
+
+    def widen(self, x: Tensor) -> Tensor:
+        return self.glu(self.gate_up(x), None)

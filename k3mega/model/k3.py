@@ -1,13 +1,16 @@
 """One pipeline stage of the whole model: embedding, layers, and the two heads."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.spec_utils import ModuleSpec
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from k3mega.config.layout import Layout
 from k3mega.config.model import ModelConfig
@@ -26,6 +29,21 @@ class Prediction:
     losses: Tensor  # [T]
     mtp_losses: Tensor | None  # [T], in training only
     hidden: Tensor  # [T, hidden], what the head reads
+
+
+class Head(nn.Module):
+    """Gives each token's loss, and never the whole logits.
+
+    As a module it gets the hook with which DDP waits for the weight's update to arrive.
+    """
+
+    def __init__(self, weight: nn.Parameter, tp_group: ProcessGroup) -> None:
+        super().__init__()
+        self.weight = weight
+        self.tp_group = tp_group
+
+    def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return head_cross_entropy(hidden, self.weight, targets, self.tp_group)
 
 
 def layer_pattern(model: ModelConfig, stages: tuple[Stage, ...]) -> str:
@@ -69,6 +87,7 @@ class K3Model(HybridModel):
             embedding = self.embedding.word_embeddings.weight
             declare(embedding, [Weight("model.embed_tokens.weight", shape, split=0)], groups.tp)
         if self.post_process:
+            self.output_layer: Head = Head(self.output_layer.weight, groups.tp)
             declare(self.output_layer.weight, [Weight("lm_head.weight", shape, split=0)], groups.tp)
 
     def set_input_tensor(self, payloads: list[Tensor | None]) -> None:
@@ -79,30 +98,29 @@ class K3Model(HybridModel):
         """Returns the payload for the next stage, or on the last stage the prediction."""
         payload, self.payload = self.payload, None
         if payload is None:
-            bank: list[Tensor] = []
+            blocks: list[Tensor] = []
             running_sum = self._embed(batch.tokens)
         else:
-            bank, running_sum = self.cache.unpack(self.stage, number, payload)
-        bank, running_sum = self.decoder(bank, running_sum, batch.packing)
+            blocks, running_sum = self.cache.unpack(self.stage, number, payload)
+        bank, running_sum = self.decoder(blocks, running_sum, batch.packing)
         if not self.post_process:
-            return self.cache.pack(self.stage, number, bank, running_sum)
-        return self._predict([*bank, running_sum], batch)
+            return self.cache.pack(self.stage, number, list(bank.blocks), running_sum)
+        return self._predict(partial(self.decoder.readout, bank, running_sum), batch)
 
     def _embed(self, tokens: Tensor) -> Tensor:
         """[T] -> [T / tp, hidden]."""
         return self.embedding.word_embeddings(tokens[None]).flatten(0, 1)
 
-    def _predict(self, sources: list[Tensor], batch: MicroBatch) -> Prediction:
-        hidden = gather_from_sequence_parallel_region(self.decoder.readout(sources), group=self.tp_group)
-        head = self.output_layer.weight
+    def _predict(self, read: Callable[..., Tensor], batch: MicroBatch) -> Prediction:
+        hidden = gather_from_sequence_parallel_region(read(), group=self.tp_group)
         if not (self.mtp_process and self.training):
-            return Prediction(head_cross_entropy(hidden, head, batch.targets, self.tp_group), None, hidden)
+            return Prediction(self.output_layer(hidden, batch.targets), None, hidden)
 
         (mtp,) = self.mtp.layers
         # A document's last token has no next one. It stands in for it, so that no other document leaks in.
         following = torch.where(batch.targets == NO_TARGET, batch.tokens, batch.targets)
-        further = mtp(self.decoder.readout(sources, mtp.hidden_gain), self._embed(following), batch.packing)
+        further = mtp(read, self._embed(following), batch.packing)
         both = torch.cat([hidden, gather_from_sequence_parallel_region(further, group=self.tp_group)])
         targets = torch.cat([batch.targets, batch.mtp_targets])
-        losses, mtp_losses = head_cross_entropy(both, head, targets, self.tp_group).chunk(2)
+        losses, mtp_losses = self.output_layer(both, targets).chunk(2)
         return Prediction(losses, mtp_losses, hidden)

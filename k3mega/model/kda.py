@@ -11,7 +11,7 @@ Shapes: T tokens, H heads on this rank, K channels in a head.
 
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import MegatronModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from k3mega.model import recompute
 from k3mega.model.builder import Builder, matrix
@@ -28,14 +28,17 @@ class KimiDeltaAttention(MegatronModule):
         self.tp_group = make.groups.tp
         self.core = make.leaves.kda_core
 
-        # One linear, so that sequence parallelism gathers x once.
         wide = [matrix(f"{name}_proj", channels, hidden, head_rows=(kda.head_dim,)) for name in "qkv"]
-        if kda.full_rank_gate:
-            wide.append(matrix("g_proj", channels, hidden))
-        else:
-            self.gate_down = make.replicated(matrix("g_a_proj", kda.head_dim, hidden))
-            self.gate_up = make.column(matrix("g_b_proj", channels, kda.head_dim))
-        self.project_in = make.column(*wide)
+        gate = matrix("g_proj", channels, hidden)
+        # In one linear, sequence parallelism gathers x once. But gates never run in FP8.
+        joined = kda.full_rank_gate and not make.config.k3_fp8
+        self.project_in = make.column(*wide, *[gate] * joined)
+        self.gate: nn.Module | None = None
+        if not kda.full_rank_gate:
+            down, up = matrix("g_a_proj", kda.head_dim, hidden), matrix("g_b_proj", channels, kda.head_dim)
+            self.gate = nn.Sequential(make.replicated(down), make.column(up))
+        elif not joined:
+            self.gate = make.column(gate)
         self.decay_down_and_beta = make.replicated(
             matrix("f_a_proj", kda.head_dim, hidden), matrix("b_proj", kda.heads, hidden)
         )
@@ -51,10 +54,10 @@ class KimiDeltaAttention(MegatronModule):
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         """[T / tp, hidden] -> [T / tp, hidden]."""
         model = self.config.k3
-        if model.kda.full_rank_gate:
+        if self.gate is None:
             qkv, gate = self.project_in(x).split([len(self.conv), len(self.dt_bias)], dim=-1)
         else:
-            qkv, gate = self.project_in(x), self.gate_up(self.gate_down(x))
+            qkv, gate = self.project_in(x), self.gate(x)
         decay, beta = self.decay_down_and_beta(x).split([model.kda.head_dim, model.kda.heads], dim=-1)
         decay = self.decay_up(decay.contiguous())
         beta = gather_from_sequence_parallel_region(beta, group=self.tp_group)

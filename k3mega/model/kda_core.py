@@ -12,8 +12,11 @@ from torch import Tensor
 
 from k3mega.parallel.packing import Packing
 from k3mega.parallel.state_exchange import incoming_state, previous_rows
+from k3mega_kernels.kda import reference as plain_kda
 from k3mega_kernels.kda.chunked import delta_rule
+from k3mega_kernels.rms_norm import reference as plain_norm
 from k3mega_kernels.rms_norm.eager import l2_norm, rms_norm
+from k3mega_kernels.short_conv import reference as plain_conv
 from k3mega_kernels.short_conv.eager import short_conv
 
 L2_EPS = 1e-6
@@ -35,6 +38,18 @@ def log_decay(logits: Tensor, weights: KdaWeights) -> Tensor:
     if weights.lower_bound is None:
         return F.softplus(shifted) * -rate
     return torch.sigmoid(shifted * rate) * weights.lower_bound
+
+
+def reference_kda_core(
+    qkv: Tensor, decay: Tensor, beta: Tensor, gate: Tensor, weights: KdaWeights, packing: Packing
+) -> Tensor:
+    """The core token by token, on one rank and from the kernels' references. Only checks run it."""
+    heads, width = len(weights.a_log), len(weights.output_gain)
+    q, k, v = plain_conv.short_conv(qkv, weights.conv, packing.positions).unflatten(-1, (3, heads, width)).unbind(1)
+    q, k = plain_norm.l2_norm(q, L2_EPS, scale=width**-0.5), plain_norm.l2_norm(k, L2_EPS)
+    inputs = (q, k, v, log_decay(decay, weights), beta.sigmoid(), packing.positions == 0)
+    out, _ = plain_kda.delta_rule(*(x[None] for x in inputs), state=v.new_zeros(1, heads, width, width))  # type: ignore[misc]
+    return plain_norm.rms_norm(out, weights.output_gain, weights.eps).view(gate.shape) * gate.sigmoid()
 
 
 def torch_kda_core(

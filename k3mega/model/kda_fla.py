@@ -12,6 +12,9 @@ from torch import Tensor
 
 from k3mega.model.kda_core import KdaWeights
 from k3mega.parallel.packing import Packing
+from k3mega.runtime.upstream_fixes import copy_fla_chunk_tables_without_waiting
+
+copy_fla_chunk_tables_without_waiting()
 
 _SAFE_GATE_BOUND = -5.0
 

@@ -17,7 +17,7 @@ from k3mega.model.builder import Builder, matrix
 from k3mega.model.ffn import FeedForward
 from k3mega.model.router import Router
 from k3mega.model.shards import Weight
-from k3mega.parallel.dispatch import through_experts
+from k3mega.parallel.dispatch import through_experts, through_experts_overlapped
 from k3mega.parallel.packing import Packing
 
 
@@ -49,7 +49,18 @@ class LatentMoE(MoELayer):
         """[T, hidden] -> [T, hidden]."""
         weights, chosen = self.route(x[:, None])
         experts = partial(recompute.run, self.experts, recompute=self.config.k3_recompute == "selective")
-        routed = through_experts(self.token_dispatcher, experts, self.down(x), weights, chosen)
+        routed, shared = (self.down(x), weights, chosen), self.shared
+        if chunks := self.config.k3_dispatch_chunks:
+            latent, shared_out = through_experts_overlapped(
+                self.token_dispatcher,
+                experts,
+                routed,
+                chunks,
+                before=lambda: shared and shared.widen(x),
+                after=lambda inner: shared and shared.down(inner),
+            )
+        else:
+            latent, shared_out = through_experts(self.token_dispatcher, experts, *routed), shared and shared(x, packing)
         # The norm needs the whole weighted sum, so it can only come after the combine.
-        routed = self.up(self.norm(routed))
-        return routed if self.shared is None else routed + self.shared(x, packing)
+        out = self.up(self.norm(latent))
+        return out if shared_out is None else out + shared_out

@@ -1,50 +1,74 @@
-"""The `local` back end's linears and experts: PyTorch alone, on CPU or GPU."""
+"""The `local` back end's linears, norms and experts: PyTorch alone, on CPU or GPU."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
-from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.tensor_parallel.layers import linear_with_grad_accumulation_and_async_allreduce
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
-from k3mega.model.builder import Builder, matrix
+from k3mega.model.builder import Builder, LinearSpec, expert_weights
 from k3mega.model.ffn import bind_glu
 from k3mega.model.megatron_config import K3TransformerConfig
-from k3mega.model.shards import Weight, declare
+from k3mega.model.shards import Weight
+from k3mega_kernels import matmul
 from k3mega_kernels.grouped_gemm import grouped_linear
 
 
-def _arguments(config: K3TransformerConfig, groups: ProcessGroupCollection) -> dict[str, Any]:
-    return {
-        "config": config,
-        "init_method": None,
-        "bias": False,
-        "skip_bias_add": True,
-        "tp_group": groups.tp,
-    }
-
-
 class ColumnLinear(ColumnParallelLinear):
-    def __init__(self, inputs: int, outputs: int, config: K3TransformerConfig, groups: ProcessGroupCollection) -> None:
-        super().__init__(inputs, outputs, **_arguments(config, groups))
-
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x)[0]
 
 
 class RowLinear(RowParallelLinear):
-    def __init__(self, inputs: int, outputs: int, config: K3TransformerConfig, groups: ProcessGroupCollection) -> None:
-        super().__init__(inputs, outputs, input_is_parallel=True, **_arguments(config, groups))
-
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x)[0]
 
 
-def replicated_linear(
-    inputs: int, outputs: int, config: K3TransformerConfig, _groups: ProcessGroupCollection
-) -> nn.Linear:
-    linear = nn.Linear(inputs, outputs, bias=False, dtype=config.params_dtype, device="meta")
-    return linear.to_empty(device=torch.get_default_device())
+class WholeLinear(nn.Module):
+    """A weight that tensor parallelism does not split."""
+
+    def __init__(self, spec: LinearSpec, config: K3TransformerConfig, group: ProcessGroup) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(spec.outputs, spec.inputs, dtype=config.params_dtype))
+        self.with_apex = config.gradient_accumulation_fusion
+        self.group = group
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.with_apex:
+            return matmul.linear(x, self.weight)
+        return linear_with_grad_accumulation_and_async_allreduce(
+            x,
+            self.weight,
+            bias=None,
+            gradient_accumulation_fusion=True,
+            allreduce_dgrad=False,
+            sequence_parallel=False,
+            tp_group=self.group,
+        )
+
+
+def linear(spec: LinearSpec, config: K3TransformerConfig, group: ProcessGroup) -> nn.Module:
+    if spec.split is None or group.size() == 1:
+        return WholeLinear(spec, config, group)
+    shared = {"config": config, "init_method": None, "bias": False, "skip_bias_add": True, "tp_group": group}
+    if spec.split == "column":
+        return ColumnLinear(spec.inputs, spec.outputs, **shared)
+    return RowLinear(spec.inputs, spec.outputs, input_is_parallel=True, **shared)
+
+
+class RMSNorm(nn.Module):
+    def __init__(
+        self, kernel: Callable[[Tensor, Tensor, float], Tensor], width: int, eps: float, dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(width, dtype=dtype))
+        self.eps = eps
+        self.kernel = kernel
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernel(x, self.weight, self.eps)
 
 
 class GroupedExperts(nn.Module):
@@ -55,20 +79,18 @@ class GroupedExperts(nn.Module):
 
     def __init__(self, make: Builder, numbers: range, width: int) -> None:
         super().__init__()
-        inner = make.config.k3.moe.expert_width
         self.count = len(numbers)
         self.glu = bind_glu(make)
 
-        def stacked(weights: list[Weight]) -> nn.Parameter:
+        def stacked(by_expert: tuple[list[Weight], ...]) -> nn.Parameter:
+            weights = [weight for own in by_expert for weight in own]
             shape = (sum(weight.shape[0] for weight in weights), weights[0].shape[1])
             parameter = nn.Parameter(torch.empty(shape, dtype=make.config.params_dtype))
-            declare(parameter, weights, make.groups.expt_tp)
-            vars(parameter)["allreduce"] = False  # megatron-core's mark for the experts' process groups
+            make.declare_experts(parameter, *weights)
             return parameter
 
-        names = [f"{make.prefix}.{number}" for number in numbers]
-        self.gate_up = stacked([matrix(f"{name}.{w}", inner, width) for name in names for w in ("w1", "w3")])
-        self.down = stacked([matrix(f"{name}.w2", width, inner) for name in names])
+        each = (expert_weights(number, make.config.k3.moe.expert_width, width) for number in numbers)
+        self.gate_up, self.down = map(stacked, zip(*each, strict=True))
 
     def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> Tensor:
         """tokens: [N, width], sorted by expert. counts: [experts]. weights: [N], the router's."""

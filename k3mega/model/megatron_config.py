@@ -5,10 +5,13 @@ from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnBackend
 
 from k3mega.config.layout import Layout
 from k3mega.config.model import ModelConfig
-from k3mega.config.schema import Recompute
+from k3mega.config.schema import Fp8Recipe, Recompute
+from k3mega.runtime.backend import Backend
+from k3mega.runtime.process import has_gpu
 
 
 @dataclass
@@ -17,6 +20,10 @@ class K3TransformerConfig(TransformerConfig):
 
     k3: ModelConfig = None  # type: ignore[assignment]
     k3_recompute: Recompute = "none"
+    k3_dispatch_chunks: int = 0
+    # Not megatron-core's own `fp8`, which would put whole layers in FP8.
+    k3_fp8: Fp8Recipe | None = None
+    k3_tp_overlap: bool = False
 
 
 def _balancing(model: ModelConfig) -> dict[str, Any]:
@@ -34,11 +41,15 @@ def _balancing(model: ModelConfig) -> dict[str, Any]:
     }
 
 
-def megatron_config(model: ModelConfig, layout: Layout, dtype: torch.dtype) -> K3TransformerConfig:
-    interleaved = layout.vpp > 1
+def megatron_config(model: ModelConfig, layout: Layout, backend: Backend) -> K3TransformerConfig:
+    interleaved, dtype = layout.vpp > 1, backend.dtype
     settings: dict[str, Any] = {
         "k3": model,
         "k3_recompute": layout.recompute,
+        "k3_dispatch_chunks": layout.dispatch_chunks,
+        "k3_fp8": backend.fp8,
+        "gradient_accumulation_fusion": backend.apex,
+        "moe_permute_fusion": backend.name == "te" and has_gpu(),
         # megatron-core's hybrid model counts an attention and its FFN as two layers.
         "num_layers": 2 * model.layers,
         "is_hybrid_model": True,
@@ -47,6 +58,8 @@ def megatron_config(model: ModelConfig, layout: Layout, dtype: torch.dtype) -> K
         "num_attention_heads": layout.tp,
         "mtp_num_layers": 1 if model.mtp.enabled else None,
         "add_bias_linear": False,
+        # cuDNN's. The default lets Transformer Engine quietly build a T x T matrix where no fused kernel fits.
+        "attention_backend": AttnBackend.fused,
         "hidden_dropout": 0.0,
         "cuda_graph_modules": [],  # the default is itself deprecated
         "perform_initialization": False,

@@ -19,7 +19,6 @@ from k3mega.model.builder import Builder, matrix
 from k3mega.model.shards import Weight
 from k3mega.parallel.packing import Packing
 from k3mega.parallel.query_deal import QueryDeal
-from k3mega_kernels.attention.max_logit import max_logits
 
 
 class GatedLatentAttention(MegatronModule):
@@ -30,6 +29,7 @@ class GatedLatentAttention(MegatronModule):
         self.heads = mla.heads // make.groups.tp.size()
         self.tp_group = make.groups.tp
         self.attention = make.leaves.attention
+        self.max_logits = make.leaves.max_logits
 
         if mla.q_rank:
             self.query_down = make.replicated(matrix("q_a_proj", mla.q_rank, hidden))
@@ -87,6 +87,6 @@ class GatedLatentAttention(MegatronModule):
 
         scale = mla.query_dim**-0.5
         if self.logit_floor is not None and recompute.is_counted(self):
-            found = max_logits(queries, keys, deal.spans, scale, self.logit_floor)
+            found = self.max_logits(queries, keys, deal.spans, scale, self.logit_floor)
             self.largest_logits[heads].clamp_(min=found)
         return self.attention(queries, keys, values, deal.spans, scale)

@@ -5,6 +5,7 @@
 One MLA layer with ordinary residuals follows, then a norm of its own. It shares the embedding and the head.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from k3mega.model.builder import Builder, matrix
 from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.model.stack import Layer, StackSubmodules
 from k3mega.parallel.packing import Packing
+from k3mega_kernels.attn_res.bank import Bank
 
 
 class MultiTokenPrediction(MegatronModule):
@@ -35,8 +37,8 @@ class MultiTokenPrediction(MegatronModule):
         self.mtp_model_layer = Layer(make, submodules, number)  # the name that the schedules look for
         self.norm = make.norm("shared_head.norm", hidden)
 
-    def forward(self, normed_hidden: Tensor, next_embedding: Tensor, packing: Packing) -> Tensor:
-        """All are [T, hidden]. `normed_hidden` is the last hidden state, normalised with `hidden_gain`."""
-        merged = self.merge(torch.cat([self.embedding_norm(next_embedding), normed_hidden], dim=-1))
-        _, hidden = self.mtp_model_layer([], merged, packing)
+    def forward(self, read: Callable[[Tensor], Tensor], next_embedding: Tensor, packing: Packing) -> Tensor:
+        """`read(gain)` is the last hidden state, normalised with that gain. It and the others are [T, hidden]."""
+        merged = self.merge(torch.cat([self.embedding_norm(next_embedding), read(self.hidden_gain)], dim=-1))
+        _, hidden = self.mtp_model_layer(Bank(), merged, packing)
         return self.norm(hidden)

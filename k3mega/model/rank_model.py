@@ -27,6 +27,7 @@ from k3mega.parallel.block_cache import BlockCache
 from k3mega.parallel.cross_entropy import NO_TARGET
 from k3mega.parallel.groups import make_groups
 from k3mega.parallel.pipeline import KnownShapeCommunicator
+from k3mega.runtime.backend import Backend
 from k3mega.runtime.process import device
 from k3mega.runtime.upstream_fixes import skip_lone_collectives
 
@@ -36,20 +37,30 @@ _BUCKET_PARAMETERS = 40_000_000
 class RankModel:
     """Its weights start undefined: initialise or load them, and then call `weights_were_loaded`."""
 
-    def __init__(self, architecture: ModelConfig, layout: Layout, dtype: torch.dtype) -> None:
+    def __init__(self, architecture: ModelConfig, layout: Layout, backend: Backend, seq_len: int | None = None) -> None:
+        """Give `seq_len` if every sequence will have that length: tensor-parallel overlap needs fixed shapes."""
+        self.backend = backend
         self.architecture = architecture
         self.layout = layout
         self.device = device()
         self.groups = make_groups(layout)
-        self.config = megatron_config(architecture, layout, dtype)
+        self.config = megatron_config(architecture, layout, backend)
+        if seq_len and layout.tp_overlap and backend.name == "te" and backend.fp8 != "blockwise":
+            from k3mega.model.te_leaves import start_tp_overlap
+
+            start_tp_overlap(self.config, layout.micro_batch_size * seq_len // layout.cp)
+            self.config.k3_tp_overlap = True
         self.cache = BlockCache(layout.stages, layout.pp)
-        spec = stack_spec(architecture, choose_leaves(self.device, dtype))
+        spec = stack_spec(architecture, choose_leaves(backend))
         with self.device:
             self.stages: Any = nn.ModuleList(
                 K3Model(self.config, spec, layout, stage, self.groups, self.cache)
                 for stage in layout.stages[self.groups.pp.rank() :: layout.pp]
             )
         self.chunks: list[Any] = list(self.stages)
+        self.routers = self.modules(Router)
+        self._caching_weights: list[Any] = [each for each in self.stages.modules() if hasattr(each, "weights_changed")]
+        self._gathers_late = self._update_is_pending = False
 
     def modules[M](self, kind: type[M]) -> list[M]:
         return [module for module in self.stages.modules() if isinstance(module, kind)]
@@ -58,12 +69,14 @@ class RankModel:
         return declared_tensors(self.stages)
 
     def router_biases(self) -> list[Tensor]:
-        return [router.expert_bias for router in self.modules(Router)]
+        return [router.expert_bias for router in self.routers]
 
     def boxes(
         self, view: Callable[[Tensor], Tensor] = lambda tensor: tensor, tensors: list[Tensor] | None = None
     ) -> Iterator[Box]:
-        """This rank's blocks of the weights, or of `view(weight)`."""
+        """This rank's blocks of the weights, or of `view(weight)`. Unless `tensors` is given, every rank calls it."""
+        if tensors is None:
+            self._gather_update()
         for tensor in self.tensors() if tensors is None else tensors:
             replicas = self.groups.expt_dp if is_expert(tensor) else self.groups.dp_cp
             first = replicas.rank() == 0 and not getattr(tensor, "shared", False)
@@ -71,8 +84,24 @@ class RankModel:
             yield from (shard.box(local, first) for shard in shards_of(tensor))
 
     def weights_were_loaded(self) -> None:
-        for router in self.modules(Router):
+        for router in self.routers:
             router.bias_was_loaded()
+        self._forget_fp8_weights()
+
+    def weights_were_updated(self) -> None:
+        """Each rank has updated its own share. The others' arrive during the next forward pass."""
+        self._update_is_pending = self._gathers_late
+        self._forget_fp8_weights()
+
+    def _forget_fp8_weights(self) -> None:
+        for module in self._caching_weights:
+            module.weights_changed()
+
+    def _gather_update(self) -> None:
+        """For readers of the weights other than a training step."""
+        for chunk in self.chunks if self._update_is_pending else []:
+            chunk.start_param_sync(force_sync=True)
+        self._update_is_pending = False
 
     def prepare_gradients(self, sharded: bool = False, layer_wise: bool = False) -> None:
         """Wraps the stages in megatron-core's DDP.
@@ -82,8 +111,12 @@ class RankModel:
         """
         groups = self.groups
         overlap = groups.tp_dp_cp.size() > 1
+        self._gathers_late = overlap and sharded
         settings = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True, overlap_grad_reduce=overlap, use_distributed_optimizer=sharded
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=overlap,
+            overlap_param_gather=self._gathers_late,
+            use_distributed_optimizer=sharded,
         )
         lay_out = configure_ddp_for_layer_wise_optimizer(
             list(self.stages), settings, use_layer_wise_distributed_optimizer=layer_wise
@@ -142,6 +175,7 @@ class RankModel:
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
         self._run(batches, objective, forward_only=False)
+        self._update_is_pending = False
         return sums * self.reports_losses
 
     def predict[R](self, batches: list[MicroBatch], keep: Callable[[Prediction], R]) -> list[R]:
@@ -152,6 +186,7 @@ class RankModel:
             kept.append(keep(prediction))
             return prediction.losses.sum()
 
+        self._gather_update()
         with torch.no_grad(), self._evaluating():
             self._run(batches, objective, forward_only=True)
         return kept

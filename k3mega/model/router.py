@@ -9,6 +9,7 @@ its share of that step's tokens. megatron-core keeps the histogram and makes the
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
@@ -31,6 +32,15 @@ class Router(TopKRouter):
         if counted:
             self.load += chosen.sum(0)
         return weights, chosen
+
+    def gating(self, x: Tensor) -> Tensor:
+        logits = super().gating(x)
+        if self.config.k3.moe.balancing != "forced":
+            return logits
+        # Random logits with the real ones' gradient. The seed is fixed, so a recomputation routes alike.
+        generator = torch.Generator(x.device).manual_seed(dist.get_rank())
+        noise = torch.randn(logits.shape, generator=generator, device=x.device)
+        return noise + (logits - logits.detach())
 
     def _apply_expert_bias(self, *args: Any, **kwargs: Any) -> None:
         """Counts tokens for the `sign_bias` rule."""

@@ -1,6 +1,7 @@
 """The one place that picks classes and kernels."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -22,8 +23,11 @@ from k3mega.model.latent_moe import LatentMoE
 from k3mega.model.mla import GatedLatentAttention
 from k3mega.model.mtp import MultiTokenPrediction
 from k3mega.model.stack import AttnResStack, StackSubmodules
+from k3mega.runtime.backend import Backend
+from k3mega.runtime.process import has_gpu
 from k3mega_kernels.attention import flash
-from k3mega_kernels.attn_res.eager import mix_and_norm
+from k3mega_kernels.attention.max_logit import max_logits
+from k3mega_kernels.attn_res.bank import Bank
 from k3mega_kernels.glu.eager import glu
 from k3mega_kernels.rms_norm.eager import rms_norm
 
@@ -32,24 +36,45 @@ def _fused_rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x, gain.shape, gain, eps)
 
 
-def choose_leaves(device: torch.device, dtype: torch.dtype) -> Leaves:
+def choose_leaves(backend: Backend) -> Leaves:
+    """The imports are late, since Triton, fla and Transformer Engine are slow to load or absent."""
     leaves = Leaves(
-        column_linear=local_leaves.ColumnLinear,
-        row_linear=local_leaves.RowLinear,
-        replicated_linear=local_leaves.replicated_linear,
+        linear=local_leaves.linear,
         experts=local_leaves.GroupedExperts,
+        norm=partial(local_leaves.RMSNorm, rms_norm),
         rms_norm=rms_norm,
-        mix_and_norm=mix_and_norm,
+        bank=Bank,
         glu=glu,
         attention=flash.cpu_attention,
+        max_logits=max_logits,
         kda_core=torch_kda_core,
     )
-    if device.type != "cuda":
-        return leaves
-    from k3mega.model.kda_fla import fla_kda_core  # importing fla needs a GPU driver
+    if has_gpu():
+        leaves = replace(
+            leaves,
+            norm=partial(local_leaves.RMSNorm, _fused_rms_norm),
+            rms_norm=_fused_rms_norm,
+            attention=flash.cuda_attention_fp32 if backend.dtype == torch.float32 else flash.cuda_attention,
+        )
+    if backend.gpu_kernels:
+        from k3mega.model.kda_fla import fla_kda_core
+        from k3mega_kernels.attention import fused_max_logit
+        from k3mega_kernels.attn_res import with_fla
+        from k3mega_kernels.attn_res.fused import FusedBank
+        from k3mega_kernels.glu import fused
 
-    attention = flash.cuda_attention_fp32 if dtype == torch.float32 else flash.cuda_attention
-    return replace(leaves, rms_norm=_fused_rms_norm, attention=attention, kda_core=fla_kda_core)
+        leaves = replace(
+            leaves,
+            bank=partial(Bank, with_fla.mix_and_norm) if backend.attn_res == "fla" else FusedBank,
+            glu=fused.glu,
+            max_logits=fused_max_logit.max_logits,
+            kda_core=fla_kda_core,
+        )
+    if backend.name == "te":
+        from k3mega.model import te_leaves as te
+
+        leaves = replace(leaves, linear=te.Linear, experts=te.GroupedExperts, norm=te.norm, attention=te.attention)
+    return leaves
 
 
 def stack_spec(model: ModelConfig, leaves: Leaves) -> ModuleSpec:

@@ -1,7 +1,7 @@
 """The layers of one pipeline stage, joined by Block Attention Residuals.
 
-The bank holds the embedding and the summed output of each finished block. It is a list, so that no sublayer
-copies it. With ordinary residuals it stays empty, and the running sum is the residual stream.
+The bank holds the embedding and the summed output of each finished block. With ordinary residuals it stays
+empty, and the running sum is the residual stream.
 """
 
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from k3mega.model import recompute
 from k3mega.model.builder import Builder, Leaves
 from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.parallel.packing import Packing
+from k3mega_kernels.attn_res.bank import Bank
 
 
 @dataclass
@@ -39,11 +40,11 @@ class Sublayer(nn.Module):
         self.body = body
         self.full_recompute = full_recompute
 
-    def forward(self, sources: list[Tensor], packing: Packing) -> Tensor:
-        return recompute.run(self._compute, packing, *sources, recompute=self.full_recompute)
+    def forward(self, bank: Bank, running_sum: Tensor, packing: Packing) -> Tensor:
+        return recompute.run(self._compute, bank, running_sum, packing, recompute=self.full_recompute)
 
-    def _compute(self, packing: Packing, *sources: Tensor) -> Tensor:
-        return self.body(self.reader(list(sources)), packing)
+    def _compute(self, bank: Bank, running_sum: Tensor, packing: Packing) -> Tensor:
+        return self.body(self.reader(bank, running_sum), packing)
 
 
 class Layer(MegatronModule):
@@ -52,9 +53,8 @@ class Layer(MegatronModule):
     def __init__(self, make: Builder, specs: StackSubmodules, number: int) -> None:
         super().__init__(make.config)
         model = make.config.k3
-        self.starts_block = number < model.layers and model.snapshots_before(number + 1) > model.snapshots_before(
-            number
-        )
+        block = model.attn_res_block
+        self.starts_block = block is not None and number < model.layers and number % block == 0
 
         def sublayer(site: str, norm: str, body: ModuleSpec, name: str) -> Sublayer:
             reader = build_module(specs.reader, make, site, norm)
@@ -65,14 +65,14 @@ class Layer(MegatronModule):
         self.attention = sublayer("self_attention_res", "input_layernorm", attention, "self_attn")
         self.ffn = sublayer("mlp_res", "post_attention_layernorm", *ffn)
 
-    def forward(self, bank: list[Tensor], running_sum: Tensor, packing: Packing) -> tuple[list[Tensor], Tensor]:
-        attended = self.attention([*bank, running_sum], packing)
+    def forward(self, bank: Bank, running_sum: Tensor, packing: Packing) -> tuple[Bank, Tensor]:
+        attended = self.attention(bank, running_sum, packing)
         if self.starts_block:
             # The finished sum is banked only now, after this layer's attention has read it.
-            bank, running_sum = [*bank, running_sum], attended
+            bank, running_sum = bank.plus(running_sum), attended
         else:
             running_sum = running_sum + attended
-        return bank, running_sum + self.ffn([*bank, running_sum], packing)
+        return bank, running_sum + self.ffn(bank, running_sum, packing)
 
 
 class AttnResStack(MegatronModule):
@@ -90,12 +90,15 @@ class AttnResStack(MegatronModule):
     ) -> None:
         super().__init__(config)
         make = Builder(config, submodules.leaves, pg_collection, "model")
+        self.empty_bank = submodules.leaves.bank
         numbers = range(pp_layer_offset // 2, (pp_layer_offset + len(layer_config_list)) // 2)
         self.layers = nn.ModuleList(Layer(make.within(f"layers.{n}"), submodules, n) for n in numbers)
         if post_process:
             self.readout = build_module(submodules.reader, make, "output_attn_res", "norm")
 
-    def forward(self, bank: list[Tensor], running_sum: Tensor, packing: Packing) -> tuple[list[Tensor], Tensor]:
+    def forward(self, blocks: list[Tensor], running_sum: Tensor, packing: Packing) -> tuple[Bank, Tensor]:
+        """`blocks` are those that earlier stages finished."""
+        bank = self.empty_bank().plus(*blocks)
         for layer in self.layers:
             bank, running_sum = layer(bank, running_sum, packing)
         return bank, running_sum

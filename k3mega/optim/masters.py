@@ -20,11 +20,15 @@ class Master:
     start: int
     optimiser: torch.optim.Optimizer
 
-    def boxes(self, like_values: Tensor) -> Iterator[Box]:
+    @property
+    def is_first_copy(self) -> bool:
         # The MTP stage's copy of the embedding is marked as shared.
-        first = not getattr(self.parameter, "shared", False)
+        return not (getattr(self.parameter, "shared", False) or shards_of(self.parameter)[0].is_tp_copy)
+
+    def boxes(self, like_values: Tensor) -> Iterator[Box]:
+        flat = like_values.detach().view(-1)
         for shard in shards_of(self.parameter):
-            yield from shard.flat_boxes(self.parameter.shape, self.start, like_values.detach().view(-1), first)
+            yield from shard.flat_boxes(self.parameter.shape, self.start, flat, self.is_first_copy)
 
 
 def find_masters(optimiser: Any) -> Iterator[Master]:

@@ -9,6 +9,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.optimizer.emerging_optimizers import TensorParallelMuon
 from megatron.core.optimizer.optimizer_config import ParamKey
+from torch import Tensor
 
 from k3mega.config.schema import OptimConfig
 from k3mega.model.rank_model import RankModel
@@ -45,7 +46,7 @@ class Optimiser:
     """Build it once the model has its weights: it takes its masters from them."""
 
     def __init__(self, optim: OptimConfig, model: RankModel) -> None:
-        self._settings = optim
+        self._settings, self._model = optim, model
         model.prepare_gradients(sharded=True, layer_wise=optim.name == "muon")
         self._megatron = get_megatron_optimizer(
             _megatron_settings(optim, model),
@@ -104,10 +105,14 @@ class Optimiser:
         """An fp32 parameter's `grad` aliases its `main_grad` after a step, and backward would add to it twice."""
         self._megatron.zero_grad()
 
-    def gradient_norm(self) -> float:
-        """Of the whole model, each weight counted once. Call it before `update`."""
+    def squared_gradient_norm(self) -> Tensor:
+        """This rank's share, with each weight counted on one rank. Call it before `update`.
+
+        megatron-core's own norm makes the host wait for the device once for each of its optimisers.
+        """
         self._megatron.prepare_grads()
-        return float(self._megatron.get_grad_norm())
+        gradients: list[Any] = [master.values.grad for master in self.masters if master.is_first_copy]
+        return torch.nn.utils.get_total_norm(gradients).to(self._model.device, torch.float64).square()
 
     @torch.no_grad()
     def update(self, lr: float, gradient_norm: float) -> None:
@@ -117,3 +122,4 @@ class Optimiser:
             for group in inner.param_groups:
                 group["lr"] = lr
         self._megatron.step_with_ready_grads()
+        self._model.weights_were_updated()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
@@ -49,3 +50,18 @@ class Packing:
     @cached_property
     def query_deal(self) -> QueryDeal:
         return deal_queries(self.lengths, self.cp_group, self.device)
+
+
+class _Alone:
+    """Stands for a context-parallel group of one rank."""
+
+    def size(self) -> int:
+        return 1
+
+    def rank(self) -> int:
+        return 0
+
+
+def unsplit_packing(lengths: np.ndarray, device: torch.device) -> Packing:
+    """One sequence, whole on this rank. It needs no process group."""
+    return Packing(lengths, 1, cast(ProcessGroup, _Alone()), device)

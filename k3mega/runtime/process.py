@@ -21,10 +21,6 @@ def device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if has_gpu() else torch.device("cpu")
 
 
-def compute_dtype(precision: str | None) -> torch.dtype:
-    return torch.float32 if (precision or ("bf16" if has_gpu() else "fp32")) == "fp32" else torch.bfloat16
-
-
 @functools.cache
 def prepare_process() -> None:
     """Call it before anything imports megatron-core."""

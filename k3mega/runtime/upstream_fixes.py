@@ -1,12 +1,13 @@
-"""Imports megatron-core 0.21.0, mending what is broken on GPU as well as on CPU."""
+"""Mends what is broken or slow in megatron-core 0.21.0 and fla 0.6.2, on GPU as well as on CPU."""
 
 import importlib
+import importlib.util
 import logging
 import sys
 import warnings
 from typing import Any
 
-import torch
+from k3mega.config.errors import UserError
 
 
 def import_megatron() -> None:
@@ -17,17 +18,40 @@ def import_megatron() -> None:
     with warnings.catch_warnings():
         # These warn of optional packages that are absent, and of features that k3mega does not use.
         warnings.simplefilter("ignore")
+        _import_transformer_engine()
         importlib.import_module("megatron.core.models.hybrid.hybrid_model")
         importlib.import_module("megatron.core.models.gpt.experimental_attention_variant_module_specs")
         importlib.import_module("megatron.core.models.mimo.model.base")
-        clip_grads: Any = importlib.import_module("megatron.core.optimizer.clip_grads")
-    if clip_grads.l2_norm_impl.__name__ == "local_multi_tensor_l2_norm":
-        clip_grads.l2_norm_impl = _l2_norm
+        importlib.import_module("megatron.core.optimizer")
 
 
-def _l2_norm(_chunk: int, _flag: Any, tensor_lists: list[list[torch.Tensor]], *_: Any) -> tuple[Any, None]:
-    """Without apex or Transformer Engine, megatron-core's version waits for the device once for each tensor."""
-    return torch.nn.utils.get_total_norm(tensor_lists[0]).reshape(1), None
+def _import_transformer_engine() -> None:
+    """megatron-core imports it if it is there, and fails obscurely if it is there only in part."""
+    if importlib.util.find_spec("transformer_engine") is None:
+        return
+    try:
+        importlib.import_module("transformer_engine.pytorch")
+    except (ImportError, OSError, RuntimeError, AssertionError) as error:
+        raise UserError(
+            f"Transformer Engine is installed but does not load: {error}\n"
+            "Install it whole, with its PyTorch extension and for this CUDA, or uninstall it."
+        ) from None
+
+
+def copy_fla_chunk_tables_without_waiting() -> None:
+    """fla builds a table on the host for each micro-batch, and then waits for the device in order to copy it."""
+    index = importlib.import_module("fla.ops.utils.index")
+    original = index.prepare_chunk_indices
+
+    @index.tensor_cache
+    def prepare_chunk_indices(cu_seqlens: Any, chunk_size: int, cu_seqlens_cpu: Any = None) -> Any:
+        if cu_seqlens_cpu is None:
+            return original(cu_seqlens, chunk_size)
+        return original(cu_seqlens_cpu, chunk_size).to(cu_seqlens, non_blocking=True)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("fla.") and vars(module).get("prepare_chunk_indices") is original:
+            vars(module)["prepare_chunk_indices"] = prepare_chunk_indices
 
 
 def skip_lone_collectives(ddp: Any) -> None:
@@ -37,4 +61,5 @@ def skip_lone_collectives(ddp: Any) -> None:
         (ddp.expt_dp_group, ddp.expert_parallel_bucket_groups),
     ):
         for bucket in buckets if group.size() == 1 else []:
-            bucket.start_grad_sync = bucket.finish_grad_sync = bucket.start_param_sync = lambda *_, **__: None
+            for method in ("start_grad_sync", "finish_grad_sync", "start_param_sync", "finish_param_sync"):
+                setattr(bucket, method, lambda *_, **__: None)

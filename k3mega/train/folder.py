@@ -32,7 +32,8 @@ def open_run(job: Job) -> Iterator[tuple[list[PreparedSource], Progress]]:
         sources = prepare_sources(job.config.data, job.folder)
         progress = starting_progress(job, sources)
         write_atomically(config, _HEADER + as_yaml(job.config))
-        tokenizer = next((path for source in sources if (path := source.folder / TOKENIZER_FOLDER).is_dir()), None)
+        saved = (source.folder / TOKENIZER_FOLDER for source in sources if source.manifest)
+        tokenizer = next((path for path in saved if path.is_dir()), None)
         if tokenizer and progress.step == 0:
             shutil.copytree(tokenizer, job.folder / TOKENIZER_FOLDER, dirs_exist_ok=True)
         yield sources, progress

@@ -22,7 +22,7 @@ _GROUPS = {
     "loss": ("loss", "mtp_loss", "val_loss"),
     "optimiser": ("lr", "grad_norm", "clipped_heads", "skipped"),
     "experts": ("max_expert_load", "max_expert_load_20", "dead_experts", "dead_experts_20"),
-    "speed": ("tokens_per_s",),
+    "speed": ("tokens_per_s", "tflops_per_rank", "mfu"),
     "data": ("tokens", "seq_len", "epoch"),
 }
 _GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names}

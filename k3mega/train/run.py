@@ -10,6 +10,8 @@ from k3mega.config.curriculum import Phase
 from k3mega.config.errors import UserError
 from k3mega.config.stages import describe_stages
 from k3mega.data.sources import PreparedSource
+from k3mega.model.kernel_check import check_kernels_before_training
+from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.console import is_first_rank, say
 from k3mega.runtime.launch import launch
 from k3mega.runtime.process import has_gpu
@@ -18,6 +20,7 @@ from k3mega.train.callbacks.display import Display
 from k3mega.train.callbacks.epochs import Epochs
 from k3mega.train.callbacks.expert_load import ExpertLoad
 from k3mega.train.callbacks.metrics_file import MetricsFile
+from k3mega.train.callbacks.profiler import Profiler
 from k3mega.train.callbacks.skip_streak import SkipStreak
 from k3mega.train.callbacks.stop_signals import StopSignals
 from k3mega.train.callbacks.tracking import Tracking
@@ -33,6 +36,7 @@ def _callbacks(job: Job) -> list[type[Callback]]:
     if job.config.logging.mlflow:
         reporting.append(Tracking)
     return [
+        Profiler,
         StopSignals,
         ExpertLoad,
         Epochs,
@@ -48,14 +52,17 @@ def train_phase(job: Job, sources: list[PreparedSource], phase: Phase, progress:
     # Under a launcher the previous phase ran in this process, and its model is full of reference cycles.
     gc.collect()
     torch.cuda.empty_cache()
+    backend = choose_backend(job.config)
+    if has_gpu() and job.config.kernels.check:
+        check_kernels_before_training(job.config.model, phase, backend)
     trainer = Trainer(job, sources, phase, progress)
     if progress.step == 0:
         for name, stream in trainer.mixture.streams.items():
             say(f"Source {name}: {stream.split.describe()}.")
-    layout, dtype = phase.layout, str(trainer.model.config.params_dtype).removeprefix("torch.")
+    layout = phase.layout
     say(
         f"Phase {phase.name}: {phase.stretches[-1].batch_tokens // phase.seq_len:,} sequences of {phase.seq_len:,} "
-        f"tokens a step, {layout.micro_batch_size} at a time, on {layout}, {trainer.model.device.type}, {dtype}."
+        f"tokens a step, {layout.micro_batch_size} at a time, on {layout}, {trainer.model.device.type}, {backend}."
     )
     for line in describe_stages(layout.stages, layout.pp) if layout.pp > 1 else []:
         say(f"  {line}")
@@ -66,6 +73,8 @@ def train_phase(job: Job, sources: list[PreparedSource], phase: Phase, progress:
 def train(job: Job, sources: list[PreparedSource], progress: Progress) -> tuple[Progress, bool]:
     if not has_gpu() and any(phase.layout.dispatcher == "deepep" for phase in job.phases):
         raise UserError("parallel.dispatcher=deepep needs GPUs, and there are none here. Use alltoall.")
+    if not has_gpu():
+        choose_backend(job.config)  # so that a refusal comes before any rank starts
     stopped = False
     while not stopped and (phase := job.next_phase(progress)):
         one_phase = partial(train_phase, job, sources, phase, replace(progress))

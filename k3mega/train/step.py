@@ -9,7 +9,6 @@ import torch.distributed as dist
 from k3mega.data.loader import LoadedBatch
 from k3mega.data.mixture import HASH_MODULUS
 from k3mega.model.rank_model import RankModel
-from k3mega.model.router import Router
 from k3mega.optim.optimiser import Optimiser
 
 
@@ -26,7 +25,7 @@ class StepResult:
 
 
 def train_step(model: RankModel, optimiser: Optimiser, batch: LoadedBatch, lr: float) -> StepResult:
-    routers = model.modules(Router)
+    routers = model.routers
     biases = [router.expert_bias.clone() for router in routers]
     for router in routers:
         router.load.zero_()
@@ -38,12 +37,13 @@ def train_step(model: RankModel, optimiser: Optimiser, batch: LoadedBatch, lr: f
 
     groups = model.groups
     clipped = optimiser.qk_clip.measure() * (groups.dp_cp.rank() == 0) if optimiser.qk_clip else sums.new_zeros(())
-    totals = torch.cat([sums, clipped[None]])
+    totals = torch.cat([sums, clipped[None], optimiser.squared_gradient_norm()[None]])
     dist.all_reduce(totals)
     data_hash = torch.tensor(batch.hash * (model.reports_losses and groups.cp.rank() == 0))
     dist.all_reduce(data_hash)
-    grad_norm = optimiser.gradient_norm()
-    loss, mtp_loss, clipped_heads = totals.tolist()
+    # The one place where the host waits for the device: it decides whether to take the update.
+    loss, mtp_loss, clipped_heads, squared_norm = totals.tolist()
+    grad_norm = math.sqrt(squared_norm)
 
     skipped = not math.isfinite(loss + mtp_loss + grad_norm)
     if skipped:

@@ -1,7 +1,8 @@
 """The loop over one phase of the curriculum."""
 
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from itertools import chain
 from typing import Any
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from k3mega.checkpoint.tensors import WEIGHTS, load_tensors, save_tensors
 from k3mega.checkpoint.weights import load_weights
 from k3mega.config.curriculum import Phase
+from k3mega.config.flops import training_flops
 from k3mega.data.loader import LoadedBatch, load_batches
 from k3mega.data.mixture import Mixture
 from k3mega.data.sources import PreparedSource
@@ -18,7 +20,8 @@ from k3mega.model.init import initialise
 from k3mega.model.rank_model import RankModel
 from k3mega.optim.optimiser import Optimiser
 from k3mega.optim.schedule import learning_rate
-from k3mega.runtime.process import compute_dtype
+from k3mega.runtime.backend import choose_backend
+from k3mega.runtime.ceilings import now, peak_flops
 from k3mega.train.job import Job
 from k3mega.train.progress import Progress
 from k3mega.train.step import train_step
@@ -37,6 +40,9 @@ class Callback:
         """Plain data that checkpoints save."""
         return self.trainer.progress.callbacks.setdefault(type(self).__name__, {})
 
+    def before_step(self) -> None:
+        """The step's clock has not started yet."""
+
     def after_step(self, metrics: Metrics) -> None:
         """May add to `metrics`, for the callbacks that follow."""
 
@@ -50,7 +56,7 @@ class Trainer:
         self.job, self.config, self.phase, self.progress = job, config, phase, progress
         self.stop_requested = False
         self.mixture = Mixture(config, sources, progress.data)
-        self.model = RankModel(config.model, phase.layout, compute_dtype(config.precision))
+        self.model = RankModel(config.model, phase.layout, choose_backend(config), phase.seq_len)
 
         checkpoint = job.store.path(progress.step) if progress.step else None
         if checkpoint:
@@ -80,20 +86,32 @@ class Trainer:
         return self.is_last_step or bool(every and self.progress.step % every == 0)
 
     def run(self, kinds: list[type[Callback]]) -> None:
+        self._peak_flops = peak_flops()
         with ExitStack() as stack:
             callbacks = []
             for kind in kinds:
                 callbacks.append(kind(self))
                 stack.callback(callbacks[-1].close)
-            started = time.perf_counter()
-            for batch in load_batches(self.mixture, self.phase, self.progress.tokens, self.model):
-                metrics = self.step(batch)
-                metrics["tokens_per_s"] = batch.tokens / (time.perf_counter() - started)
-                for callback in callbacks:
-                    callback.after_step(metrics)
-                if self.is_last_step:
-                    break
-                started = time.perf_counter()
+            with closing(load_batches(self.mixture, self.phase, self.progress.tokens, self.model)) as batches:
+                while self._run_step(batches, callbacks):
+                    pass
+
+    def _run_step(self, batches: Iterator[LoadedBatch], callbacks: list[Callback]) -> bool:
+        """Returns whether another is to follow."""
+        for callback in callbacks:
+            callback.before_step()
+        started = time.perf_counter()
+        batch = next(batches)
+        metrics = self.step(batch)
+        seconds = now() - started
+        metrics["tokens_per_s"] = batch.tokens / seconds
+        flops = (
+            training_flops(self.config.model, batch.tokens, batch.attended_pairs) / seconds / self.phase.layout.ranks
+        )
+        metrics |= {"tflops_per_rank": flops / 1e12, "mfu": flops / self._peak_flops}
+        for callback in callbacks:
+            callback.after_step(metrics)
+        return not self.is_last_step
 
     def step(self, batch: LoadedBatch) -> Metrics:
         progress = self.progress

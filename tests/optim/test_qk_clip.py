@@ -22,7 +22,8 @@ def test_the_clip_uses_the_largest_logit_of_any_rank(optimiser, dtype):
         (attention,) = model.modules(GatedLatentAttention)
         attention.largest_logits.copy_(torch.tensor(MAXIMA[model.groups.dp.rank()]))
         assert steps.qk_clip.measure() == 2
-        steps.update(lr=0.0, gradient_norm=steps.gradient_norm())
+        steps.squared_gradient_norm()
+        steps.update(lr=0.0, gradient_norm=1.0)
         assert_replicas_are_equal(model)
         return before, optimiser_state(steps), gather_whole(model.boxes())
 

@@ -37,7 +37,7 @@ def assert_installs_and_trains(requirement):
 
 @pytest.mark.slow
 def test_a_wheel_holds_three_packages_and_trains():
-    run(UV, "build", "--out-dir", "dist", REPOSITORY)
+    run(UV, "build", "--python", sys.executable, "--out-dir", "dist", REPOSITORY)
     (wheel,) = Path("dist").glob("*.whl")
     folders = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
     assert folders == {"k3mega", "k3mega_kernels", "k3mega_recipes"}

@@ -81,10 +81,13 @@ def test_sharded_adamw_updates_match_one_rank(corpus, one_rank):
 def test_random_layouts_match_one_rank(seed, corpus, one_rank):
     rng = random.Random(seed)
     # What the small model and its batch of eight sequences allow.
-    while any((layout := random_layout(rng))[axis] == 3 for axis in ("tp", "pp", "cp", "dp")) or (
-        layout["pp"] * layout["vpp"] > 6 or layout["dp"] * layout["micro_batch_size"] * layout["pp"] > 8
+    layout = random_layout(rng)
+    while (
+        3 in (layout["tp"], layout["cp"], layout["dp"], layout["pp"])
+        or layout["pp"] * layout["vpp"] > 6
+        or layout["dp"] * layout["micro_batch_size"] * layout["pp"] > 8
     ):
-        pass
+        layout = random_layout(rng)
     arguments = small_run(corpus, *EVERYTHING, *(f"parallel.{key}={value}" for key, value in layout.items()))
     assert_same_training(trace_training(arguments, STEPS, one_rank["muon"].routing), one_rank["muon"])
 

@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 from megatron.core import jit
-from megatron.core.utils import local_multi_tensor_l2_norm
 
 from k3mega.config.errors import RankError
 from k3mega.config.schema import OptimConfig
@@ -50,11 +49,6 @@ def test_megatron_fails_on_cpu_without_the_patch(patch, shim_without):
 
 def test_megatron_compiles_its_small_functions():
     assert jit.jit_fuser is torch.compile
-
-
-def test_megatrons_gradient_norm_reads_back_from_the_device():
-    with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
-        local_multi_tensor_l2_norm(0, None, [[torch.ones(2, device="meta")]], False)
 
 
 def test_megatron_reduces_within_a_group_of_one(monkeypatch):

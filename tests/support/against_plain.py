@@ -9,7 +9,7 @@ from tests.support.plain_k3 import PlainK3
 from tests.support.training import RoutingTape
 
 
-def assert_matches_plain(architecture, rows, slow_decay=False, **parallel):
+def assert_matches_plain(architecture, rows, slow_decay=False, slack=1, **parallel):
     def run(model):
         weights, batch = gather_whole(model.boxes()), as_batch(model, rows)
         model.prepare_gradients()
@@ -23,6 +23,7 @@ def assert_matches_plain(architecture, rows, slow_decay=False, **parallel):
     weights, loss, mtp_loss, gradients, routing = on_ranks(run, architecture, slow_decay=slow_decay, **parallel)
     plain = PlainK3(architecture, weights, {layer: chosen for (_, layer), (chosen, _) in routing.items()})
     expected_loss, expected_mtp_loss = plain.losses([document for row in rows for document in row])
-    assert abs(loss - expected_loss) <= 2e-5
-    assert abs(mtp_loss - expected_mtp_loss) <= 2e-5
-    assert_close(gradients, plain.gradients(expected_loss + architecture.mtp.loss_weight * expected_mtp_loss), 1e-3)
+    assert abs(loss - expected_loss) <= 2e-5 * slack
+    assert abs(mtp_loss - expected_mtp_loss) <= 2e-5 * slack
+    expected = plain.gradients(expected_loss + architecture.mtp.loss_weight * expected_mtp_loss)
+    assert_close(gradients, expected, 1e-3 * slack)

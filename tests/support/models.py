@@ -13,6 +13,7 @@ from k3mega.model.init import draw
 from k3mega.model.micro_batch import pack_documents
 from k3mega.model.rank_model import RankModel
 from k3mega.model.shards import shards_of
+from k3mega.runtime.backend import Backend
 from k3mega.runtime.launch import launch
 
 _SMALL = {
@@ -78,6 +79,8 @@ def random_model(rng, tp=1, ep=1, least_layers=1):
         mla_layers=[layer for layer in range(layers) if rng.random() < 0.4],
         attn_res_block=maybe(rng.randint(1, 3)),
         dense_width=tp * rng.randint(5, 20),
+        # The norm cancels a lone router weight, whose gradient is then all epsilon's doing.
+        norm_eps=1e-2 if moe["top_k"] == 1 and moe["latent_norm"] else 1e-5,
         kda=kda,
         mla=mla,
         moe=moe,
@@ -102,12 +105,12 @@ def lively(weight, slow_decay=False):
     return noise * (0.2 if weight.name.endswith("A_log") else weight.shape[-1] ** -0.5)
 
 
-def on_ranks(function, model, dtype=torch.float32, slow_decay=False, **parallel):
+def on_ranks(function, model, dtype=torch.float32, slow_decay=False, backend=None, **parallel):
     """Rank 0's result of `function(rank_model)`, with lively weights."""
     layout = layout_of(model, **parallel)
 
     def main():
-        built = RankModel(model, layout, dtype)
+        built = RankModel(model, layout, backend or Backend(dtype=dtype))
         for tensor in built.tensors():
             for shard in shards_of(tensor):
                 box = shard.box(tensor)

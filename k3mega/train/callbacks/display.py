@@ -27,7 +27,7 @@ class Display(Callback):
         (then, tokens_then), (now, tokens) = self._recent[0], self._recent[-1]
         speed = (tokens - tokens_then) / (now - then)
         left = duration(max(0, trainer.job.phases[-1].end - tokens) / speed)
-        line = f"loss {metrics['loss']:.4f} | {speed:,.0f} tokens/s | {left} left"
+        line = f"loss {metrics['loss']:.4f} | {speed:,.0f} tokens/s | MFU {metrics['mfu']:.0%} | {left} left"
         if self._bar:
             self._bar.update(
                 self._task,

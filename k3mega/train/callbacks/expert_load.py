@@ -6,7 +6,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from k3mega.model.router import Router
 from k3mega.train.trainer import Callback, Metrics, Trainer
 
 WINDOW = 20
@@ -21,7 +20,7 @@ class ExpertLoad(Callback):
         layers = model.architecture.moe_layers
         self._shape = (len(layers), model.architecture.moe.experts)
         own = [layer for stage in model.stages for layer in stage.layer_numbers if layer in layers]
-        self._routers = dict(zip(map(layers.index, own), model.modules(Router), strict=True))
+        self._routers = dict(zip(map(layers.index, own), model.routers, strict=True))
         self._recent: deque[Tensor] = deque(maxlen=WINDOW)
 
     def after_step(self, metrics: Metrics) -> None:

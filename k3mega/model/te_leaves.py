@@ -1,0 +1,158 @@
+"""The `te` back end's linears, norms, experts and attention, from Transformer Engine.
+
+Each leaf opens the FP8 context around its own product. No stack, schedule or recomputation can then lose it.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import torch
+import transformer_engine.pytorch as te
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from transformer_engine.common import recipe
+from transformer_engine.pytorch.module.base import destroy_ub
+
+from k3mega.config.errors import UserError
+from k3mega.config.fp8 import ALIGNMENT
+from k3mega.config.schema import Fp8Recipe
+from k3mega.model.builder import Builder, LinearSpec, expert_weights
+from k3mega.model.ffn import bind_glu
+from k3mega.model.megatron_config import K3TransformerConfig
+from k3mega.model.shards import Weight, shards_of
+from k3mega_kernels.attention.spans import Spans
+
+@cache
+def fp8_recipe(name: Fp8Recipe) -> Any:
+    """Neither keeps a history of scales, so checkpoints need no FP8 state."""
+    if name == "blockwise":
+        return recipe.Float8BlockScaling(fp8_format=recipe.Format.E4M3)
+    return recipe.Float8CurrentScaling(fp8_format=recipe.Format.HYBRID)
+
+
+class Product:
+    """What `Linear` and `GroupedLinear` add to Transformer Engine's classes."""
+
+    k3_recipe: Any
+    k3_group: ProcessGroup
+    fp8: bool
+    _fp8_workspaces: dict[str, Any]
+    parameters: Callable[[], Iterator[Tensor]]
+
+    @staticmethod
+    def arguments(config: K3TransformerConfig) -> dict[str, Any]:
+        return {
+            "bias": False,
+            "init_method": lambda weight: weight,  # `model.init` fills them
+            "params_dtype": config.params_dtype,
+            "device": torch.get_default_device(),
+            "fuse_wgrad_accumulation": True,
+        }
+
+    def multiply(self, forward: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        with te.autocast(self.k3_recipe is not None, recipe=self.k3_recipe, amax_reduction_group=self.k3_group):
+            # With True, backward would overwrite the gradient that other chunks have already added. With False it
+            # always adds, and the FP8 copy of the weight is kept until `weights_changed`.
+            out = forward(*inputs, is_first_microbatch=False)
+        if self.fp8 != (self.k3_recipe is not None):
+            name = shards_of(next(self.parameters()))[0].weight.name
+            raise RuntimeError(f"Transformer Engine ran {name} with fp8={self.fp8}, against the table in config.fp8.")
+        return out
+
+    def weights_changed(self) -> None:
+        self._fp8_workspaces.clear()
+
+
+class Linear(Product, te.Linear):
+    def __init__(self, spec: LinearSpec, config: K3TransformerConfig, group: ProcessGroup) -> None:
+        arguments = self.arguments(config)
+        if spec.split and group.size() > 1:
+            arguments |= {"parallel_mode": spec.split, "sequence_parallel": True, "tp_group": group}
+            arguments["tp_size"] = group.size()
+            # The buffers are [tokens, hidden], and all are FP8 or none is.
+            travelling = spec.inputs if spec.split == "column" else spec.outputs
+            if config.k3_tp_overlap and travelling == config.hidden_size and spec.fp8 == bool(config.k3_fp8):
+                arguments |= dict.fromkeys(("ub_overlap_ag", "ub_overlap_rs", "ub_bulk_dgrad", "ub_bulk_wgrad"), True)
+                arguments["ub_name"] = "qkv" if spec.split == "column" else "proj"
+        super().__init__(spec.inputs, spec.outputs, **arguments)
+        self.k3_recipe = fp8_recipe(config.k3_fp8) if config.k3_fp8 and spec.fp8 else None
+        self.k3_group = group
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.multiply(super().forward, x)
+
+
+class GroupedLinear(Product, te.GroupedLinear):
+    def __init__(self, make: Builder, by_expert: tuple[list[Weight], ...]) -> None:
+        config, first = make.config, by_expert[0]
+        inputs, outputs = first[0].shape[1], sum(weight.shape[0] for weight in first)
+        super().__init__(len(by_expert), inputs, outputs, **self.arguments(config))
+        self.k3_recipe = fp8_recipe(config.k3_fp8) if config.k3_fp8 and make.is_fp8(*first) else None
+        self.k3_group = make.groups.expt_tp
+        for index, weights in enumerate(by_expert):
+            make.declare_experts(self.get_parameter(f"weight{index}"), *weights)
+
+    def forward(self, x: Tensor, counts: list[int]) -> Tensor:
+        return self.multiply(super().forward, x, counts)
+
+
+class GroupedExperts(nn.Module):
+    """Takes and returns what the `local` one does."""
+
+    def __init__(self, make: Builder, numbers: range, width: int) -> None:
+        super().__init__()
+        each = (expert_weights(number, make.config.k3.moe.expert_width, width) for number in numbers)
+        self.gate_up, self.down = (GroupedLinear(make, by_expert) for by_expert in zip(*each, strict=True))
+        self.glu = bind_glu(make)
+        multiple = ALIGNMENT if make.config.k3_fp8 else 1
+        self.pad, self.unpad = te.Fp8Padding(len(numbers), multiple), te.Fp8Unpadding(len(numbers), multiple)
+
+    def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> Tensor:
+        rows = counts.tolist()
+        # The padding is zeros, which add nothing to any gradient.
+        tokens, padded_rows = self.pad(tokens, rows)
+        weights = self.pad(weights[:, None], rows)[0][:, 0]
+        return self.unpad(self.down(self.glu(self.gate_up(tokens, padded_rows), weights), padded_rows), rows)
+
+
+def norm(width: int, eps: float, dtype: torch.dtype) -> nn.Module:
+    return te.RMSNorm(width, eps, dtype=dtype, device=torch.get_default_device())
+
+
+@cache
+def _attention_module(heads: int, key_dim: int, value_dim: int, scale: float) -> nn.Module:
+    """It has no weights, so layers share it."""
+    return te.DotProductAttention(heads, (key_dim, value_dim), qkv_format="thd", softmax_scale=scale)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
+    """Takes and returns what `reference.attention` does."""
+    module = _attention_module(q.shape[1], q.shape[2], v.shape[2], scale).train(torch.is_grad_enabled())
+    whole_documents = spans.query_lengths == spans.key_lengths
+    out = module(
+        *(x.contiguous() for x in (q, k, v)),
+        cu_seqlens_q=spans.offsets[0],
+        cu_seqlens_kv=spans.offsets[1],
+        max_seqlen_q=max(spans.query_lengths),
+        max_seqlen_kv=max(spans.key_lengths),
+        attn_mask_type="padding_causal" if whole_documents else "padding_causal_bottom_right",
+        pad_between_seqs=False,
+    )
+    return out.view(len(q), *v.shape[1:])
+
+
+def start_tp_overlap(config: K3TransformerConfig, tokens: int) -> None:
+    """Sets up the buffers through which GEMMs exchange micro-batches of exactly `tokens`. Every rank calls it."""
+    destroy_ub()  # an earlier phase's
+    mode = te.UserBufferQuantizationMode.FP8 if config.k3_fp8 else te.UserBufferQuantizationMode.NONE
+    try:
+        te.initialize_ub(
+            [tokens, config.hidden_size],
+            config.tensor_model_parallel_size,
+            quantization_modes=[mode],
+            dtype=config.params_dtype,
+            bootstrap_backend="nccl",
+        )
+    except RuntimeError as error:
+        raise UserError(f"Tensor-parallel overlap cannot start: {error}\nSet parallel.tp_overlap=false.") from None

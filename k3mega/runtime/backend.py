@@ -1,0 +1,68 @@
+"""Chooses how the model computes on this machine. What is asked for by name works or raises."""
+
+import importlib
+import importlib.util
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from k3mega.config.errors import UserError
+from k3mega.config.schema import Config, Fp8Recipe
+from k3mega.runtime.process import has_gpu
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: Literal["local", "te"] = "local"
+    dtype: torch.dtype = torch.float32
+    fp8: Fp8Recipe | None = None
+    gpu_kernels: bool = False
+    """Whether our Triton kernels and fla's take the place of the PyTorch ones."""
+    attn_res: Literal["k3mega", "fla"] = "k3mega"
+    apex: bool = False
+    """Whether PyTorch linears add their weight gradients straight into the fp32 sums, with apex's kernel."""
+
+    def __str__(self) -> str:
+        precision = f"{self.fp8} fp8" if self.fp8 else "fp32" if self.dtype == torch.float32 else "bf16"
+        return f"{precision}, {self.name} back end" + (" with apex" if self.apex else "")
+
+
+def _installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def _missing_for_te(fp8: Fp8Recipe | None) -> list[str]:
+    missing = [] if has_gpu() else ["an NVIDIA GPU"]
+    if not _installed("transformer_engine"):
+        missing.append("Transformer Engine (it is in NVIDIA's PyTorch container, and in the `te` extra)")
+    if fp8 and not missing:
+        te = importlib.import_module("transformer_engine.pytorch")
+        check = te.is_fp8_block_scaling_available if fp8 == "blockwise" else te.is_fp8_available
+        available, reason = check(return_reason=True)
+        if not available:
+            missing.append(f"support for fp8_recipe={fp8} ({reason.rstrip('.')})")
+    return missing
+
+
+def choose_backend(config: Config) -> Backend:
+    precision = config.precision or ("bf16" if has_gpu() else "fp32")
+    fp8 = config.fp8_recipe if precision == "fp8" else None
+    if fp8 and config.backend == "local":
+        raise UserError("precision=fp8 runs on Transformer Engine, but backend=local. Remove one of them.")
+    missing = _missing_for_te(fp8)
+    if missing and (fp8 or config.backend == "te"):
+        asked, instead = ("precision=fp8", "precision=bf16") if fp8 else ("backend=te", "backend=local")
+        raise UserError(f"{asked} cannot run here. Missing: {'; '.join(missing)}. Use {instead}, or supply that.")
+    if config.backend == "te" and precision == "fp32":
+        raise UserError("backend=te has no fused attention in fp32. Use precision=bf16, or backend=local.")
+    if config.kernels.attn_res == "fla" and not has_gpu():
+        raise UserError("kernels.attn_res=fla needs a GPU, and there is none here. Remove the setting.")
+    return Backend(
+        name="local" if missing or config.backend == "local" or precision == "fp32" else "te",
+        dtype=torch.float32 if precision == "fp32" else torch.bfloat16,
+        fp8=fp8,
+        gpu_kernels=has_gpu(),
+        attn_res=config.kernels.attn_res,
+        apex=has_gpu() and _installed("fused_weight_gradient_mlp_cuda"),
+    )

@@ -1,0 +1,50 @@
+"""The most that this rank's device can do: what speed is measured against."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from k3mega.runtime.process import device, has_gpu
+from k3mega_kernels.matmul import matmul
+
+# Dense bf16, from NVIDIA's data sheets. The first name that matches counts.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "A100": 312}
+
+
+def now() -> float:
+    """Seconds, once the device has finished its work."""
+    if has_gpu():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _best_seconds(work: Callable[[], object], rounds: int) -> float:
+    times = []
+    for _ in range(rounds + 1):
+        started = now()
+        work()
+        times.append(now() - started)
+    return min(times)
+
+
+def matrix_flops(dtype: torch.dtype, rounds: int = 10) -> float:
+    """FLOP/s of one large matrix product."""
+    size = 8192 if has_gpu() else 1024
+    a, b = torch.randn(2, size, size, dtype=dtype, device=device())
+    return 2 * size**3 / _best_seconds(lambda: matmul(a, b.T), rounds)
+
+
+def copy_bytes(rounds: int = 10) -> float:
+    """Bytes a second, read and written, of a copy that no cache holds."""
+    source, target = torch.ones(2, 1 << (28 if has_gpu() else 26), device=device())
+    return 2 * source.nbytes / _best_seconds(lambda: target.copy_(source), rounds)
+
+
+def peak_flops() -> float:
+    """What MFU divides by: the data sheet's bf16 figure, also for FP8 runs, or for other devices a measured one."""
+    if not has_gpu():
+        return matrix_flops(torch.float32, rounds=2)
+    name = torch.cuda.get_device_name(device())
+    known = next((tflops for model, tflops in _PEAK_TFLOPS.items() if model in name), None)
+    return known * 1e12 if known else matrix_flops(torch.bfloat16)

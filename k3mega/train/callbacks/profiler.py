@@ -1,0 +1,32 @@
+"""A PyTorch profiler trace of one step, for Perfetto or chrome://tracing."""
+
+import torch.distributed as dist
+from torch.profiler import profile, supported_activities
+
+from k3mega.runtime.console import say
+from k3mega.train.trainer import Callback, Metrics
+
+
+class Profiler(Callback):
+    """Only the first rank of each pipeline stage records: the others do the same work."""
+
+    _profile: profile | None = None
+
+    def before_step(self) -> None:
+        trainer = self.trainer
+        if (
+            trainer.progress.step + 1 == trainer.config.logging.profile_step
+            and trainer.model.groups.tp_dp_cp.rank() == 0
+        ):
+            self._profile = profile(activities=supported_activities(), record_shapes=True, acc_events=True)
+            self._profile.start()
+
+    def after_step(self, metrics: Metrics) -> None:
+        if self._profile is None:
+            return
+        self._profile.stop()
+        folder = self.trainer.job.folder / "traces"
+        folder.mkdir(exist_ok=True)
+        self._profile.export_chrome_trace(str(folder / f"step_{metrics['step']}_rank_{dist.get_rank()}.json.gz"))
+        self._profile = None
+        say(f"Wrote the trace of step {metrics['step']} to {folder}.")

@@ -1,0 +1,153 @@
+"""The mix and its norm in Triton, with the bank's gradient kept out of autograd.
+
+Autograd would have each of a block's 24 sites write a gradient for every banked block, and then add it to a total. Here
+a site only notes what it owes in a ledger, which updates the totals once for every few sites. A block's total rejoins
+autograd at the point where the block was banked.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+import triton
+from torch import Tensor
+
+from k3mega_kernels.attn_res import fused_kernels
+from k3mega_kernels.attn_res.bank import Bank
+
+_SITES = 4  # each one that waits holds a [T, D] tensor
+_TILE = 1024
+_LEAST_TOKENS_IN_A_PROGRAM = 32
+_MOST_PROGRAMS = 264  # two for each of an H100's multiprocessors
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The kernels take every source to be contiguous from a 16-byte boundary."""
+    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+
+
+def _addresses(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.tensor([x.data_ptr() for x in tensors], device="cpu").to(tensors[0].device, non_blocking=True)
+
+
+def _row_shape(width: int, channels_in_a_warp: int) -> dict[str, int]:
+    padded = triton.next_power_of_2(width)
+    return {"D": width, "WIDTH": padded, "num_warps": min(32, max(1, padded // channels_in_a_warp))}
+
+
+class _Ledger:
+    """Shared by a bank and all that grow from it."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Tensor] = []
+        self._totals: list[Tensor | None] = []
+        self._tables: dict[int, Tensor] = {}
+        self._queries: list[Tensor] = []
+        self._owed: tuple[Tensor, Tensor] | None = None
+
+    def enter(self, block: Tensor) -> int:
+        self.blocks.append(block.detach())
+        self._totals.append(None)
+        return len(self.blocks) - 1
+
+    def table(self, count: int, like: Tensor) -> Tensor:
+        """The addresses of the first `count` blocks. It is never empty, since Triton refuses a null pointer."""
+        if count not in self._tables:
+            self._tables[count] = _addresses(self.blocks[:count] or [like])
+        return self._tables[count]
+
+    def reserve(self, count: int, query: Tensor) -> tuple[Tensor, Tensor]:
+        """Where a site that read `count` blocks is to write its d_mixed [T, D] and its factors [T, count, 3]."""
+        if self._owed is not None and (len(self._queries) == _SITES or self._owed[1].shape[2] != count):
+            self._settle()
+        if self._owed is None:
+            first = self.blocks[0]
+            self._owed = first.new_empty(_SITES, *first.shape), query.new_empty(_SITES, len(first), count, 3)
+        self._queries.append(query)
+        return self._owed[0][len(self._queries) - 1], self._owed[1][len(self._queries) - 1]
+
+    def withdraw(self, index: int) -> Tensor | None:
+        """The total gradient of a block. Every site that read it must have run its backward."""
+        self._settle()
+        total, self._totals[index] = self._totals[index], None
+        return total
+
+    def _settle(self) -> None:
+        if self._owed is None:
+            return
+        (d_mixes, factors), queries = self._owed, torch.stack(self._queries)
+        self._owed, self._queries = None, []
+        (tokens, width), count = d_mixes.shape[1:], factors.shape[2]
+        totals = [torch.zeros_like(d_mixes[0]) if total is None else total for total in self._totals[:count]]
+        self._totals[:count] = totals
+        tile = min(_TILE, triton.next_power_of_2(width))
+        fused_kernels.settle[tokens, triton.cdiv(width, tile)](
+            self.table(count, d_mixes), _addresses(totals), d_mixes, factors, queries, count, tokens, len(queries),
+            D=width, SITES=_SITES, TILE=tile,
+        )  # fmt: skip
+
+
+class FusedBank(Bank):
+    """It can grow along one line only: `plus` is for the largest bank so far."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ledger = _Ledger()
+
+    def plus(self, *blocks: Tensor) -> Self:
+        assert len(self.blocks) == len(self._ledger.blocks), "this bank has already grown"
+        return super().plus(*(_Deposit.apply(_aligned(block), self._ledger) for block in blocks))
+
+    def mix_and_norm(self, running_sum: Tensor, query: Tensor, gain: Tensor, eps: float) -> Tensor:
+        assert all((block.shape, block.dtype) == (running_sum.shape, running_sum.dtype) for block in self.blocks)
+        inputs = _aligned(running_sum), query.float().contiguous(), gain.contiguous()
+        # The blocks are passed so that autograd runs this site's backward before their deposits'.
+        return _MixAndNorm.apply(*inputs, eps, self._ledger, *self.blocks)
+
+
+class _Deposit(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, block: Tensor, ledger: _Ledger) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.ledger, ctx.index = ledger, ledger.enter(block)
+        return block.view_as(block)
+
+    @staticmethod
+    def backward(ctx: Any, d_block: Tensor | None) -> tuple[Tensor | None, None]:
+        """`d_block` comes from readers other than this bank's sites, such as a later pipeline stage."""
+        total = ctx.ledger.withdraw(ctx.index)
+        if total is None or d_block is None:
+            return d_block if total is None else total, None
+        return total.add_(d_block), None
+
+
+class _MixAndNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, running_sum: Tensor, query: Tensor, gain: Tensor, eps: float, ledger: _Ledger, *blocks: Tensor
+    ) -> Tensor:
+        (tokens, width), count = running_sum.shape, len(blocks)
+        out = torch.empty_like(running_sum)
+        statistics = query.new_empty(tokens, count + 1), query.new_empty(tokens, count + 1), query.new_empty(tokens)
+        fused_kernels.forward[(tokens,)](
+            ledger.table(count, out), running_sum, query, gain, out, *statistics, count, eps, **_row_shape(width, 1024)
+        )
+        ctx.ledger, ctx.count, ctx.eps = ledger, count, eps
+        ctx.save_for_backward(running_sum, query, gain, *statistics)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        saved = running_sum, query, gain, *_ = ctx.saved_tensors
+        (tokens, width), count = running_sum.shape, ctx.count
+        d_running_sum = torch.empty_like(running_sum)
+        # With no blocks the kernel writes neither.
+        owed = ctx.ledger.reserve(count, query) if count else (d_running_sum, query)
+        programs = min(_MOST_PROGRAMS, triton.cdiv(tokens, _LEAST_TOKENS_IN_A_PROGRAM))
+        partial_sums = query.new_empty(programs, 2, width)
+        fused_kernels.backward[(programs,)](
+            ctx.ledger.table(count, running_sum), *saved, d_out.contiguous(), d_running_sum, *owed, partial_sums,
+            count, tokens, ctx.eps, **_row_shape(width, 512),
+        )  # fmt: skip
+        d_query, d_gain = partial_sums.sum(0)
+        return d_running_sum, d_query, d_gain.to(gain.dtype), None, None, *[None] * count

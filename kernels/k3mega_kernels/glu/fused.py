@@ -1,0 +1,91 @@
+"""SiTU-GLU and the router's weight in one Triton kernel each way. Only the inputs are kept for backward.
+
+Shapes: T rows, F channels in each branch. A program takes one row, so that it can sum the weight's gradient.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def _capped(x: tl.tensor, CAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """CAP * tanh(x / CAP), and its slope."""
+    if CAP is None:
+        return x, 1.0
+    else:
+        z = x * (1 / CAP)
+        square = z * z
+        # Near zero the exponential form cancels, and the series is exact to fp32.
+        series = z * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+        tanh = tl.where(square < 0.04, series, 2 * tl.sigmoid(2 * z) - 1)
+        return CAP * tanh, 1 - tanh * tanh
+
+
+@triton.jit
+def _forward(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, F: tl.constexpr, TILE: tl.constexpr, GATE_CAP: tl.constexpr,
+    UP_CAP: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    channels = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = channels < F
+    gate = tl.load(x + row * 2 * F + channels, mask=inside).to(tl.float32)
+    up = tl.load(x + row * 2 * F + F + channels, mask=inside).to(tl.float32)
+    product = _capped(gate, GATE_CAP)[0] * tl.sigmoid(gate) * _capped(up, UP_CAP)[0]
+    if weight is not None:
+        product *= tl.load(weight + row).to(tl.float32)
+    tl.store(out + row * F + channels, product, mask=inside)
+
+
+@triton.jit
+def _backward(
+    x: tl.tensor, weight: tl.tensor, d_out: tl.tensor, d_x: tl.tensor, d_weight: tl.tensor, F: tl.constexpr,
+    TILE: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    along_out = tl.zeros([TILE], tl.float32)
+    for first in range(0, F, TILE):
+        channels = first + tl.arange(0, TILE)
+        inside, gates = channels < F, row * 2 * F + channels
+        gate = tl.load(x + gates, mask=inside, other=0.0).to(tl.float32)
+        up, up_slope = _capped(tl.load(x + gates + F, mask=inside, other=0.0).to(tl.float32), UP_CAP)
+        sigmoid = tl.sigmoid(gate)
+        gate, gate_slope = _capped(gate, GATE_CAP)
+        d_product = tl.load(d_out + row * F + channels, mask=inside, other=0.0).to(tl.float32) * sigmoid
+        if weight is not None:
+            along_out += d_product * gate * up
+            d_product *= tl.load(weight + row).to(tl.float32)
+        tl.store(d_x + gates, d_product * up * (gate_slope + gate * (1 - sigmoid)), mask=inside)
+        tl.store(d_x + gates + F, d_product * gate * up_slope, mask=inside)
+    if weight is not None:
+        tl.store(d_weight + row, tl.sum(along_out))
+
+
+def glu(x: Tensor, weight: Tensor | None, gate_cap: float | None, up_cap: float | None) -> Tensor:
+    """Takes and returns what `reference.glu` does."""
+    return _Glu.apply(x.contiguous(), None if weight is None else weight.contiguous(), gate_cap, up_cap)
+
+
+class _Glu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, gate_cap: float | None, up_cap: float | None) -> Tensor:
+        width = x.shape[1] // 2
+        tile = min(1024, triton.next_power_of_2(width))
+        ctx.constants = {"F": width, "TILE": tile, "GATE_CAP": gate_cap, "UP_CAP": up_cap}
+        ctx.save_for_backward(x, weight)
+        out = x.new_empty(len(x), width)
+        if len(x):  # a rank's experts may get no tokens
+            _forward[len(x), triton.cdiv(width, tile)](x, weight, out, **ctx.constants)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        x, weight = ctx.saved_tensors
+        d_x, d_weight = torch.empty_like(x), None if weight is None else torch.empty_like(weight)
+        if len(x):
+            _backward[(len(x),)](x, weight, d_out.contiguous(), d_x, d_weight, **ctx.constants)
+        return d_x, d_weight, None, None

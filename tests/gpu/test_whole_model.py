@@ -1,0 +1,43 @@
+"""The model on our Triton kernels and fla's, against a plain one in fp64. On a GPU or under the interpreter."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from k3mega.config.model import ModelConfig
+from k3mega.model.kernel_check import check_kernels
+from k3mega.runtime.backend import Backend
+from k3mega.runtime.process import has_gpu
+from tests.support.against_plain import assert_matches_plain
+from tests.support.models import small_model
+
+KERNELS = Backend(gpu_kernels=True)
+# A GPU rounds the inputs of fla's fp32 products to 10 bits. Under the interpreter the CPU's tolerances hold.
+SLACK = 50 if has_gpu() else 1
+NARROW = ("layers=3", "kda.heads=2", "kda.head_dim=16", "moe.experts=4", "moe.top_k=2", "mtp.enabled=true")
+
+
+@pytest.mark.parametrize("settings", [(), ("kda.gate_lower_bound=null",), ("kda.gate_lower_bound=-9",)], ids=str)
+def test_the_start_up_check_passes(settings):
+    model = small_model(*NARROW, *settings, *["mla_layers=[]", "attn_res_block=null"] * len(settings))
+    findings = check_kernels(model, KERNELS, tokens=0)
+    assert findings[0].name == "KDA"
+    assert [str(finding) for finding in findings if not finding.passed] == []
+
+
+@pytest.mark.skipif(not has_gpu(), reason="the interpreter has no bf16")
+def test_the_start_up_check_passes_at_k3s_shapes():
+    findings = check_kernels(ModelConfig(), replace(KERNELS, dtype=torch.bfloat16), tokens=8192)
+    assert [str(finding) for finding in findings if not finding.passed] == []
+
+
+@pytest.mark.parametrize(
+    "parallel", [{}, {"cp": 2, "ep": 2, "recompute": "selective"}, {"pp": 2, "cuts": [1], "recompute": "full"}], ids=str
+)
+def test_loss_and_every_gradient(parallel):
+    if has_gpu() and parallel and torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    # With cp=2 the third document crosses the cut.
+    rows = [[torch.randint(272, (size,)).numpy() for size in (5, 1, 13, 5)]]
+    assert_matches_plain(small_model(*NARROW), rows, slack=SLACK, backend=KERNELS, slow_decay=True, **parallel)

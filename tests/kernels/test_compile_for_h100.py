@@ -1,0 +1,80 @@
+"""Our Triton kernels, compiled for sm_90 through their real launch code, in bf16 at K3's shapes."""
+
+import re
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from k3mega_kernels.attention.fused_max_logit import max_logits
+from k3mega_kernels.attention.spans import Spans
+from k3mega_kernels.attn_res.fused import FusedBank
+from k3mega_kernels.glu.fused import glu
+
+pytestmark = pytest.mark.slow
+PTXAS = Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"
+SHARED_BYTES = 227 * 1024
+
+
+@pytest.fixture
+def compiled(monkeypatch, tmp_path):
+    kernels, run = {}, triton.JITFunction.run
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _device: 0,
+    )
+
+    def only_compile(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        kernels[kernel.hash] = kernel
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(triton.JITFunction, "run", only_compile)
+    return kernels
+
+
+def leaf(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+
+def assert_fit_an_h100(kernels, count):
+    assert len(kernels) == count
+    for kernel in kernels.values():
+        Path("kernel.ptx").write_text(kernel.asm["ptx"])
+        report = subprocess.run([PTXAS, "-v", "-arch=sm_90a", "kernel.ptx"], capture_output=True, text=True).stderr
+        print(kernel.name, kernel.metadata.num_warps, "warps,", *re.findall(r"\d+ registers", report))
+        assert (
+            "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
+            in report.replace("    ", "\n").splitlines()
+        )
+        assert kernel.metadata.shared <= SHARED_BYTES
+        assert re.search(r"ld\.global(\.\w+)*\.v4|cp\.async", kernel.asm["ptx"]), "rows load 16 bytes at a time"
+        # Offsets may pass 2^31 wherever they come from a product that is not a constant.
+        for offset in re.findall(r"tt\.addptr %\S+, (%\S+) : .*i32>? ", kernel.asm["ttir"]):
+            assert not re.search(rf"{re.escape(offset)} = arith\.muli", kernel.asm["ttir"]), kernel.name
+
+
+def test_depth_mix(compiled):
+    for blocks in (0, 1, 8):
+        bank = FusedBank().plus(*(leaf(32, 7168) for _ in range(blocks)))
+        bank.mix_and_norm(leaf(32, 7168), leaf(7168, dtype=torch.float32), leaf(7168), 1e-5).sum().backward()
+    assert_fit_an_h100(compiled, 3)
+
+
+def test_glu(compiled):
+    glu(leaf(4, 2 * 3072), leaf(4, dtype=torch.float32), 4.0, 25.0).sum().backward()
+    for width in (33792, 2 * 3072 // 8):
+        glu(leaf(4, 2 * width), None, 4.0, 25.0).sum().backward()
+    assert_fit_an_h100(compiled, 6)
+
+
+def test_largest_logit(compiled):
+    max_logits(leaf(64, 96, 192), leaf(64, 96, 192), Spans((64,), (64,), torch.device("cpu")), 192**-0.5, 100.0)
+    assert_fit_an_h100(compiled, 1)
+    assert "wgmma" in next(iter(compiled.values())).asm["ptx"]

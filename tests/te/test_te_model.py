@@ -1,0 +1,143 @@
+"""The `te` back end on Transformer Engine's real Python, with stand-ins for its kernels."""
+
+import random
+import re
+
+import pytest
+import torch
+import transformer_engine.pytorch as te
+
+from k3mega.config.compose import compose
+from k3mega.config.errors import RankError, UserError
+from k3mega.config.schema import OptimConfig
+from k3mega.inference.logits import gather_whole
+from k3mega.model import rank_model, te_leaves
+from k3mega.model.rank_model import RankModel
+from k3mega.model.shards import shards_of
+from k3mega.optim.optimiser import Optimiser
+from k3mega.runtime import backend as backends
+from k3mega.runtime.backend import Backend, choose_backend
+from k3mega.runtime.launch import launch
+from k3mega.train.step import train_step
+from tests.support import te_stand_ins
+from tests.support.against_plain import assert_matches_plain
+from tests.support.models import as_batch, layout_of, on_ranks, random_rows, small_model
+from tests.support.oracle import assert_close
+from tests.support.training import optimiser_state
+
+ALIGNED = ("layers=4", "dense_width=64", "mla.q_rank=16", "mla.kv_rank=24", "mla.shared_key_dim=8", "mla.value_dim=8")
+MODEL = small_model(*ALIGNED, "moe.expert_width=16", "mtp.enabled=true")
+ROWS = random_rows(random.Random(0), 272, rows=4, length=64)
+BLOCKWISE = Backend("te", fp8="blockwise")
+MIXED = {"tp": 2, "cp": 2, "ep": 2, "recompute": "full"}
+# Written apart from the table in k3mega.config.fp8. Layers 3 and 4 are MLA.
+EXPECTED_FP8 = re.compile(
+    r"layers\.(\d\.(self_attn\.[qkvo]_proj|mlp\.|eh_proj|block_sparse_moe\.(experts|shared|routed_expert_(up|down)))"
+    r"|[34]\.self_attn\.(q_[ab]_proj|kv_a_proj|g_proj))"
+)
+
+
+@pytest.mark.parametrize("fp8", [None, "blockwise", "tensorwise"])
+@pytest.mark.parametrize("parallel", [{}, MIXED, {"pp": 2, "vpp": 2, "ep": 2, "recompute": "selective"}], ids=str)
+def test_loss_and_every_gradient(fp8, parallel):
+    assert_matches_plain(MODEL, ROWS, backend=Backend("te", fp8=fp8), **parallel)
+
+
+@pytest.mark.parametrize(
+    ("fp8", "recipe"), [("blockwise", "Float8BlockScaling"), ("tensorwise", "Float8CurrentScaling")]
+)
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_exactly_the_tables_products_run_in_fp8(fp8, recipe, recompute):
+    def run(model):
+        model.prepare_gradients()
+        model.backward(as_batch(model, ROWS).micro_batches)
+        return te_stand_ins.calls, {box.name for box in model.boxes()}
+
+    calls, names = on_ranks(run, MODEL, backend=Backend("te", torch.bfloat16, fp8), recompute=recompute)
+    expected = set(filter(EXPECTED_FP8.search, names))
+    assert {call.weight for call in calls if call.recipe == recipe} == expected
+    assert not {call.weight for call in calls if call.recipe != recipe} & expected
+    replayed = {call.weight for call in calls if call.replayed and call.recipe}
+    assert replayed == ({name for name in expected if "eh_proj" not in name} if recompute == "full" else set())
+
+
+def test_a_product_that_misses_fp8_stops_the_step(monkeypatch):
+    autocast = te.autocast
+    monkeypatch.setattr(te, "autocast", lambda _enabled, **others: autocast(False, **others))
+    with pytest.raises(RankError, match=r"ran model.layers.0.self_attn.q_proj.weight with fp8=False"):
+        on_ranks(lambda model: model.predict(as_batch(model, ROWS).micro_batches, id), MODEL, backend=BLOCKWISE)
+
+
+@pytest.mark.parametrize("parallel", [{}, {"dp": 4, "ep": 2}], ids=str)
+def test_three_updates_equal_the_local_back_ends(parallel):
+    """A stale FP8 copy of a weight, or a gradient overwritten by the other chunk's, would show here."""
+
+    def run(model):
+        steps = Optimiser(OptimConfig(eps=1e-4), model)
+        for _ in range(3):
+            train_step(model, steps, as_batch(model, ROWS), 1e-3)
+        return optimiser_state(steps) | gather_whole(model.boxes())
+
+    assert_close(on_ranks(run, MODEL, backend=BLOCKWISE, **parallel), on_ranks(run, MODEL, **parallel), 1e-3)
+
+
+def test_a_rank_whose_experts_get_no_tokens():
+    def run(model):
+        for router in model.routers:
+            router.expert_bias[:3] += 10
+        return train_step(model, Optimiser(OptimConfig(), model), as_batch(model, ROWS), 1e-3).grad_norm
+
+    assert on_ranks(run, MODEL, backend=BLOCKWISE, ep=2) == pytest.approx(on_ranks(run, MODEL), rel=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["k3", "kimi_linear_48b"])
+def test_the_full_model_has_the_local_back_ends_checkpoint_keys_and_shapes(architecture, monkeypatch):
+    settings = compose([f"model={architecture}", "model.moe.experts=32"]).model
+    monkeypatch.setattr(rank_model, "device", lambda: torch.device("meta"))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: torch.device("meta"))
+
+    def stored(backend):
+        model = RankModel(settings, layout_of(settings), backend)
+        kinds = {type(module) for module in model.stages.modules()}
+        assert ({te_leaves.Linear, te_leaves.GroupedLinear, te.RMSNorm} <= kinds) == (backend.name == "te")
+        return {
+            shard.weight.name: (shard.weight, tensor.dtype) for tensor in model.tensors() for shard in shards_of(tensor)
+        }
+
+    local, with_te = (Backend("local", torch.bfloat16), Backend("te", torch.bfloat16, "blockwise"))
+    assert launch(lambda: stored(with_te), 1, isolate=True) == launch(lambda: stored(local), 1, isolate=True)
+
+
+@pytest.mark.parametrize("fp8", [None, "tensorwise", "blockwise"])
+def test_tensor_parallel_overlap_is_on_wherever_it_can_be(fp8, monkeypatch):
+    new_group = torch.distributed.new_group
+    monkeypatch.setattr(torch.distributed, "new_group", lambda *args, backend=None, **more: new_group(*args, **more))
+
+    def run():
+        model = RankModel(MODEL, layout_of(MODEL, tp=2, micro_batch_size=2), Backend("te", fp8=fp8), seq_len=64)
+        for tensor in model.tensors():
+            tensor.data.normal_(0, 0.1)
+        model.prepare_gradients()
+        model.backward(as_batch(model, ROWS).micro_batches)
+        return {shards_of(each.weight)[0].weight.name for each in model.modules(te.Linear) if each.ub_name}
+
+    overlapped = {name.removesuffix(".weight") for name in launch(run, 2) if "layers.0." in name}
+    expected = {"self_attn.q_proj", "self_attn.o_proj", "mlp.gate_proj", "mlp.down_proj"}
+    assert overlapped == (set() if fp8 == "blockwise" else {f"model.layers.0.{name}" for name in expected})
+
+
+def test_the_back_end_follows_the_machine(monkeypatch):
+    monkeypatch.setattr(backends, "has_gpu", lambda: True)
+
+    def chosen(*overrides):
+        return str(choose_backend(compose(overrides)))
+
+    assert chosen() == "bf16, te back end"
+    assert chosen("precision=fp8") == "blockwise fp8, te back end"
+    assert chosen("precision=fp32") == "fp32, local back end"
+    with pytest.raises(UserError, match="no fused attention in fp32"):
+        chosen("precision=fp32", "backend=te")
+    monkeypatch.setattr(te, "is_fp8_block_scaling_available", lambda return_reason: (False, "It needs CUDA 12.9."))
+    with pytest.raises(UserError, match=r"Missing: support for fp8_recipe=blockwise \(It needs CUDA 12.9\)"):
+        chosen("precision=fp8")
+    assert chosen("precision=fp8", "fp8_recipe=tensorwise") == "tensorwise fp8, te back end"
