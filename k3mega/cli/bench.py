@@ -1,7 +1,16 @@
-"""Time k3mega beside a peer, taking turns in one process.
+"""Time k3mega beside the fastest installed peer, and against this machine's measured ceilings.
 
-step   one AdamW step of a 13-layer Kimi Linear, beside transformers' with the same weights and data
-kda    the delta rule, forward and backward, beside transformers' chunked fallback
+Both sides take turns in one process. Kernels run forward and backward.
+
+  step        one AdamW step of a 13-layer Kimi Linear, beside transformers' with the same weights and data
+  slice       four layers at K3's width on a GPU, or the tiny model on CPU; it has no peer
+  kda         the delta rule
+  attn_res    the depth mix and its norm, over a whole block
+  glu         SiTU-GLU with the router's weight
+  attention   MLA's causal attention
+  experts     the grouped GEMM
+  conv        KDA's short convolution
+  norm        RMSNorm
 """
 
 import argparse
@@ -12,11 +21,12 @@ from typing import Any
 
 from k3mega.cli.arguments import positive
 
-_NAMES = ("step", "kda")
+_KERNELS = ("attn_res", "glu", "attention", "experts", "conv", "norm")
+NAMES = ("step", "slice", "kda", *_KERNELS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", choices=_NAMES, help=" or ".join(_NAMES))
+    parser.add_argument("name", metavar="NAME", choices=NAMES, help="one of those above")
     parser.add_argument("--json", action="store_true", help="print one object; `speedup` is the peer's time over ours")
     parser.add_argument("--rounds", type=positive, default=5, help="timed turns for each side (default: 5)")
 
@@ -31,7 +41,8 @@ def run(arguments: argparse.Namespace) -> None:
     from k3mega.runtime.process import prepare_process
 
     prepare_process()
-    result = importlib.import_module(f"k3mega.diagnose.bench_{arguments.name}").bench(arguments.rounds)
+    module = "kernels" if arguments.name in _KERNELS else arguments.name
+    result = importlib.import_module(f"k3mega.diagnose.bench_{module}").bench(arguments.name, arguments.rounds)
     if arguments.json:
         print(json.dumps(result))
         return

@@ -5,10 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from k3mega.cli import bench, logits, plan, prepare, train
+from k3mega.cli import bench, doctor, logits, plan, prepare, train
 from k3mega.config.errors import ReportedError
 
-_COMMANDS = {"train": train, "prepare": prepare, "plan": plan, "logits": logits, "bench": bench}
+_COMMANDS = {"train": train, "prepare": prepare, "plan": plan, "logits": logits, "doctor": doctor, "bench": bench}
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

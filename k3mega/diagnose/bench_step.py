@@ -18,9 +18,11 @@ from transformers import KimiLinearForCausalLM
 from k3mega.checkpoint.hf.config import text_config
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases
+from k3mega.config.flops import training_flops
 from k3mega.config.schema import Config
 from k3mega.data.inputs import standard_library
 from k3mega.data.loader import LoadedBatch
+from k3mega.diagnose.contest import against_ceilings
 from k3mega.diagnose.timing import machine, peak_bytes, time_in_turn
 from k3mega.inference.logits import gather_whole
 from k3mega.model.init import initialise
@@ -110,18 +112,20 @@ def _memory(kind: type[OurSteps | PeerSteps], config: Config, folder: Path) -> i
 def _race(config: Config, folder: Path, rounds: int) -> dict[str, Any]:
     ours, peer = OurSteps(config, folder), PeerSteps(config, folder)
     seconds = time_in_turn({"ours": ours, "peer": peer}, rounds, warm_up=2)
+    tokens = config.curriculum.batch_tokens
+    flops = training_flops(config.model, tokens, tokens * (config.curriculum.seq_len + 1) // 2)
     return {
         "machine": machine(),
         "ours_s": seconds["ours"],
         "peer_s": seconds["peer"],
         "speedup": seconds["peer"] / seconds["ours"],
-        "tokens_per_s": config.curriculum.batch_tokens / seconds["ours"],
+        "tokens_per_s": tokens / seconds["ours"],
         "largest_loss_difference": float(np.abs(np.subtract(ours.losses, peer.losses)).max()),
-    }
+    } | against_ceilings(seconds["ours"], ours.model.backend.dtype, flops)
 
 
-def bench(rounds: int, overrides: tuple[str, ...] = ()) -> dict[str, Any]:
-    config = compose([*SETTINGS, *overrides])
+def bench(_name: str, rounds: int) -> dict[str, Any]:
+    config = compose(SETTINGS)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         launch(partial(_write_for_peer, config, folder), 1, isolate=True)

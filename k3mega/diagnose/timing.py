@@ -1,12 +1,12 @@
 """Fair timing and peak memory."""
 
 import statistics
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 
+from k3mega.runtime.ceilings import now
 from k3mega.runtime.process import device, has_gpu, keep_freed_memory
 
 
@@ -17,16 +17,10 @@ def time_in_turn(work: Mapping[str, Callable[[], object]], rounds: int, warm_up:
     times: dict[str, list[float]] = {name: [] for name in work}
     for _ in range(warm_up + rounds):
         for name, function in work.items():
-            started = _now()
+            started = now()
             function()
-            times[name].append(_now() - started)
+            times[name].append(now() - started)
     return {name: statistics.median(seconds[warm_up:]) for name, seconds in times.items()}
-
-
-def _now() -> float:
-    if has_gpu():
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def _resident_bytes(field: str) -> int:

@@ -7,16 +7,19 @@ The last few rows are documents of their own: only they get a gradient, and only
 import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from k3mega.config.curriculum import Phase
 from k3mega.config.errors import RankError
 from k3mega.config.model import ModelConfig
+from k3mega.config.schema import Fp8Recipe
 from k3mega.model.builder import Leaves
 from k3mega.model.kda_core import KdaWeights, reference_kda_core
 from k3mega.model.specs import choose_leaves
@@ -53,13 +56,15 @@ class Finding:
     error: float
     """The worst over the output and the gradients."""
     tolerance: float
+    least: float = 0.0
 
     @property
     def passed(self) -> bool:
-        return self.error <= self.tolerance
+        return self.least <= self.error <= self.tolerance
 
     def __str__(self) -> str:
-        return f"{self.name}: {'ok' if self.passed else 'WRONG'}, error {self.error:.1e}, allowed {self.tolerance:.0e}"
+        allowed = f"{self.least:g} to {self.tolerance:g}" if self.least else f"{self.tolerance:g}"
+        return f"{self.name}: {'ok' if self.passed else 'WRONG'}, error {self.error:.1e}, allowed {allowed}"
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -184,7 +189,18 @@ def check_kernels(model: ModelConfig, backend: Backend, tokens: int, tp: int = 1
     """`tokens` are a micro-batch's on one context-parallel rank."""
     tolerance = _TOLERANCE[device().type][backend.dtype]
     cases = _Cases(model, choose_leaves(backend), backend.dtype, tokens, tp)
-    return [Finding(case.name, worst_error(case), tolerance) for case in cases]
+    findings = [Finding(case.name, worst_error(case), tolerance) for case in cases]
+    return [*findings, check_fp8_gemm(backend.fp8)] if backend.fp8 else findings
+
+
+def check_fp8_gemm(recipe: Fp8Recipe) -> Finding:
+    """FP8 has three bits of mantissa. A product that errs no more than bf16's did not run in it."""
+    from k3mega.model.te_leaves import fp8_linear
+
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(size, 1024, generator=generator).to(device(), torch.bfloat16) for size in (256, 512))
+    case = Case(f"{recipe} FP8 GEMM", partial(fp8_linear, recipe=recipe), F.linear, [x], [weight])
+    return Finding(case.name, worst_error(case), tolerance=0.12, least=0.01)
 
 
 def check_kernels_before_training(model: ModelConfig, phase: Phase, backend: Backend) -> None:

@@ -18,6 +18,7 @@ from k3mega.model.ffn import FeedForward
 from k3mega.model.router import Router
 from k3mega.model.shards import Weight
 from k3mega.parallel.dispatch import through_experts, through_experts_overlapped
+from k3mega.parallel.gathering_dispatcher import GatheringDispatcher
 from k3mega.parallel.packing import Packing
 
 
@@ -32,6 +33,10 @@ class LatentMoE(MoELayer):
             return make.leaves.experts(make.within("experts"), range(first, first + count), moe.latent_size or hidden)
 
         super().__init__(make.config, MoESubmodules(experts=experts, router=Router), pg_collection=make.groups)
+        if make.config.moe_token_dispatcher_type == "alltoall" and not make.config.moe_permute_fusion:
+            self.token_dispatcher: Any = GatheringDispatcher(
+                self.num_local_experts, self.local_expert_indices, make.config, make.groups
+            )
         make.declare(self.router.weight, matrix("gate", moe.experts, hidden))
         make.declare(self.router.expert_bias, Weight("gate.e_score_correction_bias", (moe.experts,), init="zeros"))
 

@@ -31,7 +31,10 @@ from k3mega.runtime.backend import Backend
 from k3mega.runtime.process import device
 from k3mega.runtime.upstream_fixes import skip_lone_collectives
 
-_BUCKET_PARAMETERS = 40_000_000
+
+def bucket_size(ranks: int) -> int:
+    """Parameters in one data-parallel collective, by megatron-core's own rule."""
+    return max(40_000_000, 1_000_000 * ranks)
 
 
 class RankModel:
@@ -124,7 +127,7 @@ class RankModel:
         self.chunks = []
         for stage in self.stages:
             # Later stages finish early, and reduce in one go while the pipeline drains.
-            bucket = max(_BUCKET_PARAMETERS, 1_000_000 * groups.dp_cp.size()) if stage.pre_process and overlap else None
+            bucket = bucket_size(groups.dp_cp.size()) if stage.pre_process and overlap else None
             buffers = lay_out and lay_out(
                 list(stage.parameters()), bucket, groups.dp_cp.size(), settings, groups.expt_dp.size()
             )

@@ -23,6 +23,7 @@ from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.model.shards import Weight, shards_of
 from k3mega_kernels.attention.spans import Spans
 
+
 @cache
 def fp8_recipe(name: Fp8Recipe) -> Any:
     """Neither keeps a history of scales, so checkpoints need no FP8 state."""
@@ -114,6 +115,13 @@ class GroupedExperts(nn.Module):
         tokens, padded_rows = self.pad(tokens, rows)
         weights = self.pad(weights[:, None], rows)[0][:, 0]
         return self.unpad(self.down(self.glu(self.gate_up(tokens, padded_rows), weights), padded_rows), rows)
+
+
+def fp8_linear(x: Tensor, weight: Tensor, recipe: Fp8Recipe) -> Tensor:
+    """One product of loose tensors, for checks."""
+    linear = te.Linear(weight.shape[1], len(weight), bias=False, params_dtype=weight.dtype, device=weight.device)
+    with te.autocast(True, recipe=fp8_recipe(recipe)):
+        return torch.func.functional_call(linear, {"weight": weight}, x)
 
 
 def norm(width: int, eps: float, dtype: torch.dtype) -> nn.Module:

@@ -32,7 +32,7 @@ def _installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
-def _missing_for_te(fp8: Fp8Recipe | None) -> list[str]:
+def missing_for_te(fp8: Fp8Recipe | None) -> list[str]:
     missing = [] if has_gpu() else ["an NVIDIA GPU"]
     if not _installed("transformer_engine"):
         missing.append("Transformer Engine (it is in NVIDIA's PyTorch container, and in the `te` extra)")
@@ -50,7 +50,7 @@ def choose_backend(config: Config) -> Backend:
     fp8 = config.fp8_recipe if precision == "fp8" else None
     if fp8 and config.backend == "local":
         raise UserError("precision=fp8 runs on Transformer Engine, but backend=local. Remove one of them.")
-    missing = _missing_for_te(fp8)
+    missing = missing_for_te(fp8)
     if missing and (fp8 or config.backend == "te"):
         asked, instead = ("precision=fp8", "precision=bf16") if fp8 else ("backend=te", "backend=local")
         raise UserError(f"{asked} cannot run here. Missing: {'; '.join(missing)}. Use {instead}, or supply that.")

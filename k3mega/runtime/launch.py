@@ -22,8 +22,10 @@ from k3mega.config.errors import RankError, ReportedError, UserError
 from k3mega.config.layout import launched_ranks
 from k3mega.runtime.children import die_with_parent
 from k3mega.runtime.process import device, has_gpu, prepare_process
+from k3mega.runtime.upstream_fixes import share_gloo_device
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_MOST_CPU_RANKS = 64
 _TIMEOUT = timedelta(minutes=30)
 
 
@@ -43,6 +45,11 @@ def launch[T](function: Callable[[], T], ranks: int, isolate: bool = False) -> T
             f"The layout needs {ranks} ranks, but this machine has {torch.cuda.device_count()} GPUs. "
             "Use a smaller layout, start it with srun or torchrun, or set CUDA_VISIBLE_DEVICES= to run on CPU."
         )
+    if not has_gpu() and ranks > _MOST_CPU_RANKS:
+        raise UserError(
+            f"The layout needs {ranks} ranks, and k3mega starts at most {_MOST_CPU_RANKS} on a machine with no GPU. "
+            "Use a smaller layout, or start it with srun or torchrun."
+        )
     # These ranks share a machine, so nothing needs to listen beyond it.
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
@@ -56,11 +63,14 @@ def _connect(rank: int, ranks: int, local_rank: int, **rendezvous: Any) -> None:
     if has_gpu():
         torch.cuda.set_device(local_rank % torch.cuda.device_count())
         rendezvous["device_id"] = device()
-    backend = "cpu:gloo,cuda:nccl" if has_gpu() else "gloo"
-    dist.init_process_group(backend, rank=rank, world_size=ranks, timeout=_TIMEOUT, **rendezvous)
+    dist.init_process_group(
+        "nccl" if has_gpu() else "gloo", rank=rank, world_size=ranks, timeout=_TIMEOUT, **rendezvous
+    )
 
 
 def _run[T](function: Callable[[], T], rank: int, ranks: int, store: dist.Store) -> T:
+    if not has_gpu():
+        share_gloo_device(os.environ["GLOO_SOCKET_IFNAME"])
     _connect(rank, ranks, rank, store=store)
     result = function()
     dist.barrier()
@@ -73,7 +83,7 @@ def from_first_rank[T](value: T | None) -> T:
     shared: list[Any] = [value]
     if launched_ranks() is not None:
         _join_launcher()
-        dist.broadcast_object_list(shared, device=torch.device("cpu"))
+        dist.broadcast_object_list(shared)
     return shared[0]
 
 

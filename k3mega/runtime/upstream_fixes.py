@@ -1,4 +1,4 @@
-"""Mends what is broken or slow in megatron-core 0.21.0 and fla 0.6.2, on GPU as well as on CPU."""
+"""Mends what is broken or slow in megatron-core 0.21.0, fla 0.6.2 and PyTorch."""
 
 import importlib
 import importlib.util
@@ -6,6 +6,8 @@ import logging
 import sys
 import warnings
 from typing import Any
+
+import torch
 
 from k3mega.config.errors import UserError
 
@@ -63,3 +65,17 @@ def skip_lone_collectives(ddp: Any) -> None:
         for bucket in buckets if group.size() == 1 else []:
             for method in ("start_grad_sync", "finish_grad_sync", "start_param_sync", "finish_param_sync"):
                 setattr(bucket, method, lambda *_, **__: None)
+
+
+def share_gloo_device(interface: str) -> None:
+    """Each of a rank's twenty groups would get a thread that wakes every 10 ms and interrupts the compute."""
+    gloo: Any = torch.distributed.ProcessGroupGloo
+    device = gloo.create_device(interface=interface)
+
+    class SharingGloo(gloo):
+        def __init__(self, store: Any, rank: int, size: int, timeout: Any) -> None:
+            options = gloo._Options()
+            options._devices, options._timeout, options._threads = [device], timeout, 2
+            super().__init__(store, rank, size, options)
+
+    vars(torch.distributed.distributed_c10d)["ProcessGroupGloo"] = SharingGloo

@@ -11,6 +11,8 @@ from k3mega.data.mixture import HASH_MODULUS
 from k3mega.model.rank_model import RankModel
 from k3mega.optim.optimiser import Optimiser
 
+_HALF_HASH = math.isqrt(HASH_MODULUS)
+
 
 @dataclass(frozen=True)
 class StepResult:
@@ -37,12 +39,13 @@ def train_step(model: RankModel, optimiser: Optimiser, batch: LoadedBatch, lr: f
 
     groups = model.groups
     clipped = optimiser.qk_clip.measure() * (groups.dp_cp.rank() == 0) if optimiser.qk_clip else sums.new_zeros(())
-    totals = torch.cat([sums, clipped[None], optimiser.squared_gradient_norm()[None]])
+    # In halves, whose sums over any number of ranks are exact in fp64.
+    halves = divmod(batch.hash * (model.reports_losses and groups.cp.rank() == 0), _HALF_HASH)
+    scalars = [clipped, optimiser.squared_gradient_norm(), *(sums.new_full((), half) for half in halves)]
+    totals = torch.cat([sums, torch.stack(scalars)])
     dist.all_reduce(totals)
-    data_hash = torch.tensor(batch.hash * (model.reports_losses and groups.cp.rank() == 0))
-    dist.all_reduce(data_hash)
     # The one place where the host waits for the device: it decides whether to take the update.
-    loss, mtp_loss, clipped_heads, squared_norm = totals.tolist()
+    loss, mtp_loss, clipped_heads, squared_norm, high, low = totals.tolist()
     grad_norm = math.sqrt(squared_norm)
 
     skipped = not math.isfinite(loss + mtp_loss + grad_norm)
@@ -52,5 +55,5 @@ def train_step(model: RankModel, optimiser: Optimiser, batch: LoadedBatch, lr: f
             router.bias_was_loaded()
     else:
         optimiser.update(lr, grad_norm)
-    digest = f"{int(data_hash) % HASH_MODULUS:012x}"
+    digest = f"{(int(high) * _HALF_HASH + int(low)) % HASH_MODULUS:012x}"
     return StepResult(loss / targets, mtp_loss / mtp_targets, grad_norm, int(clipped_heads), digest, skipped)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from k3mega.diagnose import bench_kda, bench_step
+from k3mega.diagnose import bench_kda, bench_kernels, bench_step
 from tests.support.models import SMALL
 from tests.support.program import k3mega
 
@@ -25,3 +25,11 @@ def test_the_kda_benchmark_computes_the_same_on_both_sides(monkeypatch):
     monkeypatch.setattr(bench_kda, "TOKENS", 128)
     monkeypatch.setattr(bench_kda, "LENGTHS", (256,))
     assert result("kda")["largest_relative_difference"] < 1e-4
+
+
+@pytest.mark.parametrize("name", ["attn_res", "glu", "attention", "experts", "conv", "norm"])
+def test_each_kernel_computes_what_its_peer_does(name, monkeypatch):
+    monkeypatch.setattr(bench_kernels, "CPU_SHRINK", 64)
+    found = result(name)
+    assert found["largest_relative_difference"] < 1e-4
+    assert found.get("share_of_matrix_ceiling") or found["share_of_copy_ceiling"] > 0

@@ -36,8 +36,8 @@ def test_the_start_up_check_passes_at_k3s_shapes():
     "parallel", [{}, {"cp": 2, "ep": 2, "recompute": "selective"}, {"pp": 2, "cuts": [1], "recompute": "full"}], ids=str
 )
 def test_loss_and_every_gradient(parallel):
-    if has_gpu() and parallel and torch.cuda.device_count() < 2:
-        pytest.skip("it needs two GPUs")
+    if has_gpu() and parallel:
+        pytest.skip("tests fork their ranks, which CUDA forbids; `k3mega logits` proves a layout on GPUs")
     # With cp=2 the third document crosses the cut.
     rows = [[torch.randint(272, (size,)).numpy() for size in (5, 1, 13, 5)]]
     assert_matches_plain(small_model(*NARROW), rows, slack=SLACK, backend=KERNELS, slow_decay=True, **parallel)

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from k3mega_kernels.attention import flash, max_logit, reference
+from k3mega_kernels.attention import flash, max_logit, reference, tiled
 from k3mega_kernels.attention.spans import Spans
 from tests.support.kernels import assert_same_function
 
@@ -18,7 +18,9 @@ def make_inputs(lengths, key_width=12, value_width=8):
 
 @pytest.mark.parametrize("lengths", SHAPES)
 @pytest.mark.parametrize("value_width", [8, 12, 20])
-def test_flash_matches_the_full_matrix(lengths, value_width):
+@pytest.mark.parametrize("most_tiled_keys", [0, 1024])
+def test_flash_matches_the_full_matrix(lengths, value_width, most_tiled_keys, monkeypatch):
+    monkeypatch.setattr(tiled, "MOST_KEYS", most_tiled_keys)
     spans, *inputs = make_inputs(lengths, value_width=value_width)
     functions = (partial(function, spans=spans, scale=0.4) for function in (flash.cpu_attention, reference.attention))
     assert_same_function(*functions, *inputs)

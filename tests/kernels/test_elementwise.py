@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from k3mega_kernels import matmul
 from k3mega_kernels.attn_res import eager as attn_res
 from k3mega_kernels.attn_res import reference as attn_res_reference
 from k3mega_kernels.glu import eager as glu
@@ -68,3 +69,20 @@ def test_grouped_linear_writes_every_row_in_dirty_memory(widths, counts):
         return torch.cat([rows @ matrix.T for rows, matrix in zip(x.split(counts), weight, strict=True)])
 
     assert_same_function(grouped, looped, x, weight)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+def test_onednns_products(monkeypatch):
+    monkeypatch.setattr(matmul, "_onednn_is_faster", lambda: True)
+    monkeypatch.setattr(matmul, "_LEAST_MULTIPLICATIONS", 0)
+    counts = [70, 0, 5, 32]
+
+    def looped(x, weight):
+        return torch.cat([rows @ matrix.T for rows, matrix in zip(x.split(counts), weight, strict=True)])
+
+    x, weight = torch.randn(sum(counts), 7), torch.randn(4, 5, 7)
+    fast = partial(grouped_linear, ends=torch.tensor(counts).cumsum(0))
+    assert_same_function(fast, looped, x, weight)
+    assert_same_function(
+        lambda x, w: matmul.linear(x[:, :6], w[0, :, :6]), lambda x, w: x[:, :6] @ w[0, :, :6].T, x, weight
+    )

@@ -43,6 +43,11 @@ def test_matches_the_fp64_recurrence(gate, packed):
     check(make_inputs(150, gate), torch.rand(2, 150) < 0.1 * packed)
 
 
+@pytest.mark.parametrize("gate", GATES)
+def test_wide_heads_and_documents_over_long_segments(gate):
+    check(make_inputs(1100, gate, batch=1, heads=2, width=64, values=8), torch.rand(1, 1100) < 0.003)
+
+
 @pytest.mark.parametrize("length", [1, 2, 15, 16, 17, 64, 65, 200])
 def test_any_length_over_several_segments(length, monkeypatch):
     monkeypatch.setattr(chunked, "_SEGMENT_ELEMENTS", 1)

@@ -18,10 +18,11 @@ def assert_matches_plain(architecture, rows, slow_decay=False, slack=1, **parall
         targets, mtp_targets = batch.targets
         sums = model.backward(batch.micro_batches, architecture.mtp.loss_weight * targets / mtp_targets)
         dist.all_reduce(sums)
-        return weights, sums[0] / targets, sums[1] / mtp_targets, gather_gradients(model), tape.gather()
+        loss, mtp_loss = sums.tolist()
+        return weights, loss / targets, mtp_loss / mtp_targets, gather_gradients(model), tape.gather()
 
     weights, loss, mtp_loss, gradients, routing = on_ranks(run, architecture, slow_decay=slow_decay, **parallel)
-    plain = PlainK3(architecture, weights, {layer: chosen for (_, layer), (chosen, _) in routing.items()})
+    plain = PlainK3(architecture, weights, {layer: chosen.cpu() for (_, layer), (chosen, _) in routing.items()})
     expected_loss, expected_mtp_loss = plain.losses([document for row in rows for document in row])
     assert abs(loss - expected_loss) <= 2e-5 * slack
     assert abs(mtp_loss - expected_mtp_loss) <= 2e-5 * slack

@@ -15,6 +15,7 @@ from k3mega.model.rank_model import RankModel
 from k3mega.model.shards import shards_of
 from k3mega.runtime.backend import Backend
 from k3mega.runtime.launch import launch
+from k3mega.runtime.process import has_gpu
 
 _SMALL = {
     "hidden_size": 32,
@@ -118,7 +119,7 @@ def on_ranks(function, model, dtype=torch.float32, slow_decay=False, backend=Non
         built.weights_were_loaded()
         return function(built)
 
-    return launch(main, layout.ranks, isolate=True)
+    return launch(main, layout.ranks, isolate=not has_gpu())
 
 
 def random_rows(rng, vocab_size, rows, length):

@@ -10,8 +10,10 @@ import transformer_engine.pytorch as te
 from k3mega.config.compose import compose
 from k3mega.config.errors import RankError, UserError
 from k3mega.config.schema import OptimConfig
+from k3mega.diagnose.doctor import te_against_local
 from k3mega.inference.logits import gather_whole
 from k3mega.model import rank_model, te_leaves
+from k3mega.model.kernel_check import check_fp8_gemm
 from k3mega.model.rank_model import RankModel
 from k3mega.model.shards import shards_of
 from k3mega.optim.optimiser import Optimiser
@@ -141,3 +143,25 @@ def test_the_back_end_follows_the_machine(monkeypatch):
     with pytest.raises(UserError, match=r"Missing: support for fp8_recipe=blockwise \(It needs CUDA 12.9\)"):
         chosen("precision=fp8")
     assert chosen("precision=fp8", "fp8_recipe=tensorwise") == "tensorwise fp8, te back end"
+
+
+def test_the_doctor_sees_whether_fp8_is_really_on(monkeypatch):
+    assert not check_fp8_gemm("blockwise").passed, "the stand-ins compute in bf16"
+    product = te_stand_ins._Product.apply
+
+    def rounded(x):
+        return x + (x.to(torch.float8_e4m3fn).to(x.dtype) - x).detach()
+
+    monkeypatch.setattr(
+        te_stand_ins._Product, "apply", lambda x, w, used, *rest: product(rounded(x), w, rounded(used), *rest)
+    )
+    assert check_fp8_gemm("blockwise").passed
+
+
+def test_the_doctor_sees_a_wrong_step(monkeypatch):
+    def finding():
+        return launch(lambda: te_against_local(Backend("te", torch.bfloat16, "blockwise")), 1, isolate=True)
+
+    assert finding().error < 0.03
+    monkeypatch.setattr(te.RMSNorm, "forward", lambda self, x: x * self.weight)
+    assert not finding().passed

@@ -23,7 +23,7 @@ class StopSignals(Callback):
 
     def after_step(self, metrics: Metrics) -> None:
         # Signals reach ranks at different moments, and all must stop after the same step.
-        anyone = torch.tensor(int(self._received))
+        anyone = torch.full((), int(self._received), device=self.trainer.model.device)
         dist.all_reduce(anyone)
         self.trainer.stop_requested |= bool(anyone)
 

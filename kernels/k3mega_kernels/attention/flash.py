@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from k3mega_kernels.attention import tiled
 from k3mega_kernels.attention.spans import Spans
 
 _cpu_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -54,6 +55,8 @@ def cuda_attention_fp32(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: fl
 
 def cpu_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
     """Takes and returns what `reference.attention` does."""
+    if max(spans.key_lengths) <= tiled.MOST_KEYS:
+        return tiled.attention(q, k, v, spans, scale)
     return _CpuAttention.apply(*_one_width(q, k, v), spans, scale)[..., : v.shape[-1]]
 
 

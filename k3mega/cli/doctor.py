@@ -1,0 +1,32 @@
+"""Check this machine or allocation: versions, kernels, Transformer Engine and the network.
+
+It takes the overrides of `k3mega train`, and checks the kernels at that model's shapes and the process groups of its
+first phase. It exits 1 if anything is wrong.
+
+  k3mega doctor model=k3 curriculum.seq_len=8192 curriculum.batch_tokens=8192    one GPU
+  srun k3mega doctor recipe=k3                                                   a whole allocation
+"""
+
+import argparse
+from functools import partial
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="key=value")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from k3mega.config.curriculum import resolve_phases
+    from k3mega.config.layout import launched_ranks
+    from k3mega.train.job import load_config
+
+    config, _, _ = load_config(arguments.overrides)
+    phase = resolve_phases(config, launched_ranks())[0]
+
+    from k3mega.runtime.launch import launch
+    from k3mega.runtime.process import prepare_process
+
+    prepare_process()
+    from k3mega.diagnose.doctor import examine
+
+    return min(1, launch(partial(examine, config, phase.layout, phase.seq_len), phase.layout.ranks))

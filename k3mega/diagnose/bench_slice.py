@@ -1,0 +1,54 @@
+"""Forward and backward through a few layers at K3's width, with real routing. There is no optimiser step."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from k3mega.config.compose import compose
+from k3mega.config.curriculum import resolve_phases
+from k3mega.config.flops import training_flops
+from k3mega.diagnose.contest import against_ceilings
+from k3mega.diagnose.timing import machine, peak_bytes, time_in_turn
+from k3mega.model.init import draw
+from k3mega.model.micro_batch import pack_documents
+from k3mega.model.rank_model import RankModel
+from k3mega.model.shards import shards_of
+from k3mega.runtime.backend import choose_backend
+from k3mega.runtime.launch import launch
+from k3mega.runtime.process import has_gpu
+
+# As many experts and as large a vocabulary as leave room on one H100.
+_ON_GPU = ["model=k3", "model.layers=4", "model.moe.experts=32", "model.vocab_size=16384", "model.mtp.enabled=false"]
+_ONE_SEQUENCE = ["curriculum.seq_len=8192", "curriculum.batch_tokens=8192"]
+
+
+def _measure(rounds: int) -> dict[str, Any]:
+    config = compose([*_ON_GPU, *_ONE_SEQUENCE] if has_gpu() else [])
+    architecture, length, backend = config.model, config.curriculum.seq_len, choose_backend(config)
+    model = RankModel(architecture, resolve_phases(config)[0].layout, backend)
+    for tensor in model.tensors():
+        for shard in shards_of(tensor):
+            values = shard.box(tensor).data
+            if shard.weight.init == "normal":
+                values.normal_(0, architecture.init_std)  # on the device, since the host would take minutes
+            else:
+                values.copy_(draw(shard.weight, config.seed, architecture.init_std))
+    model.prepare_gradients()
+    tokens = config.curriculum.batch_tokens
+    rows = np.random.default_rng(0).integers(architecture.vocab_size, size=(tokens // length, length))
+    passes = partial(model.backward, model.micro_batches([pack_documents([row]) for row in rows]))
+    peak = peak_bytes(passes)
+    seconds = time_in_turn({"ours": passes}, rounds)["ours"]
+    flops = training_flops(architecture, tokens, tokens * (length + 1) // 2)
+    return {
+        "work": f"{architecture.layers} layers of width {architecture.hidden_size}, {tokens} tokens, {backend}",
+        "machine": machine(),
+        "ours_s": seconds,
+        "tokens_per_s": tokens / seconds,
+        "activations_peak_gb": peak / 1e9,
+    } | against_ceilings(seconds, backend.dtype, flops)
+
+
+def bench(_name: str, rounds: int) -> dict[str, Any]:
+    return launch(partial(_measure, rounds), 1)

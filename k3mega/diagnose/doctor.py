@@ -1,0 +1,126 @@
+"""Checks a machine or an allocation before a run is trusted to it."""
+
+import importlib.metadata
+import platform
+import socket
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from k3mega.config.compose import compose
+from k3mega.config.layout import Layout, resolve_layout
+from k3mega.config.schema import Config, RankSettings
+from k3mega.diagnose.bandwidth import measure_groups
+from k3mega.diagnose.timing import machine
+from k3mega.model.init import initialise
+from k3mega.model.kernel_check import Finding, check_fp8_gemm, check_kernels, relative_error
+from k3mega.model.micro_batch import pack_documents
+from k3mega.model.rank_model import RankModel
+from k3mega.runtime.backend import Backend, choose_backend, missing_for_te
+from k3mega.runtime.console import say
+from k3mega.runtime.process import has_gpu
+
+_PACKAGES = ("k3mega", "torch", "triton", "megatron-core", "fla-core", "transformer-engine", "apex")
+# Routing is forced, so that rounding cannot flip it. The head sizes are K3's.
+_STEP_MODEL = (
+    "model.hidden_size=512 model.kda.head_dim=128 model.mla.key_dim=128 model.mla.shared_key_dim=64 "
+    "model.mla.value_dim=128 model.moe.balancing=forced model.mtp.enabled=true"
+)
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _versions() -> dict[str, str]:
+    versions = {"device": machine(), "Python": platform.python_version()}
+    versions |= {package: _version(package) for package in _PACKAGES}
+    if has_gpu():
+        nccl = ".".join(map(str, torch.cuda.nccl.version()))
+        versions |= {"CUDA": str(torch.version.cuda), "cuDNN": str(torch.backends.cudnn.version()), "NCCL": nccl}
+    return versions
+
+
+def _by_place[T](value: T) -> dict[str, T]:
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, (f"rank {dist.get_rank()} on {socket.gethostname()}", value))
+    return dict(everyone)
+
+
+def _report_versions() -> int:
+    """Returns the count of problems, as the other reports do."""
+    (_, first), *others = _by_place(_versions()).items()
+    say("\n".join(["Versions", *(f"  {name}: {version}" for name, version in first.items())]))
+    differing = [(place, name, own[name]) for place, own in others for name in own if own[name] != first.get(name)]
+    for place, name, version in differing:
+        say(f"  WRONG: {place} has {name} {version}")
+    return len(differing)
+
+
+def _report(findings: Iterable[Finding]) -> int:
+    """Each check's worst rank, and every rank that fails it."""
+    problems = 0
+    for finding in findings:
+        everyone = _by_place(finding)
+        failed = [f"  {found} ({place})" for place, found in everyone.items() if not found.passed]
+        say("\n".join(failed) or f"  {max(everyone.values(), key=lambda found: found.error)}")
+        problems += bool(failed)
+    return problems
+
+
+def _gradients(backend: Backend) -> dict[str, Tensor]:
+    config = compose(_STEP_MODEL.split())
+    model = RankModel(config.model, resolve_layout(config.model, RankSettings(), None, dist.get_world_size()), backend)
+    initialise(model.tensors(), config.seed, config.model.init_std)
+    model.prepare_gradients()
+    rng = np.random.default_rng(dist.get_rank())
+    sequence = pack_documents([rng.integers(256, size=size) for size in (100, 1, 155)])
+    model.backward(model.micro_batches([sequence]), mtp_weight=0.1)
+    return {box.name: box.data for box in model.boxes(lambda tensor: getattr(tensor, "main_grad", tensor))}
+
+
+def te_against_local(backend: Backend) -> Finding:
+    """Every gradient of one step of a small K3, taken together."""
+    local = _gradients(replace(backend, name="local", fp8=None))
+    with_te = _gradients(backend)
+    error = relative_error(*(torch.cat([found[name].flatten() for name in local]) for found in (with_te, local)))
+    return Finding(f"one step, {backend}, against the local back end", error, 0.3 if backend.fp8 else 0.06)
+
+
+def _report_te(config: Config, backend: Backend) -> int:
+    say("Transformer Engine")
+    if missing := missing_for_te(None):
+        say(f"  not checked. Missing: {'; '.join(missing)}.")
+        return 0
+    bf16 = replace(backend, name="te", dtype=torch.bfloat16, fp8=None)
+    problems = _report([te_against_local(bf16)])
+    if missing := missing_for_te(config.fp8_recipe):
+        say(f"  FP8 not checked. Missing: {'; '.join(missing)}.")
+        return problems
+    return problems + _report(
+        [check_fp8_gemm(config.fp8_recipe), te_against_local(replace(bf16, fp8=config.fp8_recipe))]
+    )
+
+
+def examine(config: Config, layout: Layout, seq_len: int) -> int:
+    """Every rank calls it. Returns the count of problems."""
+    problems = _report_versions()
+    backend = choose_backend(config)
+    say(f"Kernels ({backend}), against their references, with gradients")
+    tokens = layout.micro_batch_size * seq_len // layout.cp if has_gpu() else 0
+    problems += _report(check_kernels(config.model, replace(backend, fp8=None), tokens, layout.tp))
+    problems += _report_te(config, backend)
+    say(f"Bandwidth on {layout}" + (": nothing to measure" if layout.ranks == 1 else ""))
+    for bandwidth in measure_groups(layout):
+        say(f"  {bandwidth}")
+        problems += not bandwidth.passed
+    say(f"Problems found: {problems}." if problems else "No problems found.")
+    return problems

@@ -1,0 +1,102 @@
+"""Transfers that travel behind compute: their order, and that they change no result."""
+
+import random
+from itertools import groupby
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from k3mega.config.schema import OptimConfig
+from k3mega.inference.logits import gather_gradients, gather_whole
+from k3mega.model import rank_model
+from k3mega.model.latent_moe import LatentMoE
+from k3mega.optim.optimiser import Optimiser
+from k3mega.train.step import train_step
+from tests.support.models import as_batch, on_ranks, random_rows, small_model
+from tests.support.oracle import assert_close
+
+ROWS = random_rows(random.Random(0), 272, rows=4, length=32)
+
+
+class Events(TorchDispatchMode):
+    """The real all-to-alls of tokens, the waits for them, and the products of each kind of expert."""
+
+    def __init__(self, moe, monkeypatch):
+        super().__init__()
+        self.log, start = [], dist.all_to_all_single
+        self.shared = {getattr(moe.shared, name).weight.data_ptr(): name for name in ("gate_up", "down")}
+
+        def all_to_all(arriving, *args, async_op, **kwargs):
+            work, log = start(arriving, *args, async_op=async_op, **kwargs), self.log if arriving.dim() == 2 else []
+            log.append("start")
+            return type("Work", (), {"wait": lambda _: (work.wait(), log.append("wait"))})()
+
+        monkeypatch.setattr(dist, "all_to_all_single", all_to_all)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.name() == "aten::_grouped_mm":
+            self.log.append("experts")
+        elif function.name() == "aten::mm" and args[1].data_ptr() in self.shared:
+            self.log.append(self.shared[args[1].data_ptr()])
+        return function(*args, **(kwargs or {}))
+
+    def take(self):
+        log, self.log = self.log, []
+        return [name for name, same in groupby(log) for _ in (list(same) if name in ("start", "wait") else [1])]
+
+
+@pytest.mark.parametrize(
+    ("chunks", "expected"),
+    [
+        (1, "start gate_up wait experts start down wait"),
+        (2, "start gate_up wait start experts wait start experts wait start down wait"),
+        (3, "start gate_up wait start experts wait start start experts wait wait start experts wait start down wait"),
+    ],
+)
+def test_every_transfer_has_compute_between_its_start_and_its_wait(chunks, expected, monkeypatch):
+    def run(model):
+        (moe,) = model.modules(LatentMoE)
+        with Events(moe, monkeypatch) as events:
+            out = moe(torch.randn(24, 32, requires_grad=True), None)
+            forward = events.take()
+            out.sum().backward()
+            return forward, events.take()
+
+    forward, backward = on_ranks(run, small_model("layers=2"), ep=2, dispatch_chunks=chunks)
+    assert forward == expected.split()
+    assert backward == [{"start": "wait", "wait": "start"}.get(event, event) for event in reversed(forward)]
+
+
+@pytest.mark.parametrize("parallel", [{"ep": 2}, {"tp": 2, "dp": 2, "ep": 4, "recompute": "full"}], ids=str)
+def test_chunks_give_the_plain_paths_gradients(parallel):
+    def run(model):
+        model.prepare_gradients()
+        model.backward(as_batch(model, ROWS).micro_batches)
+        return gather_gradients(model)
+
+    plain, whole, many = (on_ranks(run, small_model("layers=2"), dispatch_chunks=n, **parallel) for n in (0, 1, 19))
+    assert_close(whole, plain, 1e-5)
+    assert_close(many, plain, 1e-5)
+
+
+@pytest.mark.parametrize("optimiser", ["muon", "adamw"])
+def test_no_weight_is_read_before_its_update_has_arrived(optimiser, monkeypatch):
+    """With a bucket for each weight, one that is used outside its module's forward would be stale."""
+    monkeypatch.setattr(rank_model, "bucket_size", lambda _ranks: 1)
+
+    def trained(gather_early):
+        def run(model):
+            steps = Optimiser(OptimConfig(name=optimiser), model)
+            assert all(chunk.ddp_config.overlap_param_gather for chunk in model.chunks)
+            for _ in range(3):
+                train_step(model, steps, as_batch(model, ROWS), 1e-2)
+                if gather_early:
+                    list(model.boxes())
+            return gather_whole(model.boxes())
+
+        return on_ranks(run, small_model("layers=2", "mtp.enabled=true"), dp=2, micro_batch_size=2)
+
+    late, early = trained(False), trained(True)
+    assert not [name for name in early if not torch.equal(late[name], early[name])]
