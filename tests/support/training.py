@@ -105,6 +105,8 @@ class RoutingTape:
 class Trace:
     weights: list = field(default_factory=list)
     """Before the first step, and after each."""
+    first_moments: dict = field(default_factory=dict)
+    """Muon's and AdamW's, after the first step."""
     metrics: list = field(default_factory=list)
     routing: dict = field(default_factory=dict)
     histogram_totals: list = field(default_factory=list)
@@ -118,6 +120,9 @@ def trace_training(arguments, steps, replay=None, evaluate=False):
             tape.begin(step, batch)
             trace.metrics.append(trainer.step(batch))
             trace.weights.append(gather_whole(model.boxes()))
+            if step == 0:
+                state = optimiser_state(trainer.optimiser).items()
+                trace.first_moments = {key: x for key, x in state if key.startswith(("momentum", "exp_avg/"))}
             if evaluate:
                 position_losses(model, trainer.mixture.streams["main"].split, trainer.phase.seq_len, 512)
             assert_replicas_are_equal(model)
