@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parents[1]
 K3MEGA = ["-m", "k3mega"]
 K3_SHAPES = ["model=k3", "curriculum.seq_len=8192", "curriculum.batch_tokens=8192"]
 BENCHMARKS = ("slice", "attn_res", "glu", "kda", "attention", "experts", "conv", "norm", "step")
-_NOT_PACKED = ("torch", "numpy", "mlflow", "pyarrow")
+_NOT_PACKED = ("torch", "numpy", "mlflow", "pyarrow", "matplotlib", "tiktoken")
 
 
 def needed_by(names: list[str]) -> set[str]:
@@ -68,20 +68,19 @@ def run_step(arguments: list[str], deadline: float) -> tuple[bool, str]:
 
 
 def report(out: Path, seconds: float, scratch: Path, rehearsal: bool) -> bool:
-    started = time.monotonic()
+    deadline = time.monotonic() + seconds
     train = [*K3MEGA, "train", "logging.mlflow=false", "train.stop_after=40"]
+    pytest = ["-m", "pytest", "-q", "--tb=short", f"--on={'interpreter' if rehearsal else 'gpu'}"]
     checks = [
         [*K3MEGA, "doctor", *K3_SHAPES * (not rehearsal)],
         [*train, f"run.dir={scratch / 'run'}"],
-        *(
-            ["-m", "pytest", "-q", "--tb=short", f"--on={'interpreter' if rehearsal else 'gpu'}", str(path)]
-            for path in sorted(Path(ROOT, "tests/gpu").glob("test_*.py"))
-        ),
+        *([*pytest, "-m", "not slow", f"tests/gpu/{path.name}"] for path in sorted(ROOT.glob("tests/gpu/test_*.py"))),
     ]
-    # The checks mostly wait for compilers, so they share the GPU. Each benchmark then has it alone.
+    # The checks mostly wait for compilers, so they share the GPU. The rest need it alone, most important first.
     with ThreadPoolExecutor(len(checks)) as pool:
-        steps = list(pool.map(run_step, checks, [started + seconds / 2] * len(checks)))
-    steps += [run_step([*K3MEGA, "bench", name], started + seconds) for name in BENCHMARKS]
+        steps = list(pool.map(run_step, checks, [deadline] * len(checks)))
+    alone = [[*pytest, "-m", "slow", "tests/gpu"], *([*K3MEGA, "bench", name] for name in BENCHMARKS)]
+    steps += [run_step(arguments, deadline) for arguments in alone]
     title = "# A rehearsal on CPU" if rehearsal else "# GPU report"
     out.write_text("\n".join([f"{title}\n", *(section for _, section in steps)]))
     return all(passed for passed, _ in steps)
@@ -112,6 +111,7 @@ def main() -> int:
         for wheel in arguments.wheels.glob("*.whl") if arguments.wheels else []:
             zipfile.ZipFile(wheel).extractall(packages)
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["TRITON_CACHE_AUTOTUNING"] = "1"  # each step is a process, and would tune again
         os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, ROOT / "kernels", ROOT / "recipes", packages)))
         passed = report(arguments.out, arguments.seconds, Path(name), arguments.rehearse)
     print(f"Wrote {arguments.out}.")

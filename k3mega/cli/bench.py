@@ -11,6 +11,7 @@ Both sides take turns in one process. Kernels run forward and backward.
   experts     the grouped GEMM
   conv        KDA's short convolution
   norm        RMSNorm
+  prepare     `k3mega prepare` with GPT-2's tokenizer, which it downloads; one round
 """
 
 import argparse
@@ -22,7 +23,7 @@ from typing import Any
 from k3mega.cli.arguments import positive
 
 _KERNELS = ("attn_res", "glu", "attention", "experts", "conv", "norm")
-NAMES = ("step", "slice", "kda", *_KERNELS)
+NAMES = ("step", "slice", "kda", *_KERNELS, "prepare")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,9 +39,10 @@ def _shown(value: Any) -> str:
 def run(arguments: argparse.Namespace) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    from k3mega.runtime.process import prepare_process
+    if arguments.name != "prepare":  # a child's peak memory would start from this process's
+        from k3mega.runtime.process import prepare_process
 
-    prepare_process()
+        prepare_process()
     module = "kernels" if arguments.name in _KERNELS else arguments.name
     result = importlib.import_module(f"k3mega.diagnose.bench_{module}").bench(arguments.name, arguments.rounds)
     if arguments.json:

@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
     from k3mega.train.job import load_config
 
     config, _, _ = load_config(arguments.overrides)
-    phase = resolve_phases(config, launched_ranks())[0]
+    phases = resolve_phases(config, launched_ranks())
 
     from k3mega.runtime.launch import launch
     from k3mega.runtime.process import prepare_process
@@ -29,4 +29,4 @@ def run(arguments: argparse.Namespace) -> int:
     prepare_process()
     from k3mega.diagnose.doctor import examine
 
-    return min(1, launch(partial(examine, config, phase.layout, phase.seq_len), phase.layout.ranks))
+    return min(1, launch(partial(examine, config, phases), phases[0].layout.ranks))

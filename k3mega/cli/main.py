@@ -3,12 +3,22 @@
 import argparse
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
-from k3mega.cli import bench, doctor, logits, plan, prepare, train
+from k3mega.cli import bench, doctor, documents, evaluate, logits, plan, prepare, train
 from k3mega.config.errors import ReportedError
 
-_COMMANDS = {"train": train, "prepare": prepare, "plan": plan, "logits": logits, "doctor": doctor, "bench": bench}
+_COMMANDS = {
+    "train": train,
+    "prepare": prepare,
+    "plan": plan,
+    "eval": evaluate,
+    "documents": documents,
+    "logits": logits,
+    "doctor": doctor,
+    "bench": bench,
+}
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -30,14 +40,32 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(argv or ["--help"])
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    arguments = _parse(sys.argv[1:] if argv is None else argv)
+def _run(arguments: argparse.Namespace) -> int:
     try:
         return arguments.run(arguments) or 0
     except ReportedError as error:
         print(f"k3mega: error: {error}", file=sys.stderr)
         return error.exit_code
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         print("k3mega: interrupted", file=sys.stderr)
         return 130
+    except Exception:  # it is shown as Python would, but the process group must be dealt with first
+        traceback.print_exc()
+        return 1
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    code = _run(_parse(sys.argv[1:] if argv is None else argv))
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_initialized():
+        if code:
+            # An orderly exit could wait for peers that are stuck in a collective, and hide the failure.
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(code)
+        distributed.destroy_process_group()
+    return code

@@ -49,19 +49,21 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.cfg:
         say("---\n".join(as_yaml(load_config(overrides)[0]) for overrides in sweep).rstrip())
         return
-    for job in [load_job(overrides) for overrides in sweep]:
+    jobs = [load_job(overrides) for overrides in sweep]
+
+    from k3mega.runtime.launch import from_first_rank
+    from k3mega.runtime.process import prepare_process
+
+    prepare_process()
+    from k3mega.train.run import check_machine, train
+
+    for job in jobs:
+        check_machine(job)
+    for job in jobs:
         with ExitStack() as stack:
             model = job.config.model
             say(f"Run {job.folder}: {total_parameters(model):,} parameters, {active_parameters(model):,} active.")
-            opened = stack.enter_context(open_run(job)) if is_first_rank() else None
-
-            from k3mega.runtime.launch import from_first_rank
-            from k3mega.runtime.process import prepare_process
-
-            prepare_process()
-            from k3mega.train.run import train
-
-            sources, progress = from_first_rank(opened)
+            sources, progress = from_first_rank(stack.enter_context(open_run(job)) if is_first_rank() else None)
             if progress.step:
                 say(f"Resuming from step {progress.step}.")
             progress, stopped = train(job, sources, progress)

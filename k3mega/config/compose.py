@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from k3mega.config.base import Settings
 from k3mega.config.errors import UserError
 from k3mega.config.model import ModelConfig
 from k3mega.config.schema import Config
@@ -33,18 +34,18 @@ def options(group: str) -> list[str]:
     return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
 
 
-def compose(overrides: Sequence[str], architecture: ModelConfig | None = None) -> Config:
-    """`architecture` takes the place of the recipe's model; `model.*` overrides still apply on top."""
+def compose(overrides: Sequence[str], architecture: ModelConfig | None = None, **inherited: Settings) -> Config:
+    """`architecture` takes the place of the recipe's model, and `inherited` of other groups. Overrides apply on top."""
     parsed = [_parse(text) for text in overrides]
     lines = [_checked(override, architecture is not None) for override in parsed]
     try:
         with hydra.initialize_config_module(_RECIPES, version_base="1.3"):
             tree = hydra.compose("config", lines)
-        if architecture is not None:
-            tree.model = as_tree(architecture)
+        for group, settings in (inherited | ({"model": architecture} if architecture else {})).items():
+            tree[group] = as_tree(settings)
             for override in parsed:
-                if override.key_or_group.startswith("model."):
-                    OmegaConf.update(tree, override.key_or_group, override.value())
+                if override.key_or_group.startswith(f"{group}."):
+                    OmegaConf.update(tree, override.key_or_group, override.value(), force_add=True)
         config = Config.model_validate(OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(f"The overrides cannot be applied: {str(error).splitlines()[0]}") from None

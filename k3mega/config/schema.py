@@ -119,6 +119,8 @@ class DataConfig(Settings):
     """Documents of this length or more count as long, for a phase's `long_share`."""
     validation_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.02
     """Share of each source's documents that is held out, up to 10,000 of them."""
+    loader: Literal["torch", "dali"] = "torch"
+    """What takes batches to the device. Both give the same ones."""
     mock: bool = False
     """Random tokens, one document to a sequence, in place of any data. It is for measuring speed."""
 
@@ -192,7 +194,16 @@ class EvalConfig(Settings):
     every: NonNegativeInt = 200
     """Steps between validations. 0 validates only at the end."""
     tokens: PositiveInt = 65_536
-    """Tokens in a validation, at most."""
+    """Tokens of each source in a validation, at most, but at least one sequence."""
+    seq_len: Annotated[int, Field(ge=2)] | None = None
+    """For `k3mega eval`: tokens in a sequence. null takes that of the checkpoint's phase."""
+    retrieval_lengths: tuple[Annotated[int, Field(ge=32)], ...] | None = None
+    """Lengths at which to test retrieval, where a sequence holds them. null is a sixteenth, a quarter and all of
+    one."""
+    retrieval_depths: Annotated[tuple[Fraction, ...], Field(min_length=1)] = (0.1, 0.5, 0.9)
+    """Where the key stands, from 0 at the start to 1 just before the question."""
+    retrieval_samples: NonNegativeInt = 4
+    """Keys for each length and depth. 0 turns retrieval off."""
 
 
 class LoggingConfig(Settings):

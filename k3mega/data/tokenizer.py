@@ -83,7 +83,7 @@ def _load(name: str, trust_remote_code: bool) -> Any:
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"The tokenizer {name} runs code of its own. If you trust it, prepare the data with "
-                "`k3mega prepare --trust-remote-code`."
+                "`k3mega prepare --trust-remote-code`, and give `k3mega documents` the same flag."
             ) from None
         reason = str(error).strip().splitlines()[0]
         raise UserError(

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from k3mega.config.compose import compose
-from k3mega.config.layout import Layout, resolve_layout
+from k3mega.config.curriculum import Phase
+from k3mega.config.layout import resolve_layout
 from k3mega.config.schema import Config, RankSettings
 from k3mega.diagnose.bandwidth import measure_groups
 from k3mega.diagnose.timing import machine
@@ -26,10 +27,10 @@ from k3mega.runtime.console import say
 from k3mega.runtime.process import has_gpu
 
 _PACKAGES = ("k3mega", "torch", "triton", "megatron-core", "fla-core", "transformer-engine", "apex")
-# Routing is forced, so that rounding cannot flip it. The head sizes are K3's.
+# The head sizes are K3's.
 _STEP_MODEL = (
     "model.hidden_size=512 model.kda.head_dim=128 model.mla.key_dim=128 model.mla.shared_key_dim=64 "
-    "model.mla.value_dim=128 model.moe.balancing=forced model.mtp.enabled=true"
+    "model.mla.value_dim=128 model.mtp.enabled=true"
 )
 
 
@@ -76,23 +77,33 @@ def _report(findings: Iterable[Finding]) -> int:
     return problems
 
 
-def _gradients(backend: Backend) -> dict[str, Tensor]:
-    config = compose(_STEP_MODEL.split())
-    model = RankModel(config.model, resolve_layout(config.model, RankSettings(), None, dist.get_world_size()), backend)
+def _gradients(backend: Backend, overrides: list[str], length: int, cp: int = 1) -> Tensor:
+    """Every gradient of one step of a small K3, end to end. All data-parallel ranks take the same sequence."""
+    config = compose([*_STEP_MODEL.split(), *overrides])
+    layout = resolve_layout(config.model, RankSettings(cp=cp), None, dist.get_world_size())
+    model = RankModel(config.model, layout, backend)
     initialise(model.tensors(), config.seed, config.model.init_std)
     model.prepare_gradients()
-    rng = np.random.default_rng(dist.get_rank())
-    sequence = pack_documents([rng.integers(256, size=size) for size in (100, 1, 155)])
-    model.backward(model.micro_batches([sequence]), mtp_weight=0.1)
-    return {box.name: box.data for box in model.boxes(lambda tensor: getattr(tensor, "main_grad", tensor))}
+    tokens = np.random.default_rng(0).integers(256, size=length)
+    model.backward(model.micro_batches([pack_documents(np.split(tokens, [37, 38]))]), mtp_weight=0.1)
+    boxes = model.boxes(lambda tensor: getattr(tensor, "main_grad", tensor))
+    return torch.cat([box.data.flatten() for box in sorted(boxes, key=lambda box: box.name)])
 
 
 def te_against_local(backend: Backend) -> Finding:
-    """Every gradient of one step of a small K3, taken together."""
-    local = _gradients(replace(backend, name="local", fp8=None))
-    with_te = _gradients(backend)
-    error = relative_error(*(torch.cat([found[name].flatten() for name in local]) for found in (with_te, local)))
+    # Routing is forced, so that rounding cannot flip it.
+    both = (backend, replace(backend, name="local", fp8=None))
+    error = relative_error(*(_gradients(each, ["model.moe.balancing=forced"], 256) for each in both))
     return Finding(f"one step, {backend}, against the local back end", error, 0.3 if backend.fp8 else 0.06)
+
+
+def _split_against_whole(backend: Backend, cp: int) -> Finding:
+    """The kernels that exchange KDA's state run only under context parallelism."""
+    dense = ["model.moe.first_layer=4"]
+    error = relative_error(*(_gradients(backend, dense, 64 * cp, ranks) for ranks in (cp, 1)))
+    return Finding(
+        f"one step at cp={cp} against cp=1", error, 0.06 if has_gpu() or backend.dtype != torch.float32 else 1e-4
+    )
 
 
 def _report_te(config: Config, backend: Backend) -> int:
@@ -110,13 +121,17 @@ def _report_te(config: Config, backend: Backend) -> int:
     )
 
 
-def examine(config: Config, layout: Layout, seq_len: int) -> int:
+def examine(config: Config, phases: tuple[Phase, ...]) -> int:
     """Every rank calls it. Returns the count of problems."""
+    layout, seq_len = phases[0].layout, phases[0].seq_len
     problems = _report_versions()
     backend = choose_backend(config)
     say(f"Kernels ({backend}), against their references, with gradients")
     tokens = layout.micro_batch_size * seq_len // layout.cp if has_gpu() else 0
     problems += _report(check_kernels(config.model, replace(backend, fp8=None), tokens, layout.tp))
+    cuts = {phase.layout.cp for phase in phases if layout.ranks % phase.layout.cp == 0}
+    if max(cuts) > 1:
+        problems += _report([_split_against_whole(replace(backend, fp8=None), max(cuts))])
     problems += _report_te(config, backend)
     say(f"Bandwidth on {layout}" + (": nothing to measure" if layout.ranks == 1 else ""))
     for bandwidth in measure_groups(layout):

@@ -28,6 +28,7 @@ from k3mega.runtime.backend import Backend
 from k3mega.runtime.console import say
 from k3mega.runtime.process import device
 from k3mega_kernels.attention import reference as attention
+from k3mega_kernels.attention.spans import Spans
 from k3mega_kernels.attn_res import reference as attn_res
 from k3mega_kernels.attn_res.bank import Bank
 from k3mega_kernels.glu import reference as glu
@@ -139,6 +140,15 @@ class _Cases:
 
         yield Case("attention", bound(self.leaves.attention), bound(attention.attention), rows, [])
 
+        def later_piece(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+            """As context parallelism deals them: fewer queries than keys."""
+            spans = Spans((3, 30), (_DOCUMENTS[0], _ROWS - _DOCUMENTS[0]), device())
+            return lambda q, k, v: kernel(q[:33], k, v, spans, scale)
+
+        short = [x[-_ROWS:] for x in rows]
+        fast, slow = later_piece(self.leaves.attention), later_piece(attention.attention)
+        yield Case("attention to earlier keys", fast, slow, short, [])
+
         def largest(q: Tensor, k: Tensor) -> Tensor:
             # It has no gradient, so a term of zero stands in for one.
             return self.leaves.max_logits(q, k, self.packing(q).query_deal.spans, scale, 0.1) + 0 * q.sum()
@@ -147,7 +157,7 @@ class _Cases:
             logits = attention.logits(q.detach(), k.detach(), self.packing(q).query_deal.spans, scale)
             return logits.amax((1, 2)).clamp(min=0.1) + 0 * q.sum()
 
-        yield Case("largest logit", largest, plain, [x[-_ROWS:] for x in rows[:2]], [])
+        yield Case("largest logit", largest, plain, short[:2], [])
 
     def depth_mix(self) -> Case:
         hidden, eps = self.model.hidden_size, self.model.norm_eps

@@ -1,6 +1,7 @@
 """What one forward pass takes."""
 
 from dataclasses import dataclass
+from itertools import batched
 
 import numpy as np
 import torch
@@ -9,6 +10,9 @@ from torch.distributed import ProcessGroup
 
 from k3mega.parallel.cross_entropy import NO_TARGET
 from k3mega.parallel.packing import Packing
+
+# Attention over one long filler would cost as much as over real text.
+_FILLER_DOCUMENT = 512
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,11 @@ def filler(length: int) -> Sequence:
     """A sequence with no targets. It evens out an evaluation; training never has one."""
     tokens = np.full((3, length), NO_TARGET, dtype=np.int64)
     tokens[0] = 0
-    return Sequence(tokens, np.array([length]))
+    return Sequence(tokens, np.diff([*range(0, length, _FILLER_DOCUMENT), length]))
 
 
 def padded(sequence: Sequence, length: int) -> Sequence:
-    """The padding is a document of its own with no targets, so it changes no result."""
+    """The padding is in documents of its own, with no targets, so it changes no result."""
     if sequence.tokens.shape[1] == length:
         return sequence
     tail = filler(length - sequence.tokens.shape[1])
@@ -59,8 +63,12 @@ class MicroBatch:
     packing: Packing
 
 
-def make_micro_batch(sequences: list[Sequence], cp_group: ProcessGroup, device: torch.device) -> MicroBatch:
-    packing = Packing(np.concatenate([row.lengths for row in sequences]), len(sequences), cp_group, device)
-    tokens = np.concatenate([row.tokens for row in sequences], axis=1)[:, packing.local]
-    inputs, targets, mtp_targets = torch.from_numpy(np.ascontiguousarray(tokens)).to(device, non_blocking=True)
-    return MicroBatch(inputs, targets, mtp_targets, packing)
+def lay_out(
+    sequences: list[Sequence], size: int, cp_group: ProcessGroup, device: torch.device
+) -> tuple[np.ndarray, list[Packing]]:
+    """Micro-batches of `size` sequences: this rank's ids, int64 [micro-batches, 3, T], and each one's documents."""
+    ids, packings = [], []
+    for rows in batched(sequences, size):
+        packings.append(Packing(np.concatenate([row.lengths for row in rows]), len(rows), cp_group, device))
+        ids.append(np.concatenate([row.tokens for row in rows], axis=1)[:, packings[-1].local])
+    return np.stack(ids), packings

@@ -19,7 +19,7 @@ from k3mega.config.layout import Layout
 from k3mega.config.model import ModelConfig
 from k3mega.model.k3 import K3Model, Prediction
 from k3mega.model.megatron_config import megatron_config
-from k3mega.model.micro_batch import MicroBatch, Sequence, filler, make_micro_batch
+from k3mega.model.micro_batch import MicroBatch, Sequence, filler, lay_out
 from k3mega.model.router import Router
 from k3mega.model.shards import Box, declared_tensors, is_expert, shards_of
 from k3mega.model.specs import choose_leaves, stack_spec
@@ -141,11 +141,8 @@ class RankModel:
 
     def micro_batches(self, sequences: list[Sequence]) -> list[MicroBatch]:
         """`sequences` are this data-parallel rank's."""
-        size = self.layout.micro_batch_size
-        return [
-            make_micro_batch(sequences[first : first + size], self.groups.cp, self.device)
-            for first in range(0, len(sequences), size)
-        ]
+        ids, packings = lay_out(sequences, self.layout.micro_batch_size, self.groups.cp, self.device)
+        return list(map(MicroBatch, *torch.from_numpy(ids).to(self.device).unbind(1), packings))
 
     def share_out(self, sequences: list[Sequence]) -> tuple[int, list[MicroBatch]]:
         """For evaluation: fills up any number of sequences, and gives this rank's first row and its batches."""

@@ -3,6 +3,7 @@
 Each leaf opens the FP8 context around its own product. No stack, schedule or recomputation can then lose it.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -22,6 +23,9 @@ from k3mega.model.ffn import bind_glu
 from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.model.shards import Weight, shards_of
 from k3mega_kernels.attention.spans import Spans
+
+# What `megatron_config` asks for. megatron-core sets these only once it builds a model, and the checks come first.
+os.environ.update(NVTE_FLASH_ATTN="0", NVTE_FUSED_ATTN="1", NVTE_UNFUSED_ATTN="0")
 
 
 @cache

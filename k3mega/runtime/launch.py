@@ -1,6 +1,5 @@
 """Runs a function on every rank: in the launcher's processes, or in ones that we start."""
 
-import atexit
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -21,12 +20,27 @@ import torch.distributed as dist
 from k3mega.config.errors import RankError, ReportedError, UserError
 from k3mega.config.layout import launched_ranks
 from k3mega.runtime.children import die_with_parent
-from k3mega.runtime.process import device, has_gpu, prepare_process
+from k3mega.runtime.process import has_gpu, prepare_process
 from k3mega.runtime.upstream_fixes import share_gloo_device
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _MOST_CPU_RANKS = 64
 _TIMEOUT = timedelta(minutes=30)
+
+
+def check_ranks(ranks: int) -> None:
+    if launched_ranks() is not None:
+        return
+    if has_gpu() and ranks > torch.cuda.device_count():
+        raise UserError(
+            f"The layout needs {ranks} ranks, but this machine has {torch.cuda.device_count()} GPUs. "
+            "Use a smaller layout, start it with srun or torchrun, or set CUDA_VISIBLE_DEVICES= to run on CPU."
+        )
+    if not has_gpu() and ranks > _MOST_CPU_RANKS:
+        raise UserError(
+            f"The layout needs {ranks} ranks, and k3mega starts at most {_MOST_CPU_RANKS} on a machine with no GPU. "
+            "Use a smaller layout, or start it with srun or torchrun."
+        )
 
 
 def launch[T](function: Callable[[], T], ranks: int, isolate: bool = False) -> T:
@@ -40,16 +54,7 @@ def launch[T](function: Callable[[], T], ranks: int, isolate: bool = False) -> T
         result = function()
         dist.barrier()
         return result
-    if has_gpu() and ranks > torch.cuda.device_count():
-        raise UserError(
-            f"The layout needs {ranks} ranks, but this machine has {torch.cuda.device_count()} GPUs. "
-            "Use a smaller layout, start it with srun or torchrun, or set CUDA_VISIBLE_DEVICES= to run on CPU."
-        )
-    if not has_gpu() and ranks > _MOST_CPU_RANKS:
-        raise UserError(
-            f"The layout needs {ranks} ranks, and k3mega starts at most {_MOST_CPU_RANKS} on a machine with no GPU. "
-            "Use a smaller layout, or start it with srun or torchrun."
-        )
+    check_ranks(ranks)
     # These ranks share a machine, so nothing needs to listen beyond it.
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
@@ -61,11 +66,12 @@ def launch[T](function: Callable[[], T], ranks: int, isolate: bool = False) -> T
 
 def _connect(rank: int, ranks: int, local_rank: int, **rendezvous: Any) -> None:
     if has_gpu():
+        # With `device_id=`, each of a large layout's ten thousand groups would be a collective over all ranks.
         torch.cuda.set_device(local_rank % torch.cuda.device_count())
-        rendezvous["device_id"] = device()
     dist.init_process_group(
         "nccl" if has_gpu() else "gloo", rank=rank, world_size=ranks, timeout=_TIMEOUT, **rendezvous
     )
+    dist.all_reduce(torch.zeros((), device=device()))  # tells NCCL's barriers which device is this rank's
 
 
 def _run[T](function: Callable[[], T], rank: int, ranks: int, store: dist.Store) -> T:
@@ -95,10 +101,9 @@ def _join_launcher() -> None:
         raise UserError(f"The ranks cannot find each other. Export {' and '.join(missing)} before srun.")
     rank, local = ("RANK", "LOCAL_RANK") if "RANK" in os.environ else ("SLURM_PROCID", "SLURM_LOCALID")
     _connect(int(os.environ[rank]), launched_ranks() or 1, int(os.environ.get(local, 0)), init_method="env://")
-    atexit.register(dist.destroy_process_group)
 
 
-def _rank_main(function: Callable[[], Any], rank: int, ranks: int, rendezvous: Path, report: Any) -> None:
+def _rank_main(work: Callable[[], Any] | bytes, rank: int, ranks: int, rendezvous: Path, report: Any) -> None:
     die_with_parent()
     # A terminal's Ctrl-C should arrive once, through the supervisor.
     os.setpgrp()
@@ -106,6 +111,7 @@ def _rank_main(function: Callable[[], Any], rank: int, ranks: int, rendezvous: P
     prepare_process()
     torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     try:
+        function = pickle.loads(work) if isinstance(work, bytes) else work
         result = _run(function, rank, ranks, dist.FileStore(str(rendezvous), ranks))
     except (ReportedError, KeyboardInterrupt) as error:
         report.send(error)
@@ -120,13 +126,19 @@ def _rank_main(function: Callable[[], Any], rank: int, ranks: int, rendezvous: P
         time.sleep(60)
 
 
+def _start_method() -> str:
+    """Forking spares each rank the imports, but a forked process cannot use CUDA."""
+    return "spawn" if has_gpu() else "fork"
+
+
 def _supervise[T](function: Callable[[], T], ranks: int, rendezvous: Path) -> T:
-    # Forking spares each rank the imports, but a forked process cannot use CUDA.
-    context: Any = multiprocessing.get_context("spawn" if has_gpu() else "fork")
+    context: Any = multiprocessing.get_context(_start_method())
+    # A spawned process would otherwise import megatron-core, to unpickle it, before it is prepared.
+    work = pickle.dumps(function) if context.get_start_method() == "spawn" else function
     processes, waiting, results = [], {}, {}
     for rank in range(ranks):
         receiver, sender = context.Pipe(duplex=False)
-        processes.append(context.Process(target=_rank_main, args=(function, rank, ranks, rendezvous, sender)))
+        processes.append(context.Process(target=_rank_main, args=(work, rank, ranks, rendezvous, sender)))
         processes[rank].start()
         sender.close()
         waiting[receiver] = rank

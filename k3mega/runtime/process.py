@@ -31,6 +31,8 @@ def prepare_process() -> None:
         torch.set_flush_denormal(True)
         keep_freed_memory()
     warnings.filterwarnings("ignore", module=r"megatron\.|torch\.distributed\.", category=FutureWarning)
+    # Muon's buckets and AdamW's are chained as if one kind were used after the other. Each kind still overlaps.
+    warnings.filterwarnings("ignore", message="The next bucket's parameter all-gather")
     upstream_fixes.import_megatron()
     if not has_gpu():
         cpu_shim.install()

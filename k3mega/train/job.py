@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from k3mega.checkpoint.source import Source, find_source
@@ -56,6 +57,10 @@ def load_job(overrides: Sequence[str]) -> Job:
     config, folder, source = load_config(overrides)
     job = Job(config, folder, resolve_phases(config, launched_ranks()), source)
     locate(config.data, folder)
+    if config.data.loader == "dali" and not (find_spec("nvidia") and find_spec("nvidia.dali")):
+        raise UserError("data.loader=dali needs NVIDIA DALI. Install k3mega's `dali` extra, or use data.loader=torch.")
+    if config.eval.seq_len is not None:
+        raise UserError("eval.seq_len is for `k3mega eval`. Training validates at each phase's length. Remove it.")
     if checkpoint := job.store.newest():
         _check_same_model(config, checkpoint)
     return job

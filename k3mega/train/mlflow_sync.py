@@ -5,17 +5,20 @@ import json
 import logging
 import os
 import shlex
+import sqlite3
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from k3mega.config.files import read_json, write_atomically
 from k3mega.config.schema import Config
 from k3mega.config.tree import as_tree, flatten
+from k3mega.train import eval_report
 from k3mega.train.metrics_log import read_metrics
 
-_STATE = "mlflow.json"
+_STATE, _DATABASE, _ARTIFACTS = "mlflow.json", "mlflow.db", "mlflow-artifacts"
 _LINES_AT_ONCE = 500
 # MLflow groups its charts by the part before the slash.
 _GROUPS = {
@@ -29,7 +32,7 @@ _GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names}
 
 
 def tracking_uri(folder: Path) -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder.resolve() / 'mlflow.db'}"
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder.resolve() / _DATABASE}"
 
 
 def how_to_open(folder: Path) -> str:
@@ -42,6 +45,23 @@ def how_to_open(folder: Path) -> str:
 def _chart_name(key: str) -> str:
     group = _GROUP_OF.get(key.partition("/")[0])
     return f"{group}/{key.replace('/', '_')}" if group else key
+
+
+def _log_report(client: Any, run_id: str, report: eval_report.Report, folder: str) -> None:
+    client.log_text(run_id, eval_report.as_text(report), f"{folder}/tables.txt")
+    for name, figure in eval_report.plots(report):
+        client.log_figure(run_id, figure, f"{folder}/{name}.png")
+
+
+def _follow_a_move(folder: Path) -> None:
+    """MLflow stores the pictures' place as an absolute path, and has no call that changes it."""
+    root = (folder.resolve() / _ARTIFACTS).as_uri()
+    with closing(sqlite3.connect(folder / _DATABASE)) as database, database:
+        for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+            rest = f"substr({column}, instr({column}, '/{_ARTIFACTS}') + {len(_ARTIFACTS) + 1})"
+            database.execute(
+                f"UPDATE {table} SET {column} = ? || {rest} WHERE {column} LIKE '%/{_ARTIFACTS}%'", (root,)
+            )
 
 
 class MlflowSync:
@@ -73,6 +93,9 @@ class MlflowSync:
                 if metrics["step"] > run["step"] and key != "step" and isinstance(value, int | float)
             ]
             self._client.log_batch(run["id"], metrics=points)
+            for step in (metrics["step"] for metrics, _ in batch if metrics["step"] > run["step"]):
+                if (path := self._folder / eval_report.FOLDER / f"step_{step:08d}.json").exists():
+                    _log_report(self._client, run["id"], read_json(path), f"eval/{path.stem}")
             run["step"], self._offset = max(run["step"], batch[-1][0]["step"]), batch[-1][1]
             self._save()
         if status != "RUNNING":
@@ -81,18 +104,35 @@ class MlflowSync:
     def _save(self) -> None:
         write_atomically(self._folder / _STATE, json.dumps(self._runs))
 
-    def _connect(self) -> Any:
+    def send_evaluation(self, name: str, report: eval_report.Report) -> None:
+        """As an MLflow run of its own, beside the training run."""
+        client = self._open()
+        run_id = client.create_run(self._experiment(client), run_name=name).info.run_id
+        for row in report["sources"]:
+            client.log_metric(run_id, f"loss/val_loss_{row['source']}", row["loss"], step=report["step"])
+        client.log_metric(run_id, "loss/val_loss", report["loss"], step=report["step"])
+        _log_report(client, run_id, report, "eval")
+        client.set_terminated(run_id)
+
+    def _open(self) -> Any:
         # k3mega retries by itself, and MLflow's own retries would hold up the end of a run for minutes.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
         os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         from mlflow import MlflowClient
-        from mlflow.entities import Param
-        from mlflow.exceptions import MlflowException
 
         logging.getLogger("alembic").setLevel(logging.ERROR)
         client = MlflowClient(self._uri)
+        if self._key == "local":
+            _follow_a_move(self._folder)
+        return client
+
+    def _connect(self) -> Any:
+        client = self._open()
+        from mlflow.entities import Param
+        from mlflow.exceptions import MlflowException
+
         if self._key in self._runs:
             try:
                 client.update_run(self._runs[self._key]["id"], "RUNNING")
@@ -111,6 +151,6 @@ class MlflowSync:
         name = self._config.logging.experiment
         if experiment := client.get_experiment_by_name(name):
             return experiment.experiment_id
-        artifacts = (self._folder.resolve() / "mlflow-artifacts").as_uri() if self._key == "local" else None
+        artifacts = (self._folder.resolve() / _ARTIFACTS).as_uri() if self._key == "local" else None
         # Without this tag, MLflow's pages open on tracing, which has nothing to show.
         return client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})

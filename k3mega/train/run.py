@@ -13,9 +13,10 @@ from k3mega.data.sources import PreparedSource
 from k3mega.model.kernel_check import check_kernels_before_training
 from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.console import is_first_rank, say
-from k3mega.runtime.launch import launch
+from k3mega.runtime.launch import check_ranks, launch
 from k3mega.runtime.process import has_gpu
 from k3mega.train.callbacks.checkpoints import Checkpoints
+from k3mega.train.callbacks.data_log import DataLog
 from k3mega.train.callbacks.display import Display
 from k3mega.train.callbacks.epochs import Epochs
 from k3mega.train.callbacks.expert_load import ExpertLoad
@@ -32,7 +33,7 @@ from k3mega.train.trainer import Callback, Trainer
 
 def _callbacks(job: Job) -> list[type[Callback]]:
     """Metrics reach the disk before the checkpoint does, so that a crash leaves no gap in them."""
-    reporting: list[type[Callback]] = [MetricsFile, Display]
+    reporting: list[type[Callback]] = [MetricsFile, DataLog, Display]
     if job.config.logging.mlflow:
         reporting.append(Tracking)
     return [
@@ -70,11 +71,18 @@ def train_phase(job: Job, sources: list[PreparedSource], phase: Phase, progress:
     return trainer.progress, trainer.stop_requested
 
 
-def train(job: Job, sources: list[PreparedSource], progress: Progress) -> tuple[Progress, bool]:
-    if not has_gpu() and any(phase.layout.dispatcher == "deepep" for phase in job.phases):
+def check_machine(job: Job) -> None:
+    """Refuses what cannot run here. GPUs are asked about FP8 only once their ranks start."""
+    for phase in job.phases:
+        check_ranks(phase.layout.ranks)
+    if has_gpu():
+        return
+    choose_backend(job.config)
+    if any(phase.layout.dispatcher == "deepep" for phase in job.phases):
         raise UserError("parallel.dispatcher=deepep needs GPUs, and there are none here. Use alltoall.")
-    if not has_gpu():
-        choose_backend(job.config)  # so that a refusal comes before any rank starts
+
+
+def train(job: Job, sources: list[PreparedSource], progress: Progress) -> tuple[Progress, bool]:
     stopped = False
     while not stopped and (phase := job.next_phase(progress)):
         one_phase = partial(train_phase, job, sources, phase, replace(progress))

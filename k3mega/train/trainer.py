@@ -92,9 +92,10 @@ class Trainer:
             for kind in kinds:
                 callbacks.append(kind(self))
                 stack.callback(callbacks[-1].close)
-            with closing(load_batches(self.mixture, self.phase, self.progress.tokens, self.model)) as batches:
-                while self._run_step(batches, callbacks):
-                    pass
+            batches = load_batches(self.mixture, self.phase, self.progress.tokens, self.model, self.config.data.loader)
+            stack.enter_context(closing(batches))
+            while self._run_step(batches, callbacks):
+                pass
 
     def _run_step(self, batches: Iterator[LoadedBatch], callbacks: list[Callback]) -> bool:
         """Returns whether another is to follow."""

@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 
@@ -8,12 +9,14 @@ from k3mega_kernels.glu.eager import glu
 from tests.support.models import SMALL, small_run
 from tests.support.program import Running, k3mega, refused
 
+KERNELS = "KDA, attention, attention to earlier keys, largest logit, AttnRes, SiTU-GLU, RMSNorm, grouped GEMM"
+
 
 def test_a_healthy_machine_passes_and_each_group_is_measured():
-    out = k3mega("doctor", *SMALL, "parallel.tp=2", "parallel.pp=2", "parallel.ep=2").out
+    out = k3mega("doctor", *SMALL, "parallel.tp=2", "parallel.ep=2", "parallel.cp=2").out
     checked = re.findall(r"^  (.+): ok, error", out, re.MULTILINE)
-    assert checked == ["KDA", "attention", "largest logit", "AttnRes", "SiTU-GLU", "RMSNorm", "grouped GEMM"]
-    assert re.findall(r"^  (\w+), 2 ranks, .* GB/s$", out, re.MULTILINE) == ["tensor", "expert", "pipeline"]
+    assert checked == [*KERNELS.split(", "), "one step at cp=2 against cp=1"]
+    assert re.findall(r"^  (\w+), 2 ranks, .* GB/s$", out, re.MULTILINE) == ["tensor", "context", "expert", "data"]
     assert "megatron-core: 0.21.0" in out and "not checked. Missing: an NVIDIA GPU" in out
 
 
@@ -26,8 +29,8 @@ def wrong_gradient(monkeypatch):
 
 
 def test_a_wrong_gradient_is_found_and_its_host_named(wrong_gradient):
-    outcome = Running("doctor", *SMALL).wait()
-    assert outcome.code == 1
+    outcome = Running("doctor", *SMALL, "parallel.pp=2").wait()
+    assert outcome.code == 1 and "pipeline, 2 ranks, send" in outcome.out
     assert re.findall(r"^  (.+): WRONG, error 1.0e-02.*\(rank 0 on ", outcome.out, re.MULTILINE) == ["SiTU-GLU"]
 
 
@@ -52,3 +55,4 @@ def test_training_on_a_gpu_starts_with_the_check(wrong_gradient, corpus, monkeyp
 )
 def test_what_cannot_run_here_is_refused(settings, message, corpus):
     assert message in refused("train", f"data.path={corpus}", *settings.split())
+    assert not Path("runs").exists()

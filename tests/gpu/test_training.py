@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from k3mega.inference.logits import gather_gradients
 from k3mega.runtime.backend import Backend
 from k3mega.runtime.process import has_gpu
 from k3mega_kernels.attention import flash, reference
@@ -12,6 +13,7 @@ from k3mega_kernels.attention.spans import Spans
 from tests.support.models import as_batch, on_ranks, random_rows, small_model
 from tests.support.oracle import assert_close
 
+DTYPES = (torch.bfloat16, torch.float32)
 pytestmark = pytest.mark.skipif(not has_gpu(), reason="it needs a GPU")
 
 
@@ -30,6 +32,19 @@ def test_flash_attention_aligns_its_mask_with_the_last_key(lengths, dtype, toler
 
     fast = flash.cuda_attention_fp32 if dtype == torch.float32 else flash.cuda_attention
     assert_close(results(fast, dtype), results(reference.attention, torch.float64), tolerance)
+
+
+def test_a_whole_step_in_bf16_follows_fp32():
+    """fla has fused kernels that it runs in bf16 only."""
+
+    def gradients(model):
+        model.prepare_gradients()
+        model.backward(as_batch(model, random_rows(random.Random(0), 272, rows=2, length=256)).micro_batches)
+        return torch.cat([values.flatten() for _, values in sorted(gather_gradients(model).items())])
+
+    model = small_model("layers=2", "kda.heads=2", "kda.head_dim=128", "moe.balancing=forced")
+    half, full = (on_ranks(gradients, model, backend=Backend(dtype=dtype, gpu_kernels=True)) for dtype in DTYPES)
+    assert (half - full).norm() < 0.1 * full.norm()
 
 
 def test_forward_and_backward_never_wait_for_the_device():

@@ -79,6 +79,7 @@ def test_largest_logit(queries, keys):
     assert fused_max_logit.max_logits(q, k, spans, 0.3, 0.5).tolist() == pytest.approx(expected.tolist(), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not has_gpu(), reason="the interpreter would take hours")
 def test_rows_past_two_billion_elements():
     rows, width = 2**31 // 4096 + 8, 4096

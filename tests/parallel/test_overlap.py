@@ -6,6 +6,7 @@ from itertools import groupby
 import pytest
 import torch
 import torch.distributed as dist
+from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketGroup
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from k3mega.config.schema import OptimConfig
@@ -100,3 +101,22 @@ def test_no_weight_is_read_before_its_update_has_arrived(optimiser, monkeypatch)
 
     late, early = trained(False), trained(True)
     assert not [name for name in early if not torch.equal(late[name], early[name])]
+
+
+def test_most_updated_weights_are_on_their_way_before_they_are_needed(monkeypatch):
+    monkeypatch.setattr(rank_model, "bucket_size", lambda _ranks: 8000)
+    finish, early = _ParamAndGradBucketGroup.finish_param_sync, {}
+
+    def noting(buckets, **settings):
+        early.setdefault(buckets, buckets.param_gather_dispatched)
+        finish(buckets, **settings)
+
+    def run(model):
+        steps = Optimiser(OptimConfig(), model)
+        train_step(model, steps, as_batch(model, ROWS), 1e-2)
+        monkeypatch.setattr(_ParamAndGradBucketGroup, "finish_param_sync", noting)
+        train_step(model, steps, as_batch(model, ROWS), 1e-2)
+        return list(early.values())
+
+    started = on_ranks(run, small_model(), dp=2)
+    assert len(started) > 10 and started.count(False) <= 3  # the first of Muon's, of AdamW's and of the experts'

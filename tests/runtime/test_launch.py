@@ -76,3 +76,10 @@ def test_under_torchrun_dp_is_inferred(corpus):
     assert done.stdout.count("4 ranks (pp=2 dp=2)") == 1
     assert [line["data_hash"] for line in metrics()] == [line["data_hash"] for line in metrics("alone")]
     assert metrics()[1]["loss"] == pytest.approx(metrics("alone")[1]["loss"], abs=1e-4)
+
+
+@pytest.mark.slow
+def test_ranks_also_start_as_they_must_on_gpus(corpus, monkeypatch):
+    monkeypatch.setattr("k3mega.runtime.launch._start_method", lambda: "spawn")
+    k3mega(*small_run(corpus, "parallel.dp=2", "train.stop_after=2"))
+    assert len(metrics()) == 2

@@ -1,18 +1,24 @@
-"""Loss on held-out documents, now and then and at the end of each phase."""
+"""Loss on held-out documents now and then, and the whole evaluation at the end of each phase."""
 
-from k3mega.inference.validation import mean_loss, position_losses
+from k3mega.inference.evaluation import evaluate
+from k3mega.runtime.console import is_first_rank
+from k3mega.train import eval_report
 from k3mega.train.trainer import Callback, Metrics
 
 
 class Validation(Callback):
     def after_step(self, metrics: Metrics) -> None:
-        trainer, settings = self.trainer, self.trainer.config.eval
-        if not (trainer.phase_is_over or (settings.every and metrics["step"] % settings.every == 0)):
-            return
-        losses = {
-            name: mean_loss(position_losses(trainer.model, stream.split, trainer.phase.seq_len, settings.tokens))
-            for name, stream in trainer.mixture.streams.items()
-        }
-        metrics["val_loss"] = sum(trainer.phase.weights[name] * loss for name, loss in losses.items())
-        if len(losses) > 1:
-            metrics.update({f"val_loss/{name}": loss for name, loss in losses.items()})
+        trainer, settings, step = self.trainer, self.trainer.config.eval, metrics["step"]
+        if not trainer.phase_is_over:
+            if not (settings.every and step % settings.every == 0):
+                return
+            settings = settings.model_copy(update={"retrieval_samples": 0})
+        splits = {name: stream.split for name, stream in trainer.mixture.streams.items()}
+        report = evaluate(trainer.model, splits, trainer.phase.weights, trainer.phase.seq_len, settings)
+        metrics["val_loss"] = report["loss"]
+        if len(splits) > 1:
+            metrics.update({f"val_loss/{row['source']}": row["loss"] for row in report["sources"]})
+        if trainer.phase_is_over and is_first_rank():
+            path = trainer.job.folder / eval_report.FOLDER / f"step_{step:08d}.json"
+            eval_report.save_report(path, report | {"step": step, "phase": trainer.phase.name})
+            path.with_suffix(".txt").write_text(eval_report.as_text(report) + "\n")

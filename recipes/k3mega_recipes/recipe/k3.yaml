@@ -2,6 +2,7 @@
 # Kimi K3 at full size. Moonshot has not published its batch, rate or token count; these are Kimi K2's.
 defaults:
   - override /model: k3
+  - override /curriculum: k3
 
 name: k3
 optim:
@@ -12,9 +13,10 @@ parallel:
   ep: 128
   dp: 32
   recompute: full
-curriculum:
-  seq_len: 8192
-  batch_tokens: 67108864
-  tokens: 15500000000000
+  # Every phase has 2,048 ranks.
+  phases:
+    ctx_64k: {cp: 2, dp: 16}
+    ctx_256k: {cp: 8, dp: 4}
+    ctx_1m: {cp: 32, dp: 1}
 eval:
   tokens: 8388608

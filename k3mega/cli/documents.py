@@ -1,0 +1,52 @@
+"""Print the documents of one training step.
+
+  k3mega documents 1200 run.dir=DIR    the step on which the loss spiked
+  k3mega documents 1 data.path=text    what a run that has not started will see
+
+Give the overrides of `k3mega train`. Once a run has started, `run.dir` is enough: its own recorded settings are used.
+"""
+
+import argparse
+import json
+
+from k3mega.cli.arguments import positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("step", metavar="STEP", type=positive, help="counted from 1, as in metrics.jsonl")
+    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="key=value")
+    parser.add_argument("--json", action="store_true", help="print one object")
+    parser.add_argument("--trust-remote-code", action="store_true", help="let the tokenizer run its own code")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import sys
+    from contextlib import redirect_stdout
+
+    from k3mega.config.errors import UserError
+    from k3mega.train.data_log import DataRecord, record_before
+    from k3mega.train.job import load_config
+
+    config, folder, _ = load_config(arguments.overrides)
+    record = record_before(folder, arguments.step)
+    if record is None and all(override.startswith("run.dir=") for override in arguments.overrides) and config.run.dir:
+        raise UserError(f"No run has started in {folder}. Check run.dir, or add the overrides that it will have.")
+
+    from k3mega.runtime.process import prepare_process
+
+    prepare_process()
+    from k3mega.diagnose.documents import step_documents
+
+    with redirect_stdout(sys.stderr):
+        found = step_documents(folder, record or DataRecord(config), arguments.step, arguments.trust_remote_code)
+    if arguments.json:
+        print(json.dumps(found))
+        return
+    verdict = {None: "the run has not logged this step", found["data_hash"]: "as the run logged"}.get(
+        found["logged_data_hash"], f"but the run logged {found['logged_data_hash']}, so the data has changed"
+    )
+    print(f"Step {found['step']}, phase {found['phase']}: data_hash {found['data_hash']}, {verdict}.")
+    for each in found["documents"]:
+        print(
+            "\n--- sequence {sequence}: {source}, document {document}, tokens {start} to {stop}\n{text}".format(**each)
+        )

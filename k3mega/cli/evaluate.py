@@ -1,0 +1,32 @@
+"""Measure loss for each source, loss by position, and key retrieval by length and depth.
+
+A run or one of its checkpoints is evaluated on that run's held-out data. Tables go to the terminal, and plots to
+MLflow.
+
+  k3mega eval runs/tiny
+  k3mega eval runs/tiny eval.seq_len=2048 data.max_document_tokens=null    beyond the length that it was trained at
+  k3mega eval hf_folder data.path=prepared parallel.tp=2
+"""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a run folder, a checkpoint or a Hugging Face folder")
+    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="key=value")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from k3mega.runtime.console import is_first_rank
+    from k3mega.train.eval_job import load_eval_job
+
+    job = load_eval_job(arguments.source, arguments.overrides)
+    sources = job.prepare_data() if is_first_rank() else None
+
+    from k3mega.runtime.launch import from_first_rank
+    from k3mega.runtime.process import prepare_process
+
+    prepare_process()
+    from k3mega.train.eval_run import run_evaluation
+
+    run_evaluation(job, from_first_rank(sources))

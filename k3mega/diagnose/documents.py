@@ -1,0 +1,55 @@
+"""The documents of one training step, worked out again from the run's records."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from k3mega.config.curriculum import resolve_phases
+from k3mega.config.errors import UserError
+from k3mega.config.schema import ParallelConfig
+from k3mega.data.manifest import TOKENIZER_FOLDER
+from k3mega.data.mixture import HASH_MODULUS, Mixture, row_hash
+from k3mega.data.sources import PreparedSource, check_resumable, prepare_sources
+from k3mega.data.tokenizer import BYTES, load_tokenizer
+from k3mega.train.data_log import DataRecord
+from k3mega.train.metrics_log import read_metrics
+
+
+def _decoder(source: PreparedSource, trust_remote_code: bool) -> Callable[[list[int]], str]:
+    if source.manifest is None:
+        return lambda ids: " ".join(map(str, ids))  # Megatron's own datasets record no tokenizer
+    is_bytes = source.manifest.request.tokenizer.identity == BYTES
+    return load_tokenizer(BYTES if is_bytes else str(source.folder / TOKENIZER_FOLDER), trust_remote_code).decode
+
+
+def step_documents(folder: Path, record: DataRecord, step: int, trust_remote_code: bool) -> dict[str, Any]:
+    # The layout changes no batch, and may not fit this machine.
+    config = record.config.model_copy(update={"parallel": ParallelConfig()})
+    phases, sources = resolve_phases(config), prepare_sources(config.data, folder)
+    check_resumable(config, sources, record.cursors or {})
+    mixture, seen = Mixture(config, sources, record.cursors or {}), record.tokens
+    for done in range(record.step, step):
+        if seen >= phases[-1].end:
+            raise UserError(f"There is no step {step}: the run ends with step {done}.")
+        phase = next(phase for phase in phases if seen < phase.end)
+        plan = mixture.plan(phase, phase.batch_tokens(seen))
+        seen += phase.batch_tokens(seen)
+
+    decoders = {source.name: _decoder(source, trust_remote_code) for source in sources}
+    digest, documents = 0, []
+    for row, (name, spans) in enumerate(plan.rows):
+        sequence, first = mixture.read(name, spans), 0
+        digest += row_hash(row, sequence)
+        for span, length in zip(spans, sequence.lengths.tolist(), strict=True):
+            text = decoders[name](sequence.tokens[0, first : first + length].tolist())
+            place = {"sequence": row, "source": name, "document": span.document, "start": span.start, "stop": span.stop}
+            documents.append(place | {"text": text})
+            first += length
+    logged = next((line["data_hash"] for line, _ in read_metrics(folder) if line["step"] == step), None)
+    return {
+        "step": step,
+        "phase": phase.name,
+        "data_hash": f"{digest % HASH_MODULUS:012x}",
+        "logged_data_hash": logged,
+        "documents": documents,
+    }

@@ -1,0 +1,76 @@
+"""An evaluation of a SOURCE, checked and ready to run. It does not import torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from k3mega.checkpoint.source import Source, find_source
+from k3mega.checkpoint.store import open_checkpoint
+from k3mega.config.compose import compose
+from k3mega.config.curriculum import resolve_phases
+from k3mega.config.errors import UserError
+from k3mega.config.fp8 import check_fp8_shapes
+from k3mega.config.layout import Layout, launched_ranks, resolve_layout
+from k3mega.config.schema import Config, ParallelConfig
+from k3mega.data.sources import PreparedSource, check_vocabulary, prepare_sources, shared_tokenizer
+from k3mega.train.data_log import record_before
+
+_OTHER_DATA = ("data.path", "data.mock", "recipe=")
+
+
+@dataclass(frozen=True)
+class EvalJob:
+    config: Config
+    source: Source
+    step: int
+    folder: Path
+    """Where the results go: the SOURCE's own run, if it has one."""
+    layout: Layout
+    seq_len: int
+    weights: dict[str, float]
+
+    def prepare_data(self) -> list[PreparedSource]:
+        """Only one process of a job may call it."""
+        sources = prepare_sources(self.config.data, self.folder)
+        check_vocabulary(sources, self.config.model.vocab_size)
+        now = shared_tokenizer(self.config.data, sources)
+        then = open_checkpoint(self.source.folder).state["tokenizer"] if self.source.is_checkpoint else None
+        if now and then and now.identity != then["identity"]:
+            raise UserError(
+                f"{self.source.folder} was trained with the tokenizer {then['name']}, and the data has {now.name}. "
+                "Prepare it with the same tokenizer."
+            )
+        return sources
+
+
+def load_eval_job(name: str, overrides: Sequence[str]) -> EvalJob:
+    """A run's checkpoint is evaluated on that run's data and at its phase's length, unless overrides say otherwise."""
+    source = find_source(name)
+    state = open_checkpoint(source.folder).state if source.is_checkpoint else {"step": 0, "tokens": 0}
+    run = source.folder.parent.parent
+    record = record_before(run, state["step"]) if source.is_checkpoint else None
+    inherited = {}
+    if record:
+        inherited = {group: getattr(record.config, group) for group in ("data", "curriculum", "eval", "logging")}
+        if any(override.lstrip("+").startswith(_OTHER_DATA) for override in overrides):
+            del inherited["data"]
+    config = compose([*overrides, "model.mtp.enabled=false"], source.architecture, **inherited)
+
+    lengths_only = {name: phase.model_copy(update={"weights": {}}) for name, phase in config.curriculum.phases.items()}
+    curriculum = (
+        config.curriculum if "data" in inherited else config.curriculum.model_copy(update={"phases": lengths_only})
+    )
+    phases = resolve_phases(config.model_copy(update={"parallel": ParallelConfig(), "curriculum": curriculum}))
+    phase = next((phase for phase in phases if state["tokens"] <= phase.end), phases[-1])
+    seq_len = config.eval.seq_len or phase.seq_len
+    layout = resolve_layout(config.model, config.parallel, None, launched_ranks())
+    if seq_len % (layout.tp * layout.cp) or seq_len // layout.cp < config.model.kda.conv_width * (layout.cp > 1):
+        raise UserError(f"Sequences of {seq_len} cannot be split over {layout}. Change eval.seq_len or the layout.")
+    if config.precision == "fp8":
+        check_fp8_shapes(config.model, layout, seq_len)
+    longest = max(config.eval.retrieval_lengths or [0])
+    if longest > seq_len and any("retrieval_lengths" in override for override in overrides):
+        raise UserError(f"eval.retrieval_lengths passes the sequence length, {seq_len}. Add eval.seq_len={longest}.")
+    default = run if record else Path("runs", f"eval-{source.folder.resolve().name}")
+    folder = Path(config.run.dir).expanduser() if config.run.dir else default
+    return EvalJob(config, source, state["step"], folder, layout, seq_len, phase.weights)

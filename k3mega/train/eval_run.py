@@ -1,0 +1,43 @@
+"""Runs an evaluation of a SOURCE, and records it."""
+
+from functools import partial
+from itertools import count
+
+from k3mega.checkpoint.weights import load_weights
+from k3mega.data.sources import PreparedSource
+from k3mega.data.split import open_split
+from k3mega.inference.evaluation import evaluate
+from k3mega.model.rank_model import RankModel
+from k3mega.runtime.backend import choose_backend
+from k3mega.runtime.console import is_first_rank, say
+from k3mega.runtime.launch import launch
+from k3mega.train import eval_report
+from k3mega.train.eval_job import EvalJob
+from k3mega.train.mlflow_sync import MlflowSync, how_to_open
+
+
+def _evaluate(job: EvalJob, sources: list[PreparedSource]) -> eval_report.Report:
+    model = RankModel(job.config.model, job.layout, choose_backend(job.config))
+    load_weights(model, job.source)
+    splits = {source.name: open_split(job.config, source) for source in sources}
+    return evaluate(model, splits, job.weights, job.seq_len, job.config.eval) | {"step": job.step}
+
+
+def run_evaluation(job: EvalJob, sources: list[PreparedSource]) -> None:
+    say(f"Evaluating {job.source.folder} on {job.layout}.")
+    report = launch(partial(_evaluate, job, sources), job.layout.ranks)
+    if not is_first_rank():
+        return
+    paths = (job.folder / eval_report.FOLDER / f"step_{job.step:08d}_eval_{number}.json" for number in count(1))
+    path = next(path for path in paths if not path.exists())
+    say(eval_report.as_text(report))
+    eval_report.save_report(path, report)
+    say(f"\nWrote {path}.")
+    if not job.config.logging.mlflow:
+        return
+    try:
+        MlflowSync(job.folder, job.config).send_evaluation(f"{job.folder.resolve().name} {path.stem}", report)
+    except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and those of each HTTP library
+        say(f"Warning: MLflow did not take the plots ({str(error).strip().partition(chr(10))[0][:300]}).")
+    else:
+        say(f"Plots, under the run's Artifacts: {how_to_open(job.folder)}")
