@@ -20,7 +20,7 @@ import torch.distributed as dist
 from k3mega.config.errors import RankError, ReportedError, UserError
 from k3mega.config.layout import launched_ranks
 from k3mega.runtime.children import die_with_parent
-from k3mega.runtime.process import has_gpu, prepare_process
+from k3mega.runtime.process import device, has_gpu, prepare_process
 from k3mega.runtime.upstream_fixes import share_gloo_device
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
