@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Use the machine's uv if it has one, otherwise fetch a private copy with pip.
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 
-.PHONY: setup train test test-slow test-interpreter test-te test-all lint
+.PHONY: setup train test test-slow test-interpreter test-te test-slurm test-all lint
 
 setup: .venv/.ready
 
@@ -32,6 +32,10 @@ test-te: .venv/te-python
 	"$(UV)" pip install --python $(BIN)/python --target $@ --no-deps --compile-bytecode \
 		transformer-engine==2.20.2 nvdlfw-inspect==0.2.2 onnx==1.24.0 onnx-ir==1.2.0 onnxscript==0.7.2 ml-dtypes==0.7.0
 	touch $@
+
+# It needs root, and Debian's slurm-wlm, munge and iproute2.
+test-slurm: setup
+	tools/local-slurm $(BIN)/pytest --on=slurm $(ARGS)
 
 test-all: test test-slow test-interpreter test-te
 

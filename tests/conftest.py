@@ -10,7 +10,7 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 pytest.register_assert_rewrite("tests.support")
 
 # The folders that only these run.
-_FOLDERS = {"cpu": (), "interpreter": ("gpu", "interpreter"), "te": ("te",), "gpu": ("gpu",)}
+_FOLDERS = {"cpu": (), "interpreter": ("gpu", "interpreter"), "te": ("te",), "gpu": ("gpu",), "slurm": ("slurm",)}
 
 
 def pytest_addoption(parser):
@@ -18,7 +18,7 @@ def pytest_addoption(parser):
         "--on",
         choices=_FOLDERS,
         default="cpu",
-        help="cpu; Triton's interpreter; Transformer Engine's Python with stand-ins for its kernels; or a real GPU",
+        help="cpu; Triton's interpreter; Transformer Engine's Python; a real GPU; or the SLURM of tools/local-slurm",
     )
 
 

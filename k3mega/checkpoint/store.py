@@ -1,13 +1,14 @@
-"""The checkpoints of a run: their folders and manifests. It does not import torch."""
+"""The checkpoints of a run: their folders, manifests and checksums. It does not import torch."""
 
 import json
 import re
 import shutil
+import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
-
-from pydantic import ValidationError
 
 from k3mega.config.errors import UserError
 from k3mega.config.files import flush_to_disk, read_json
@@ -16,6 +17,14 @@ from k3mega.config.model import ModelConfig
 FORMAT = 1
 MANIFEST = "k3mega.json"
 _PARTIAL = ".partial"
+_READ_BYTES = 1 << 24
+
+Checksums = dict[str, list[int]]
+"""By file name: its size and its CRC-32."""
+
+
+class DamagedError(UserError):
+    """A checkpoint is not as it was written."""
 
 
 @dataclass(frozen=True)
@@ -24,18 +33,50 @@ class Checkpoint:
     architecture: ModelConfig
     state: dict[str, Any]
     """Whatever the trainer saved beside the tensors."""
+    files: Checksums
+    ends_phase: bool
+
+    def damage(self, share: int = 0, shares: int = 1) -> list[str]:
+        """Reads one share of the files, so that ranks can split the work."""
+        names = sorted(self.files)[share::shares]
+        return [f"{self.path / name} is damaged or missing" for name in names if not self._is_whole(name)]
+
+    def _is_whole(self, name: str) -> bool:
+        try:
+            return checksums([self.path / name])[name] == self.files[name]
+        except OSError:
+            return False
+
+
+def checksums(paths: Iterable[Path]) -> Checksums:
+    found = {}
+    for path in paths:
+        with path.open("rb") as file:
+            crc = 0
+            while block := file.read(_READ_BYTES):
+                crc = zlib.crc32(block, crc)
+            found[path.name] = [file.tell(), crc]
+    return found
+
+
+def _own_crc(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps({key: value for key, value in manifest.items() if key != "crc"}).encode())
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    manifest = read_json(path / MANIFEST)
-    if manifest.get("format") != FORMAT:
-        raise UserError(
-            f"{path} has checkpoint format {manifest.get('format')}, and this k3mega reads {FORMAT}. Upgrade k3mega."
-        )
+    """It checks the manifest only. `Checkpoint.damage` checks the rest."""
     try:
-        return Checkpoint(path, ModelConfig.model_validate(manifest["model"]), manifest["state"])
-    except (KeyError, ValidationError):
-        raise UserError(f"{path / MANIFEST} is damaged. Restore it, or move that checkpoint away.") from None
+        manifest = read_json(path / MANIFEST)
+    except UserError:
+        raise DamagedError(f"{path / MANIFEST} is damaged or missing") from None
+    if isinstance(manifest.get("format"), int) and manifest["format"] > FORMAT:
+        raise UserError(
+            f"{path} has checkpoint format {manifest['format']}, and this k3mega reads {FORMAT}. Upgrade k3mega."
+        )
+    if manifest.get("crc") != _own_crc(manifest):
+        raise DamagedError(f"{path / MANIFEST} is damaged")
+    architecture = ModelConfig.model_validate(manifest["model"])
+    return Checkpoint(path, architecture, manifest["state"], manifest["files"], manifest["ends_phase"])
 
 
 def _step(path: Path) -> int:
@@ -54,8 +95,15 @@ class CheckpointStore:
         return sorted(complete, key=_step)
 
     def newest(self) -> Checkpoint | None:
-        paths = self.paths()
-        return open_checkpoint(paths[-1]) if paths else None
+        """Of those whose manifests are whole."""
+        return next(filter(None, map(self._open_if_whole, reversed(self.paths()))), None)
+
+    @staticmethod
+    def _open_if_whole(path: Path) -> Checkpoint | None:
+        try:
+            return open_checkpoint(path)
+        except DamagedError:
+            return None
 
     def path(self, step: int) -> Path:
         return self.folder / f"step_{step:08d}"
@@ -67,17 +115,32 @@ class CheckpointStore:
         return self.path(step).with_suffix(_PARTIAL)
 
     def begin(self, step: int) -> None:
-        for leftover in self.folder.glob(f"*{_PARTIAL}"):
-            shutil.rmtree(leftover)
+        self.discard_partial()
         self.staging(step).mkdir(parents=True)
 
-    def commit(self, step: int, architecture: ModelConfig, state: dict[str, Any], keep: int) -> None:
+    def discard_partial(self) -> None:
+        for leftover in self.folder.glob(f"*{_PARTIAL}"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def set_aside(self, path: Path) -> Path:
+        """Nothing deletes a damaged checkpoint, in case it can be mended."""
+        names = (path.with_suffix(f".damaged{number or ''}") for number in count())
+        return path.rename(next(name for name in names if not name.exists()))
+
+    def commit(self, step: int, checkpoint: Checkpoint, keep: int) -> None:
         staging = self.staging(step)
-        manifest = {"format": FORMAT, "model": architecture.model_dump(mode="json"), "state": state}
-        (staging / MANIFEST).write_text(json.dumps(manifest, indent=1))
+        manifest = {
+            "format": FORMAT,
+            "model": checkpoint.architecture.model_dump(mode="json"),
+            "state": checkpoint.state,
+            "files": checkpoint.files,
+            "ends_phase": checkpoint.ends_phase,
+        }
+        (staging / MANIFEST).write_text(json.dumps(manifest | {"crc": _own_crc(manifest)}, indent=1))
         for path in (*staging.glob("*.json"), staging):
             flush_to_disk(path)
         staging.rename(self.path(step))
         flush_to_disk(self.folder)
-        for old in self.paths()[:-keep]:
-            shutil.rmtree(old.rename(old.with_suffix(_PARTIAL)))
+        for old in filter(None, map(self._open_if_whole, self.paths()[:-keep])):
+            if not old.ends_phase:
+                shutil.rmtree(old.path.rename(old.path.with_suffix(_PARTIAL)))

@@ -6,11 +6,27 @@ in fp32, or the name of an optimiser's state.
 
 from collections.abc import Iterable
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
+import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.strategies.torch import (
+    MCoreSavePlanner,
+    TorchDistLoadShardedStrategy,
+    TorchDistSaveShardedStrategy,
+    _replace_state_dict_keys_with_sharded_keys,
+    mcore_to_pyt_state_dict,
+)
 from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint import FileSystemWriter
 
+from k3mega.checkpoint.metadata import tensor_shapes
+from k3mega.checkpoint.verify import require_whole
+from k3mega.config.errors import UserError
 from k3mega.model.shards import Box
 
 WEIGHTS = "weights"
@@ -31,33 +47,54 @@ def _sharded(boxes: Iterable[tuple[str, Box]]) -> dict[str, ShardedTensor]:
     }
 
 
-def save_tensors(path: Path, boxes: Iterable[tuple[str, Box]]) -> None:
-    """Every rank calls it, with its own blocks."""
-    first_copies = ((kind, box) for kind, box in boxes if box.is_first_copy)
+class _OnOwnGroup(TorchDistSaveShardedStrategy):
+    """megatron-core's own saves use training's process group, or else need nvidia-resiliency-ext."""
+
+    def __init__(self, group: ProcessGroup) -> None:
+        super().__init__()
+        self._group = group
+
+    def async_save(self, sharded: Any, folder: str) -> Any:
+        """The caller is already in the background."""
+        tensors = mcore_to_pyt_state_dict(_replace_state_dict_keys_with_sharded_keys(sharded, True)[0], False)
+        planner = MCoreSavePlanner(
+            dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False
+        )
+        writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
+        dcp.save(tensors, storage_writer=writer, planner=planner, process_group=self._group)
+        if self._group.rank() == 0:
+            save_config(CheckpointingConfig(self.backend, self.version), folder)
+        return SimpleNamespace(finalize_fns=[])
+
+
+def save_tensors(path: Path, boxes: Iterable[tuple[str, Box]], group: ProcessGroup) -> None:
+    """Every rank calls it, with the blocks of which it has the first copy. It uses no group but `group`."""
     # megatron-core's check handles only regular grids. PyTorch checks that the blocks cover each tensor.
-    dist_checkpointing.save(_sharded(first_copies), str(path), validate_access_integrity=False)
+    dist_checkpointing.save(
+        _sharded(boxes), str(path), _OnOwnGroup(group), validate_access_integrity=False, async_sharded_save=True
+    )
 
 
 def load_tensors(path: Path, boxes: Iterable[tuple[str, Box]]) -> None:
     """Fills the blocks in place. Every rank calls it."""
-    dist_checkpointing.load(_sharded(boxes), str(path), validate_access_integrity=False)
+    sharded, stored = _sharded(boxes), tensor_shapes(path)
+    if missing := [entry.key for entry in sharded.values() if entry.key not in stored]:
+        raise UserError(f"{path} has no tensor {missing[0]}. Use a checkpoint of this model and optimiser.")
+    # `dist_checkpointing.load` would also unpickle the checkpoint's common state.
+    TorchDistLoadShardedStrategy().load(sharded, path)
 
 
 class CheckpointWeights:
     """The weights alone, with the interface of `HuggingFaceWeights`."""
 
     def __init__(self, folder: Path) -> None:
+        require_whole(folder)
         self.folder = folder
         self.set_aside: list[str] = []
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        stored = dist_checkpointing.load_tensors_metadata(str(self.folder))
-        prefix = f"{WEIGHTS}/"
-        return {
-            key.removeprefix(prefix): tuple(entry.global_shape)
-            for key, entry in stored.items()
-            if key.startswith(prefix)
-        }
+        stored, prefix = tensor_shapes(self.folder), f"{WEIGHTS}/"
+        return {key.removeprefix(prefix): shape for key, shape in stored.items() if key.startswith(prefix)}
 
     def fits(self, name: str, stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
         return stored == wanted

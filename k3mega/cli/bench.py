@@ -12,6 +12,7 @@ Both sides take turns in one process. Kernels run forward and backward.
   conv        KDA's short convolution
   norm        RMSNorm
   prepare     `k3mega prepare` with GPT-2's tokenizer, which it downloads; one round
+  save        how long a checkpoint holds up training, beside waiting for it; it writes in this folder
 """
 
 import argparse
@@ -23,7 +24,7 @@ from typing import Any
 from k3mega.cli.arguments import positive
 
 _KERNELS = ("attn_res", "glu", "attention", "experts", "conv", "norm")
-NAMES = ("step", "slice", "kda", *_KERNELS, "prepare")
+NAMES = ("step", "slice", "kda", *_KERNELS, "prepare", "save")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

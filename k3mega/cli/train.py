@@ -13,14 +13,20 @@ The groups are recipe=, model=, optim= and curriculum=. docs/settings.md describ
 
 import argparse
 import re
-from contextlib import ExitStack
+import signal
 from pathlib import Path
+
+from k3mega.cli.arguments import positive
+from k3mega.runtime.signals import catch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="key=value")
     parser.add_argument("-m", "--multirun", action="store_true", help="run every combination of key=a,b values")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the settings and exit")
+    parser.add_argument(
+        "--check", type=positive, metavar="RANKS", help="check the run for this many ranks, print its folder and exit"
+    )
     parser.add_argument("--resolve", action="store_true", help="accepted for Hydra's sake: --cfg always resolves")
 
 
@@ -39,35 +45,28 @@ def _sweep(overrides: list[str]) -> list[list[str]]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from k3mega.config.counts import active_parameters, total_parameters
+    # SLURM may send this at any moment, also while torch is being imported.
+    catch(signal.SIGUSR1)
     from k3mega.config.tree import as_yaml
-    from k3mega.runtime.console import is_first_rank, say
-    from k3mega.train.folder import open_run, summary
+    from k3mega.runtime.console import say
     from k3mega.train.job import load_config, load_job
 
     sweep = _sweep(arguments.overrides) if arguments.multirun else [arguments.overrides]
     if arguments.cfg:
         say("---\n".join(as_yaml(load_config(overrides)[0]) for overrides in sweep).rstrip())
         return
-    jobs = [load_job(overrides) for overrides in sweep]
+    jobs = [load_job(overrides, arguments.check) for overrides in sweep]
+    if arguments.check:
+        say("\n".join(str(job.folder.resolve()) for job in jobs))
+        return
 
-    from k3mega.runtime.launch import from_first_rank
     from k3mega.runtime.process import prepare_process
 
     prepare_process()
-    from k3mega.train.run import check_machine, train
+    from k3mega.train.run import carry_out, check_machine
 
     for job in jobs:
         check_machine(job)
     for job in jobs:
-        with ExitStack() as stack:
-            model = job.config.model
-            say(f"Run {job.folder}: {total_parameters(model):,} parameters, {active_parameters(model):,} active.")
-            sources, progress = from_first_rank(stack.enter_context(open_run(job)) if is_first_rank() else None)
-            if progress.step:
-                say(f"Resuming from step {progress.step}.")
-            progress, stopped = train(job, sources, progress)
-            if is_first_rank():
-                say(summary(job, progress))
-        if stopped:
+        if carry_out(job):
             break

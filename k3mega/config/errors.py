@@ -19,3 +19,9 @@ class DivergedError(ReportedError):
 
 class RankError(ReportedError):
     """The failure of a rank that k3mega started. Its message holds that rank's traceback."""
+
+
+class HangError(RankError):
+    """The watchdog ended a rank."""
+
+    exit_code = 4

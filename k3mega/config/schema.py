@@ -88,6 +88,10 @@ class OptimConfig(Settings):
     """Share of the tokens over which `wsd` decays."""
     final_lr_ratio: Fraction = 0.1
     """The last learning rate over the peak."""
+    loss_spike: Annotated[float, Field(gt=1)] | None = 2.0
+    """A step is skipped if its loss is this many times the median of the phase's last 64. null never skips."""
+    grad_spike: Annotated[float, Field(gt=1)] | None = 10.0
+    """The same for the gradient norm."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -119,6 +123,8 @@ class DataConfig(Settings):
     """Documents of this length or more count as long, for a phase's `long_share`."""
     validation_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.02
     """Share of each source's documents that is held out, up to 10,000 of them."""
+    skip_steps: tuple[PositiveInt, ...] = ()
+    """Steps whose batches are not learnt from. Later steps keep their numbers and their batches."""
     loader: Literal["torch", "dali"] = "torch"
     """What takes batches to the device. Both give the same ones."""
     mock: bool = False
@@ -174,6 +180,14 @@ class RunConfig(Settings):
 class InitConfig(Settings):
     source: str | None = Field(default=None, alias="from")
     """A run, checkpoint or Hugging Face folder whose architecture and weights the run starts from."""
+    branch: bool = False
+    """Whether the run also takes that checkpoint's optimiser state, step and place in the data."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.branch and self.source is None:
+            raise ValueError("init.branch=true needs a checkpoint to branch from. Add init.from=.")
+        return self
 
 
 class TrainConfig(Settings):
@@ -181,13 +195,19 @@ class TrainConfig(Settings):
     """Save and exit once this step is done. The schedule does not change."""
     max_skipped_steps: PositiveInt = 20
     """The run stops after this many skipped steps in a row."""
+    deadline: PositiveFloat | None = None
+    """Unix time by which the run must have saved and exited. `slurm/pretrain.sh` sets it."""
+    hang_seconds: PositiveFloat = 1500
+    """A rank that finishes no step for this long writes its stack traces and exits."""
 
 
 class CheckpointConfig(Settings):
     every: NonNegativeInt = 200
     """Steps between checkpoints. 0 saves only when the run ends or stops."""
+    every_minutes: PositiveFloat | None = None
+    """Also save when this long has passed since the last checkpoint."""
     keep: PositiveInt = 3
-    """How many of the newest checkpoints stay."""
+    """How many of the newest checkpoints stay. Those that end a phase always do."""
 
 
 class EvalConfig(Settings):

@@ -17,13 +17,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from k3mega.config.errors import RankError, ReportedError, UserError
+from k3mega.config.errors import HangError, RankError, ReportedError, UserError
 from k3mega.config.layout import launched_ranks
 from k3mega.runtime.children import die_with_parent
 from k3mega.runtime.process import device, has_gpu, prepare_process
+from k3mega.runtime.signals import STOP_SIGNALS, note_stop_request
 from k3mega.runtime.upstream_fixes import share_gloo_device
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _MOST_CPU_RANKS = 64
 _TIMEOUT = timedelta(minutes=30)
 
@@ -144,6 +144,7 @@ def _supervise[T](function: Callable[[], T], ranks: int, rendezvous: Path) -> T:
         waiting[receiver] = rank
 
     def forward(number: int, _frame: Any) -> None:
+        note_stop_request(number)
         for rank in waiting.values():
             os.kill(processes[rank].pid, number)
 
@@ -159,7 +160,8 @@ def _supervise[T](function: Callable[[], T], ranks: int, rendezvous: Path) -> T:
                 except EOFError:
                     # A rank that died is the cause of any error that arrives with it.
                     processes[rank].join()
-                    raise RankError(_death(rank, processes[rank].exitcode)) from None
+                    kind = HangError if processes[rank].exitcode == HangError.exit_code else RankError
+                    raise kind(_death(rank, processes[rank].exitcode)) from None
                 if isinstance(message, BaseException):
                     failures.append(message)
                 else:

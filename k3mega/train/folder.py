@@ -2,8 +2,7 @@
 
 import shutil
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from k3mega.config.errors import UserError
 from k3mega.config.files import locked, write_atomically
@@ -19,8 +18,7 @@ CONFIG = "config.yaml"
 _HEADER = "# k3mega run folder, format 1. These are the settings of its latest start.\n"
 
 
-@contextmanager
-def open_run(job: Job) -> Iterator[tuple[list[PreparedSource], Progress]]:
+def hold_folder(job: Job) -> AbstractContextManager[None]:
     """Only one process of a job may call it."""
     config = job.folder / CONFIG
     is_ours = config.is_file() and config.read_bytes().startswith(b"# k3mega run folder")
@@ -28,15 +26,24 @@ def open_run(job: Job) -> Iterator[tuple[list[PreparedSource], Progress]]:
         raise UserError(
             f"run.dir {job.folder} holds a {CONFIG} or {METRICS} that is not k3mega's. Choose another folder."
         )
-    with locked(job.folder, "run.dir"):
-        sources = prepare_sources(job.config.data, job.folder)
-        progress = starting_progress(job, sources)
-        write_atomically(config, _HEADER + as_yaml(job.config))
-        saved = (source.folder / TOKENIZER_FOLDER for source in sources if source.manifest)
-        tokenizer = next((path for path in saved if path.is_dir()), None)
-        if tokenizer and progress.step == 0:
-            shutil.copytree(tokenizer, job.folder / TOKENIZER_FOLDER, dirs_exist_ok=True)
-        yield sources, progress
+    return locked(job.folder, "run.dir")
+
+
+def open_run(job: Job) -> tuple[list[PreparedSource], Progress]:
+    """For the process that holds the folder."""
+    sources = prepare_sources(job.config.data, job.folder)
+    progress = starting_progress(job, sources)
+    write_atomically(job.folder / CONFIG, _HEADER + as_yaml(job.config))
+    saved = (source.folder / TOKENIZER_FOLDER for source in sources if source.manifest)
+    tokenizer = next((path for path in saved if path.is_dir()), None)
+    if tokenizer and not job.store.paths():
+        shutil.copytree(tokenizer, job.folder / TOKENIZER_FOLDER, dirs_exist_ok=True)
+    return sources, progress
+
+
+def record_outcome(job: Job, progress: Progress) -> None:
+    """For `slurm/pretrain.sh`, which requeues a run that has more to do."""
+    write_atomically(job.folder / "outcome", "interrupted\n" if job.next_phase(progress) else "done\n")
 
 
 def summary(job: Job, progress: Progress) -> str:

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from k3mega.checkpoint.source import Source, find_source
-from k3mega.checkpoint.store import Checkpoint, CheckpointStore
+from k3mega.checkpoint.store import Checkpoint, CheckpointStore, open_checkpoint
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import Phase, resolve_phases
 from k3mega.config.errors import UserError
@@ -29,6 +29,17 @@ class Job:
     @property
     def store(self) -> CheckpointStore:
         return CheckpointStore(self.folder)
+
+    def checkpoint_of(self, progress: Progress) -> Path | None:
+        """What a phase that starts at `progress` loads. A branch's first is its parent's."""
+        if not progress.step:
+            return None
+        own = self.store.path(progress.step)
+        return self.initial_weights.folder if self.initial_weights and not own.exists() else own
+
+    def latest_checkpoint(self) -> Checkpoint | None:
+        parent = self.initial_weights if self.config.init.branch else None
+        return self.store.newest() or (open_checkpoint(parent.folder) if parent else None)
 
     def next_phase(self, progress: Progress) -> Phase | None:
         """None if there is nothing left to do."""
@@ -53,15 +64,18 @@ def load_config(overrides: Sequence[str]) -> tuple[Config, Path, Source | None]:
     return compose(overrides, source.architecture), folder, source
 
 
-def load_job(overrides: Sequence[str]) -> Job:
+def load_job(overrides: Sequence[str], ranks: int | None = None) -> Job:
+    """`ranks` stands for a launcher's count, to check a job before it is launched."""
     config, folder, source = load_config(overrides)
-    job = Job(config, folder, resolve_phases(config, launched_ranks()), source)
+    if config.init.branch and source and not source.is_checkpoint:
+        raise UserError(f"init.branch=true needs a checkpoint, and {source.folder} has only weights. Remove it.")
+    job = Job(config, folder, resolve_phases(config, ranks or launched_ranks()), source)
     locate(config.data, folder)
     if config.data.loader == "dali" and not (find_spec("nvidia") and find_spec("nvidia.dali")):
         raise UserError("data.loader=dali needs NVIDIA DALI. Install k3mega's `dali` extra, or use data.loader=torch.")
     if config.eval.seq_len is not None:
         raise UserError("eval.seq_len is for `k3mega eval`. Training validates at each phase's length. Remove it.")
-    if checkpoint := job.store.newest():
+    if checkpoint := job.latest_checkpoint():
         _check_same_model(config, checkpoint)
     return job
 
@@ -80,7 +94,7 @@ def starting_progress(job: Job, sources: list[PreparedSource]) -> Progress:
     """Also checks the data against the model, and against what the run has trained on so far."""
     check_vocabulary(sources, job.config.model.vocab_size)
     tokenizer = shared_tokenizer(job.config.data, sources)
-    checkpoint = job.store.newest()
+    checkpoint = job.latest_checkpoint()
     if checkpoint is None:
         return Progress(job.config.optim.name, tokenizer.model_dump() if tokenizer else None)
     progress = Progress(**checkpoint.state)

@@ -5,20 +5,19 @@ import json
 import logging
 import os
 import shlex
-import sqlite3
 import sys
 import time
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from k3mega.config.files import read_json, write_atomically
 from k3mega.config.schema import Config
 from k3mega.config.tree import as_tree, flatten
-from k3mega.train import eval_report
+from k3mega.train import eval_report, mlflow_database
 from k3mega.train.metrics_log import read_metrics
 
-_STATE, _DATABASE, _ARTIFACTS = "mlflow.json", "mlflow.db", "mlflow-artifacts"
+_STATE = "mlflow.json"
+_STORE_EVERY_S = 600
 _LINES_AT_ONCE = 500
 # MLflow groups its charts by the part before the slash.
 _GROUPS = {
@@ -32,7 +31,7 @@ _GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names}
 
 
 def tracking_uri(folder: Path) -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder.resolve() / _DATABASE}"
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder.resolve() / mlflow_database.NAME}"
 
 
 def how_to_open(folder: Path) -> str:
@@ -53,17 +52,6 @@ def _log_report(client: Any, run_id: str, report: eval_report.Report, folder: st
         client.log_figure(run_id, figure, f"{folder}/{name}.png")
 
 
-def _follow_a_move(folder: Path) -> None:
-    """MLflow stores the pictures' place as an absolute path, and has no call that changes it."""
-    root = (folder.resolve() / _ARTIFACTS).as_uri()
-    with closing(sqlite3.connect(folder / _DATABASE)) as database, database:
-        for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
-            rest = f"substr({column}, instr({column}, '/{_ARTIFACTS}') + {len(_ARTIFACTS) + 1})"
-            database.execute(
-                f"UPDATE {table} SET {column} = ? || {rest} WHERE {column} LIKE '%/{_ARTIFACTS}%'", (root,)
-            )
-
-
 class MlflowSync:
     """`mlflow.json` keeps the run's id and the last step sent, for each tracking URI."""
 
@@ -74,7 +62,8 @@ class MlflowSync:
         self._key = "local" if "MLFLOW_TRACKING_URI" not in os.environ else self._uri.rpartition("@")[2]
         self._runs = read_json(folder / _STATE) if (folder / _STATE).exists() else {}
         self._client: Any = None
-        self._offset = 0
+        self._database: mlflow_database.Database | None = None
+        self._offset, self._stored_at = 0, time.monotonic()
 
     def send(self, status: str = "RUNNING") -> None:
         """Sends every line that MLflow does not have yet."""
@@ -97,11 +86,17 @@ class MlflowSync:
                 if (path := self._folder / eval_report.FOLDER / f"step_{step:08d}.json").exists():
                     _log_report(self._client, run["id"], read_json(path), f"eval/{path.stem}")
             run["step"], self._offset = max(run["step"], batch[-1][0]["step"]), batch[-1][1]
-            self._save()
+            if not (self._database and self._database.is_a_copy) or time.monotonic() > self._stored_at + _STORE_EVERY_S:
+                self._save()
         if status != "RUNNING":
             self._client.set_terminated(run["id"], status)
+            self._save()
 
     def _save(self) -> None:
+        """The record never runs ahead of the stored database, so a crash loses nothing that cannot be sent again."""
+        if self._database:
+            self._database.store()
+        self._stored_at = time.monotonic()
         write_atomically(self._folder / _STATE, json.dumps(self._runs))
 
     def send_evaluation(self, name: str, report: eval_report.Report) -> None:
@@ -113,6 +108,8 @@ class MlflowSync:
         client.log_metric(run_id, "loss/val_loss", report["loss"], step=report["step"])
         _log_report(client, run_id, report, "eval")
         client.set_terminated(run_id)
+        if self._database:
+            self._database.store()
 
     def _open(self) -> Any:
         # k3mega retries by itself, and MLflow's own retries would hold up the end of a run for minutes.
@@ -123,9 +120,11 @@ class MlflowSync:
         from mlflow import MlflowClient
 
         logging.getLogger("alembic").setLevel(logging.ERROR)
-        client = MlflowClient(self._uri)
-        if self._key == "local":
-            _follow_a_move(self._folder)
+        if self._key != "local":
+            return MlflowClient(self._uri)
+        self._database = mlflow_database.Database(self._folder)
+        client = MlflowClient(f"sqlite:///{self._database.live}")
+        self._database.follow_a_move()
         return client
 
     def _connect(self) -> Any:
@@ -142,15 +141,15 @@ class MlflowSync:
                     raise
         run = client.create_run(self._experiment(client), run_name=self._folder.resolve().name)
         self._runs[self._key], self._offset = {"id": run.info.run_id, "step": 0}, 0
-        self._save()
         settings = flatten(as_tree(self._config))
         client.log_batch(run.info.run_id, params=[Param(key, str(value)) for key, value in settings.items()])
+        self._save()
         return client
 
     def _experiment(self, client: Any) -> str:
         name = self._config.logging.experiment
         if experiment := client.get_experiment_by_name(name):
             return experiment.experiment_id
-        artifacts = (self._folder.resolve() / _ARTIFACTS).as_uri() if self._key == "local" else None
+        artifacts = (self._folder.resolve() / mlflow_database.ARTIFACTS).as_uri() if self._key == "local" else None
         # Without this tag, MLflow's pages open on tracing, which has nothing to show.
         return client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})

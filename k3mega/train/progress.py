@@ -14,3 +14,5 @@ class Progress:
     tokens: int = 0
     data: dict[str, Any] = field(default_factory=dict)
     callbacks: dict[str, Any] = field(default_factory=dict)
+    recent: dict[str, list[list[float]]] = field(default_factory=dict)
+    """For the current phase, the last steps' losses and gradient norms."""

@@ -1,21 +1,29 @@
 """A whole run: one phase after another, each starting from the checkpoint that the last one left."""
 
 import gc
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 
 import torch
+import torch.distributed as dist
 
+from k3mega.checkpoint.verify import fall_back_to_whole, require_whole
+from k3mega.config.counts import active_parameters, total_parameters
 from k3mega.config.curriculum import Phase
 from k3mega.config.errors import UserError
+from k3mega.config.layout import launched_ranks
 from k3mega.config.stages import describe_stages
 from k3mega.data.sources import PreparedSource
 from k3mega.model.kernel_check import check_kernels_before_training
 from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.console import is_first_rank, say
-from k3mega.runtime.launch import check_ranks, launch
+from k3mega.runtime.launch import check_ranks, from_first_rank, launch
 from k3mega.runtime.process import has_gpu
+from k3mega.runtime.signals import STOP_SIGNALS, catch, stop_was_requested
+from k3mega.runtime.watchdog import Watchdog
 from k3mega.train.callbacks.checkpoints import Checkpoints
+from k3mega.train.callbacks.clock import Clock
 from k3mega.train.callbacks.data_log import DataLog
 from k3mega.train.callbacks.display import Display
 from k3mega.train.callbacks.epochs import Epochs
@@ -23,9 +31,9 @@ from k3mega.train.callbacks.expert_load import ExpertLoad
 from k3mega.train.callbacks.metrics_file import MetricsFile
 from k3mega.train.callbacks.profiler import Profiler
 from k3mega.train.callbacks.skip_streak import SkipStreak
-from k3mega.train.callbacks.stop_signals import StopSignals
 from k3mega.train.callbacks.tracking import Tracking
 from k3mega.train.callbacks.validation import Validation
+from k3mega.train.folder import hold_folder, open_run, record_outcome, summary
 from k3mega.train.job import Job
 from k3mega.train.progress import Progress
 from k3mega.train.trainer import Callback, Trainer
@@ -36,38 +44,36 @@ def _callbacks(job: Job) -> list[type[Callback]]:
     reporting: list[type[Callback]] = [MetricsFile, DataLog, Display]
     if job.config.logging.mlflow:
         reporting.append(Tracking)
-    return [
-        Profiler,
-        StopSignals,
-        ExpertLoad,
-        Epochs,
-        Validation,
-        *(reporting * is_first_rank()),
-        SkipStreak,
-        Checkpoints,
-    ]
+    return [Profiler, ExpertLoad, Epochs, Validation, Clock, *(reporting * is_first_rank()), SkipStreak, Checkpoints]
 
 
-def train_phase(job: Job, sources: list[PreparedSource], phase: Phase, progress: Progress) -> tuple[Progress, bool]:
-    """Runs on every rank. Returns the new progress, and whether a signal asked the run to stop."""
-    # Under a launcher the previous phase ran in this process, and its model is full of reference cycles.
-    gc.collect()
-    torch.cuda.empty_cache()
-    backend = choose_backend(job.config)
-    if has_gpu() and job.config.kernels.check:
-        check_kernels_before_training(job.config.model, phase, backend)
-    trainer = Trainer(job, sources, phase, progress)
-    if progress.step == 0:
+def _announce(trainer: Trainer) -> None:
+    phase, layout, model = trainer.phase, trainer.phase.layout, trainer.model
+    if trainer.progress.step == 0:
         for name, stream in trainer.mixture.streams.items():
             say(f"Source {name}: {stream.split.describe()}.")
-    layout = phase.layout
     say(
-        f"Phase {phase.name}: {phase.stretches[-1].batch_tokens // phase.seq_len:,} sequences of {phase.seq_len:,} "
-        f"tokens a step, {layout.micro_batch_size} at a time, on {layout}, {trainer.model.device.type}, {backend}."
+        f"Phase {phase.name}: {phase.stretches[-1].batch_tokens // phase.seq_len:,} x {phase.seq_len:,} "
+        f"tokens a step, in micro-batches of {layout.micro_batch_size}, on {layout}, {model.device.type}, {model.backend}."
     )
     for line in describe_stages(layout.stages, layout.pp) if layout.pp > 1 else []:
         say(f"  {line}")
-    trainer.run(_callbacks(job))
+
+
+def train_phase(job: Job, sources: list[PreparedSource], phase: Phase, progress: Progress) -> tuple[Progress, bool]:
+    """Runs on every rank. Returns the new progress, and whether a signal or the deadline stopped the run."""
+    catch(*STOP_SIGNALS)
+    # Under a launcher the previous phase ran in this process, and its model is full of reference cycles.
+    gc.collect()
+    torch.cuda.empty_cache()
+    with closing(Watchdog(job.folder, dist.get_rank(), job.config.train.hang_seconds)) as watchdog:
+        if has_gpu() and job.config.kernels.check:
+            check_kernels_before_training(job.config.model, phase, choose_backend(job.config))
+            watchdog.feed()
+        trainer = Trainer(job, sources, phase, progress)
+        watchdog.feed()
+        _announce(trainer)
+        trainer.run(_callbacks(job), made_progress=watchdog.feed)
     return trainer.progress, trainer.stop_requested
 
 
@@ -82,9 +88,30 @@ def check_machine(job: Job) -> None:
         raise UserError("parallel.dispatcher=deepep needs GPUs, and there are none here. Use alltoall.")
 
 
-def train(job: Job, sources: list[PreparedSource], progress: Progress) -> tuple[Progress, bool]:
+def _train(job: Job, sources: list[PreparedSource], progress: Progress) -> tuple[Progress, bool]:
+    catch(*STOP_SIGNALS)
     stopped = False
     while not stopped and (phase := job.next_phase(progress)):
         one_phase = partial(train_phase, job, sources, phase, replace(progress))
         progress, stopped = launch(one_phase, phase.layout.ranks, isolate=len(job.phases) > 1)
+        # Ranks that this process starts would not know of a signal that came between phases.
+        stopped |= stop_was_requested() and launched_ranks() is None
     return progress, stopped
+
+
+def carry_out(job: Job) -> bool:
+    """Starts or resumes a run. Every process of the job calls it. Returns whether it was told to stop."""
+    model = job.config.model
+    say(f"Run {job.folder}: {total_parameters(model):,} parameters, {active_parameters(model):,} active.")
+    with hold_folder(job) if is_first_rank() else nullcontext():
+        fall_back_to_whole(job.store)
+        if job.config.init.branch and job.initial_weights:
+            require_whole(job.initial_weights.folder)
+        sources, progress = from_first_rank(open_run(job) if is_first_rank() else None)
+        if progress.step:
+            say(f"Resuming from step {progress.step}.")
+        progress, stopped = _train(job, sources, progress)
+        if is_first_rank():
+            record_outcome(job, progress)
+            say(summary(job, progress))
+    return stopped

@@ -26,7 +26,14 @@ class StepResult:
     skipped: bool
 
 
-def train_step(model: RankModel, optimiser: Optimiser, batch: LoadedBatch, lr: float) -> StepResult:
+def train_step(
+    model: RankModel,
+    optimiser: Optimiser,
+    batch: LoadedBatch,
+    lr: float,
+    limits: tuple[float, float] = (math.inf, math.inf),
+) -> StepResult:
+    """The step is skipped if its loss or its gradient norm is not finite, or passes its limit."""
     routers = model.routers
     biases = [router.expert_bias.clone() for router in routers]
     for router in routers:
@@ -48,7 +55,7 @@ def train_step(model: RankModel, optimiser: Optimiser, batch: LoadedBatch, lr: f
     loss, mtp_loss, clipped_heads, squared_norm, high, low = totals.tolist()
     grad_norm = math.sqrt(squared_norm)
 
-    skipped = not math.isfinite(loss + mtp_loss + grad_norm)
+    skipped = not math.isfinite(loss + mtp_loss + grad_norm) or loss / targets > limits[0] or grad_norm > limits[1]
     if skipped:
         for router, bias in zip(routers, biases, strict=True):
             router.expert_bias.copy_(bias)

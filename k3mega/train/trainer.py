@@ -1,15 +1,15 @@
 """The loop over one phase of the curriculum."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from itertools import chain
 from typing import Any
 
-import torch.distributed as dist
-
-from k3mega.checkpoint.tensors import WEIGHTS, load_tensors, save_tensors
+from k3mega.checkpoint.saver import Saver
+from k3mega.checkpoint.store import Checkpoint
+from k3mega.checkpoint.tensors import WEIGHTS, load_tensors
 from k3mega.checkpoint.weights import load_weights
 from k3mega.config.curriculum import Phase
 from k3mega.config.flops import training_flops
@@ -22,6 +22,7 @@ from k3mega.optim.optimiser import Optimiser
 from k3mega.optim.schedule import learning_rate
 from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.ceilings import now, peak_flops
+from k3mega.train import spikes
 from k3mega.train.job import Job
 from k3mega.train.progress import Progress
 from k3mega.train.step import train_step
@@ -54,11 +55,12 @@ class Trainer:
     def __init__(self, job: Job, sources: list[PreparedSource], phase: Phase, progress: Progress) -> None:
         config = job.config
         self.job, self.config, self.phase, self.progress = job, config, phase, progress
-        self.stop_requested = False
+        self.stop_requested = self.save_requested = False
+        self.saver = Saver(job.store, config.checkpoint.keep)
         self.mixture = Mixture(config, sources, progress.data)
         self.model = RankModel(config.model, phase.layout, choose_backend(config), phase.seq_len)
 
-        checkpoint = job.store.path(progress.step) if progress.step else None
+        checkpoint = job.checkpoint_of(progress)
         if checkpoint:
             load_tensors(checkpoint, ((WEIGHTS, box) for box in self.model.boxes()))
             self.model.weights_were_loaded()
@@ -83,9 +85,9 @@ class Trainer:
     @property
     def checkpoint_is_due(self) -> bool:
         every = self.config.checkpoint.every
-        return self.is_last_step or bool(every and self.progress.step % every == 0)
+        return self.is_last_step or self.save_requested or bool(every and self.progress.step % every == 0)
 
-    def run(self, kinds: list[type[Callback]]) -> None:
+    def run(self, kinds: list[type[Callback]], made_progress: Callable[[], None]) -> None:
         self._peak_flops = peak_flops()
         with ExitStack() as stack:
             callbacks = []
@@ -95,7 +97,7 @@ class Trainer:
             batches = load_batches(self.mixture, self.phase, self.progress.tokens, self.model, self.config.data.loader)
             stack.enter_context(closing(batches))
             while self._run_step(batches, callbacks):
-                pass
+                made_progress()
 
     def _run_step(self, batches: Iterator[LoadedBatch], callbacks: list[Callback]) -> bool:
         """Returns whether another is to follow."""
@@ -117,7 +119,11 @@ class Trainer:
     def step(self, batch: LoadedBatch) -> Metrics:
         progress = self.progress
         lr = learning_rate(self.config.optim, progress.tokens + batch.tokens, self.job.phases[-1].end)
-        result = train_step(self.model, self.optimiser, batch, lr)
+        result = train_step(
+            self.model, self.optimiser, batch, lr, spikes.limits(self.config, progress, self.phase.name)
+        )
+        if not result.skipped:
+            spikes.remember(progress, self.phase.name, result.loss, result.grad_norm)
         progress.step += 1
         progress.updates += not result.skipped
         progress.tokens += batch.tokens
@@ -128,13 +134,10 @@ class Trainer:
             del metrics["mtp_loss"]
         return metrics
 
-    def save(self) -> None:
-        store, step = self.job.store, self.progress.step
-        if dist.get_rank() == 0:
-            store.begin(step)
-        dist.barrier()
+    def start_save(self) -> None:
         biases = ((WEIGHTS, box) for box in self.model.boxes(tensors=self.model.router_biases()))
-        save_tensors(store.staging(step), chain(self.optimiser.state_boxes(), biases))
-        if dist.get_rank() == 0:
-            store.commit(step, self.config.model, asdict(self.progress), self.config.checkpoint.keep)
-        dist.barrier()
+        step = self.progress.step
+        checkpoint = Checkpoint(
+            self.job.store.path(step), self.config.model, asdict(self.progress), {}, self.phase_is_over
+        )
+        self.saver.start(step, chain(self.optimiser.state_boxes(), biases), checkpoint)

@@ -41,10 +41,10 @@ def test_megatron_fails_on_cpu_without_the_patch(patch, shim_without):
     shim_without(patch)
     model = small_model("layers=2", "mtp.enabled=true")
     if patch is None:
-        assert on_ranks(one_step, model, pp=2, ep=2) > 0
+        assert on_ranks(one_step, model, pp=2, ep=2, dispatch_chunks=0) > 0
     else:
         with pytest.raises(RankError):
-            on_ranks(one_step, model, pp=2, ep=2)
+            on_ranks(one_step, model, pp=2, ep=2, dispatch_chunks=0)
 
 
 def test_megatron_compiles_its_small_functions():

@@ -12,7 +12,7 @@ from k3mega.inference.logits import gather_whole
 from k3mega.inference.validation import position_losses
 from k3mega.model.latent_moe import LatentMoE
 from k3mega.runtime.launch import launch
-from k3mega.train.folder import open_run
+from k3mega.train.folder import hold_folder, open_run
 from k3mega.train.job import load_job
 from k3mega.train.trainer import Trainer
 
@@ -20,7 +20,8 @@ from k3mega.train.trainer import Trainer
 def with_trainer(arguments, function):
     """Rank 0's result of `function(trainer)`, for the arguments of `k3mega train`."""
     job = load_job(arguments[1:])
-    with open_run(job) as (sources, progress):
+    with hold_folder(job):
+        sources, progress = open_run(job)
         phase = job.next_phase(progress) or job.phases[-1]
         return launch(lambda: function(Trainer(job, sources, phase, progress)), phase.layout.ranks, isolate=True)
 

@@ -89,7 +89,8 @@ def test_a_checkpoint_moves_between_layouts(optimiser, before, after, corpus):
         *earlier, third = batches(trainer, 3)
         for batch in earlier:
             trainer.step(batch)
-        trainer.save()
+        trainer.start_save()
+        trainer.saver.wait()
         state = optimiser_state(trainer.optimiser) | gather_whole(trainer.model.boxes())
         return state, trainer.step(third)
 
@@ -108,7 +109,8 @@ def test_a_router_bias_stays_exact_in_a_bf16_run(corpus):
         for router in trainer.model.modules(Router):
             router.expert_bias.fill_(7.001)
         trainer.step(next(batches(trainer, 1)))
-        trainer.save()
+        trainer.start_save()
+        trainer.saver.wait()
 
     arguments = small_run(corpus, "precision=bf16", "model.layers=2", "model.moe.balancing=none")
     with_trainer(arguments, save)
@@ -222,7 +224,7 @@ def test_a_terminal_gets_a_live_bar(corpus):
             while True:
                 shown += os.read(controller, 65536)
     assert process.returncode == 0
-    assert re.search(r"step 5/8 .*━.*loss [\d.]+ \| [\d,]+ tokens/s \| [\d:]+ left", shown.decode())
+    assert re.search(r"step 5/8 .*━.*loss [\d.]+ \| [\d,]+ tokens/s \| MFU \d+% \| [\d:]+ left", shown.decode())
 
 
 @pytest.mark.slow

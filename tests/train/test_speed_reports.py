@@ -34,9 +34,16 @@ def test_k3s_flops_agree_with_nvidias_published_runs(length, tflops, tokens_per_
 
 
 def test_a_mock_run_with_forced_routing_reports_its_speed_and_writes_a_trace():
-    settings = [*SMALL, "data.mock=true", "model.moe.balancing=forced", "parallel.pp=2", "parallel.recompute=full"]
+    settings = [
+        *SMALL,
+        "model.layers=2",
+        "data.mock=true",
+        "model.moe.balancing=forced",
+        "parallel.pp=2",
+        "parallel.recompute=full",
+    ]
     k3mega("train", *settings, "run.dir=run", "logging.mlflow=false", "logging.profile_step=2", "train.stop_after=3")
-    flops_a_token = training_flops(small_model(), 256, 256 * 257 // 2) / 256
+    flops_a_token = training_flops(small_model("layers=2"), 256, 256 * 257 // 2) / 256
     for line in metrics():
         assert line["tflops_per_rank"] == pytest.approx(line["tokens_per_s"] * flops_a_token / 2 / 1e12)
         assert line["mfu"] > 0 and line["max_expert_load"] < 1.2

@@ -1,9 +1,15 @@
 """Saves when a checkpoint is due."""
 
+from k3mega.runtime.console import say
 from k3mega.train.trainer import Callback, Metrics
 
 
 class Checkpoints(Callback):
     def after_step(self, metrics: Metrics) -> None:
-        if self.trainer.checkpoint_is_due:
-            self.trainer.save()
+        trainer, saver = self.trainer, self.trainer.saver
+        saver.poll()
+        if trainer.checkpoint_is_due:
+            trainer.start_save()
+        if trainer.is_last_step:
+            saver.wait()
+            say(f"Saved step {metrics['step']} in {saver.whole_seconds:.1f} s.")

@@ -18,5 +18,8 @@ parallel:
     ctx_64k: {cp: 2, dp: 16}
     ctx_256k: {cp: 8, dp: 4}
     ctx_1m: {cp: 32, dp: 1}
+checkpoint:
+  every: 0
+  every_minutes: 30
 eval:
   tokens: 8388608

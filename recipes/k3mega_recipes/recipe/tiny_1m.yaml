@@ -18,6 +18,7 @@ data:
   max_document_tokens: 2048
   validation_fraction: 0.1
 eval:
+  tokens: 1048576  # the same text in every phase
   retrieval_lengths: [2048]
 logging:
   every: 1

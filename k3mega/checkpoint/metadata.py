@@ -1,0 +1,38 @@
+"""PyTorch keeps a checkpoint's table of contents as a pickle, which could run code. This reads it safely first."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+from k3mega.config.errors import UserError
+
+_ALLOWED = {
+    "torch.distributed.checkpoint.metadata": (
+        "Metadata TensorStorageMetadata BytesStorageMetadata ChunkStorageMetadata MetadataIndex StorageMeta "
+        "TensorProperties _MEM_FORMAT_ENCODING"
+    ),
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.serialization": "_get_layout",
+    "torch": "Size float32 bfloat16",
+    "pathlib": "PosixPath",
+    "pathlib._local": "PosixPath",
+}
+
+
+class _OnlyData(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _ALLOWED.get(module, "").split():
+            raise pickle.UnpicklingError(f"it would call {module}.{name}")
+        return super().find_class(module, name)
+
+
+def tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    """Entries that are not tensors are pickles too. They are left out, and never loaded."""
+    try:
+        with (folder / ".metadata").open("rb") as file:
+            entries = _OnlyData(file).load().state_dict_metadata
+    except (OSError, EOFError, AttributeError, pickle.UnpicklingError) as error:
+        raise UserError(f"{folder / '.metadata'} is not a table that k3mega wrote: {error}. Do not use it.") from None
+    return {key: tuple(entry.size) for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}

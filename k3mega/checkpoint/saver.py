@@ -1,0 +1,90 @@
+"""Saves in the background. Training waits only while the tensors are copied to host memory."""
+
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
+
+from k3mega.checkpoint.store import Checkpoint, CheckpointStore, Checksums, checksums
+from k3mega.checkpoint.tensors import save_tensors
+from k3mega.config.errors import UserError
+from k3mega.model.shards import Box
+from k3mega.runtime.ceilings import now
+
+
+class Saver:
+    """Every rank makes one, and makes the same calls."""
+
+    def __init__(self, store: CheckpointStore, keep: int) -> None:
+        self._store, self._keep = store, keep
+        # Collectives from two threads must not share a group.
+        self._group: Any = dist.new_group(backend="gloo")
+        self._thread = ThreadPoolExecutor(1, "k3mega-saver")
+        self._copies: list[tuple[str, Box]] = []
+        self._pending: Future[None] | None = None
+        self.blocked_seconds = self.whole_seconds = 0.0
+
+    def start(self, step: int, boxes: Iterable[tuple[str, Box]], checkpoint: Checkpoint) -> None:
+        """It first waits for the save before. `boxes` must be the same blocks each time."""
+        self.wait()
+        started, own = now(), [(kind, box) for kind, box in boxes if box.is_first_copy]
+        if not self._copies:
+            self._copies = [(kind, replace(box, data=_on_host(box.data))) for kind, box in own]
+        for (_, copy), (_, box) in zip(self._copies, own, strict=True):
+            copy.data.copy_(box.data, non_blocking=True)
+        self.blocked_seconds = now() - started
+        self._pending = self._thread.submit(self._write, step, checkpoint, started)
+
+    def wait(self) -> None:
+        """Raises if the save failed."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def poll(self) -> None:
+        if self._pending is not None and self._pending.done():
+            self.wait()
+
+    def _write(self, step: int, checkpoint: Checkpoint, started: float) -> None:
+        rank, staging = self._group.rank(), self._store.staging(step)
+        try:
+            self._on_every_rank(lambda: None if rank else self._store.begin(step))
+            self._on_every_rank(lambda: save_tensors(staging, self._copies, self._group))
+            own = [*staging.glob(f"__{rank}_*"), *[staging / ".metadata"] * (rank == 0)]
+            files: Checksums = {}
+            for some in self._on_every_rank(lambda: checksums(own)):
+                files |= some
+            whole = replace(checkpoint, files=files)
+            self._on_every_rank(lambda: None if rank else self._store.commit(step, whole, self._keep))
+        except UserError:
+            self._store.discard_partial()
+            raise
+        self.whole_seconds = time.perf_counter() - started
+
+    def _on_every_rank(self, work: Callable[[], Any]) -> list[Any]:
+        """Each rank's result. If the disk fails one rank, all raise."""
+        result = problem = None
+        try:
+            result = work()
+        except OSError as error:
+            problem = str(error)
+        except CheckpointException as error:
+            cause = next(iter(error.failures.values()))[0]
+            problem = str(cause.__context__ or cause)
+        everyone: list[Any] = [None] * self._group.size()
+        dist.all_gather_object(everyone, (result, problem), self._group)
+        if problems := [problem for _, problem in everyone if problem]:
+            raise UserError(
+                f"A checkpoint could not be written to {self._store.folder}: {problems[0]}. The earlier ones are "
+                "whole. Make room there, and run the same command again."
+            )
+        return [result for result, _ in everyone]
+
+
+def _on_host(like: torch.Tensor) -> torch.Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)

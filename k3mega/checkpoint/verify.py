@@ -1,0 +1,43 @@
+"""Reads a checkpoint against its checksums before it is used. Where there are several ranks, each takes a share."""
+
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from k3mega.checkpoint.store import CheckpointStore, DamagedError, open_checkpoint
+from k3mega.config.errors import UserError
+from k3mega.runtime.console import is_first_rank, say
+from k3mega.runtime.launch import from_first_rank
+
+
+def _damage(path: Path) -> list[str]:
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    try:
+        found = open_checkpoint(path).damage(rank, ranks)
+    except DamagedError as error:
+        found = [str(error)]
+    everyone: list[Any] = [found] * ranks
+    if ranks > 1:
+        dist.all_gather_object(everyone, found)
+    return list(chain(*everyone))
+
+
+def require_whole(path: Path) -> None:
+    if damage := _damage(path):
+        raise DamagedError(f"{damage[0]}. Restore it, or name an earlier checkpoint.")
+
+
+def fall_back_to_whole(store: CheckpointStore) -> None:
+    """Sets aside the damaged checkpoints that are newer than the newest whole one. Every process of a job calls it."""
+    damaged: dict[Path, str] = {}
+    for path in reversed(from_first_rank(store.paths())):
+        if not (damage := _damage(path)):
+            for newer, cause in damaged.items() if is_first_rank() else []:
+                say(f"Warning: {cause}. That checkpoint is now {store.set_aside(newer).name}; using {path.name}.")
+            return
+        damaged[path] = damage[0]
+    if damaged:
+        fix = "Restore one, or move them away to start the run again from its first step."
+        raise UserError("\n".join(["No checkpoint of this run is whole:", *damaged.values(), fix]))

@@ -1,0 +1,41 @@
+"""Decides, for all ranks together, when a signal or the time of day calls for a save or a stop."""
+
+import time
+
+import torch
+import torch.distributed as dist
+
+from k3mega.runtime.signals import stop_was_requested
+from k3mega.train.trainer import Callback, Metrics, Trainer
+
+# For the last checks and for the processes to exit.
+MARGIN_SECONDS = 30.0
+
+
+class Clock(Callback):
+    """It runs after validation, so that a step's measured time includes it."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        self._step_ended = self._saved = time.monotonic()
+        self._longest_step = 0.0
+        self._steps = 0
+
+    def after_step(self, metrics: Metrics) -> None:
+        trainer, now = self.trainer, time.monotonic()
+        deadline, minutes = trainer.config.train.deadline, trainer.config.checkpoint.every_minutes
+        # The first step also compiles, so it stands only until there is a second.
+        self._longest_step = max(now - self._step_ended, self._longest_step if self._steps > 1 else 0)
+        self._step_ended, self._steps = now, self._steps + 1
+        # One more step, the save that may still be running, and the last save.
+        lead = 2 * self._longest_step + 3 * trainer.saver.whole_seconds + MARGIN_SECONDS
+        stop = stop_was_requested() or (deadline is not None and time.time() + lead > deadline)
+        save = minutes is not None and now - self._saved > 60 * minutes
+        save |= deadline is not None and self._steps == 1  # to learn how long a save takes
+
+        # Signals and clocks differ between ranks, and all must act after the same step.
+        anyone = torch.tensor([stop, save], dtype=torch.int32, device=trainer.model.device)
+        dist.all_reduce(anyone, dist.ReduceOp.MAX)
+        trainer.stop_requested, trainer.save_requested = map(bool, anyone.tolist())
+        if trainer.checkpoint_is_due:
+            self._saved = now

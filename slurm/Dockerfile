@@ -1,0 +1,17 @@
+# An image for pyxis. BASE is NVIDIA's PyTorch container, which brings torch, Transformer Engine, apex and DALI.
+# k3mega is written against Transformer Engine 2.20, which release 26.08 has.
+#
+#   docker build -f slurm/Dockerfile --build-arg BASE=<NVIDIA's pytorch:26.08-py3> -t k3mega .
+#   enroot import -o k3mega.sqsh dockerd://k3mega
+ARG BASE
+FROM ${BASE}
+
+COPY pyproject.toml README.md /opt/k3mega/
+COPY k3mega /opt/k3mega/k3mega
+COPY kernels /opt/k3mega/kernels
+COPY recipes /opt/k3mega/recipes
+# Pinning the container's torch keeps pip from replacing it, which would break the other three.
+RUN python -c "import importlib.metadata as m; print('torch==' + m.version('torch'))" >/tmp/keep.txt \
+    && pip install --no-cache-dir --constraint /tmp/keep.txt /opt/k3mega \
+    && pip show --quiet transformer-engine apex \
+    && k3mega --help

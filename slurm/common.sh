@@ -1,0 +1,27 @@
+# shellcheck shell=bash
+# What the batch scripts share. They set `scripts` to this folder first.
+
+# shellcheck source=slurm/site.sh
+source "${K3_SITE:-$scripts/site.sh}"
+export K3_SCRATCH MLFLOW_DISABLE_TELEMETRY=true
+
+if [[ -n ${K3_IMAGE:-} ]]; then
+    k3mega=k3mega
+    container=(--container-image="$K3_IMAGE" --container-workdir="$PWD" ${K3_MOUNTS:+--container-mounts="$K3_MOUNTS"})
+else
+    k3mega=${K3_VENV:-$scripts/../.venv}/bin/k3mega
+    container=()
+    [[ -x $k3mega ]] || { echo "k3mega: error: there is no $k3mega. Run make setup, or set K3_VENV." >&2; exit 2; }
+fi
+
+say() { echo "k3mega: $*"; }
+
+# One field of this job, or of a node: job_field EndTime, node_field n1 NodeAddr.
+job_field() { scontrol show job --oneliner "$this_job" | grep -oP "(?<= )$1=\K\S*" | head -1; }
+node_field() { scontrol show node --oneliner "$1" | grep -oP "(?<= )$2=\K\S*"; }
+
+# The last task of an array has the array's own id, which would name all of them.
+this_job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+this_job=${this_job:-$SLURM_JOB_ID}
+
+on_one_node() { srun --nodes=1 --ntasks=1 --ntasks-per-node=1 --cpu-bind=none "${container[@]}" "$k3mega" "$@"; }

@@ -1,0 +1,86 @@
+#!/usr/bin/env bash
+# sbatch -N NODES slurm/pretrain.sh run.dir=DIR OVERRIDE...
+#
+# Carries a run through time limits, pre-emption, crashes and hangs. See docs/slurm.md.
+#SBATCH --job-name=k3mega --output=k3mega-%j.out --open-mode=append --exclusive --requeue
+set -uo pipefail
+# A job runs a copy of this file, so ask SLURM where the original is.
+scripts=$(scontrol show job "${SLURM_JOB_ID:?submit this script with sbatch}" | sed -n 's|^ *Command=\(.*\)/[a-z]*\.sh.*|\1|p' | head -1)
+# shellcheck source=slurm/common.sh
+source "$scripts/common.sh"
+
+# Signals are for the tasks. This script only passes them on, and then looks at what became of the run.
+trap 'scancel --signal=USR1 "$this_job"' USR1
+trap : TERM
+
+nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+tasks_per_node=${SLURM_NTASKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
+ranks=$((SLURM_JOB_NUM_NODES * tasks_per_node))
+
+run_dir=$(on_one_node train --check "$ranks" "$@") || exit
+run_dir=$(tail -1 <<<"$run_dir")
+# Kept by job, so that a second job that is refused the run's folder cannot disturb the first.
+export K3_ATTEMPT=$run_dir/slurm/$this_job.${SLURM_RESTART_COUNT:-0}
+mkdir -p "$K3_ATTEMPT" || exit 2
+
+MASTER_ADDR=$(node_field "$(head -1 <<<"$nodes")" NodeAddr)
+export MASTER_ADDR MASTER_PORT=$((20000 + (SLURM_JOB_ID * 16 + ${SLURM_RESTART_COUNT:-0}) % 10000))
+deadline=()
+[[ $(job_field TimeLimit) == UNLIMITED ]] || deadline=("train.deadline=$(date -d "$(job_field EndTime)" +%s)")
+
+newest_checkpoint() { find "$run_dir/checkpoints" -maxdepth 1 -regex '.*/step_[0-9]+' 2>/dev/null | sort | tail -1; }
+
+srun --ntasks="$ranks" --ntasks-per-node="$tasks_per_node" --cpu-bind=none --kill-on-bad-exit=1 "${container[@]}" \
+    bash "$scripts/task.sh" "$k3mega" train "$@" "${deadline[@]}" &
+step=$!
+while kill -0 "$step" 2>/dev/null; do wait "$step"; done
+wait "$step"
+status=$?
+
+# A cancelled job stays cancelled. One that SLURM has pre-empted or requeued is SLURM's to restart.
+[[ $(job_field JobState) == RUNNING ]] || exit "$status"
+
+if ((status == 0)); then
+    [[ $(<"$run_dir/outcome") == interrupted ]] || exit 0
+    say "saved, and requeueing."
+    scontrol requeue "$this_job"
+    exit
+fi
+
+read -r code suspects <"$K3_ATTEMPT/first-failure/task" 2>/dev/null || code=$status suspects=
+case $code in
+2 | 3)
+    say "not retrying: the run would fail in the same way."
+    exit "$code"
+    ;;
+4)
+    # Ranks that only wait for another still write their stacks. A frozen one does not.
+    suspects=$(for task in "$K3_ATTEMPT"/rank_*; do
+        [[ $run_dir/stacks/${task##*/}.txt -nt $task ]] || cat "$task"
+    done | sort -u | paste -sd,)
+    say "the run hung. Stack traces are in $run_dir/stacks. Silent hosts: ${suspects:-none}."
+    ;;
+*) say "a task failed with status $code, first on ${suspects:-an unknown host}." ;;
+esac
+
+newest_checkpoint >"$K3_ATTEMPT/failed-at"
+failures=$(for earlier in "$run_dir/slurm/$this_job".*/failed-at; do
+    cmp -s "$earlier" "$K3_ATTEMPT/failed-at" && echo
+done | wc -l)
+if ((failures > ${K3_RETRIES:-3})); then
+    say "giving up after $failures failures with no new checkpoint."
+    exit "$code"
+fi
+
+excluded=$(job_field ExcNodeList)
+excluded=$(scontrol show hostnames "${excluded/(null)/},$suspects" | sort -u | paste -sd,)
+spare=$(sinfo --noheader --Node --partition="$SLURM_JOB_PARTITION" --format=%N | grep -cvxFf <(tr , '\n' <<<"$excluded"))
+if [[ -n $suspects ]] && ((spare < SLURM_JOB_NUM_NODES)); then
+    say "the partition is too small to do without $suspects."
+    suspects=
+fi
+say "requeueing${suspects:+, without $excluded}."
+# Only a pending job can change its exclusions, so this script must outlive the requeue's SIGTERM for a moment.
+trap '' TERM
+scontrol requeue "$this_job"
+[[ -z $suspects ]] || scontrol update JobId="$this_job" ExcNodeList="$excluded"

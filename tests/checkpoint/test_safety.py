@@ -1,0 +1,142 @@
+"""A run is never lost: crashes, damage, a full disk and untrusted files."""
+
+import json
+import os
+import pickle
+import random
+import resource
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from k3mega.checkpoint import saver, store
+from k3mega.inference.logits import gather_whole
+from tests.support.models import small_run
+from tests.support.program import Running, k3mega, metrics, refused, steps_logged, wait_for
+from tests.support.training import optimiser_state, with_trainer
+
+NEWEST = Path("run/checkpoints/step_00000004")
+
+
+@pytest.fixture
+def train(corpus):
+    return small_run(corpus, "model.layers=2", "checkpoint.every=2", "eval.retrieval_samples=0")
+
+
+def names():
+    return sorted(path.name.removeprefix("step_0000000") for path in Path("run/checkpoints").iterdir())
+
+
+def losses(run="run"):
+    return [(line["step"], line["loss"]) for line in metrics(run)]
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "harm"),
+    [("__0_0.distcp", flip_a_bit), (".metadata", Path.unlink), ("k3mega.json", lambda path: os.truncate(path, 100))],
+)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(name, harm, train):
+    k3mega(*train, "train.stop_after=4")
+    expected = losses()
+    harm(NEWEST / name)
+    out = k3mega(*train, "train.stop_after=4").out
+    assert f"{NEWEST / name} is damaged" in out and "Resuming from step 2" in out
+    assert losses() == expected and names() == ["2", "4", "4.damaged"]
+
+
+def test_with_no_whole_checkpoint_the_run_does_not_quietly_start_again(train):
+    k3mega(*train, "train.stop_after=2")
+    flip_a_bit(Path("run/checkpoints/step_00000002/__0_0.distcp"))
+    assert "No checkpoint of this run is whole" in refused(*train)
+    assert "is damaged" in refused("eval", "run")
+    assert len(metrics()) == 2 and names() == ["2"]
+
+
+def test_loading_runs_no_code(train):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, ("sprung",)
+
+    k3mega(*train, "train.stop_after=4")
+    (NEWEST / "common.pt").write_bytes(pickle.dumps(Trap()))  # megatron-core's own loader would unpickle it
+    k3mega(*train, "train.stop_after=5", "checkpoint.keep=9")
+    (NEWEST / ".metadata").write_bytes(pickle.dumps(Trap()))
+    manifest = json.loads((NEWEST / store.MANIFEST).read_text())
+    manifest["files"] |= store.checksums([NEWEST / ".metadata"])
+    (NEWEST / store.MANIFEST).write_text(json.dumps(manifest | {"crc": store._own_crc(manifest)}))
+    assert "it would call posix.mkdir" in refused("eval", NEWEST)
+    assert not Path("sprung").exists()
+
+
+def test_a_write_that_fails_on_one_rank_harms_no_earlier_checkpoint(train, monkeypatch):
+    arguments = [*train, "parallel.dp=2", "checkpoint.keep=1"]
+    k3mega(*arguments, "train.stop_after=2")
+    save = saver.save_tensors
+
+    def with_no_room(path, boxes, group):
+        if group.rank() == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        save(path, boxes, group)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(saver, "save_tensors", with_no_room)
+        assert "File too large. The earlier ones are whole" in refused(*arguments)
+    assert "2" in names() and "4" not in names()
+    assert "Resuming from step 2" in k3mega(*arguments).out and names() == ["8"]
+
+
+def test_training_goes_on_during_a_save_which_holds_the_step_it_began_at(train, monkeypatch):
+    k3mega(*train, "run.dir=plain")
+    save = saver.save_tensors
+
+    def once_training_has_moved_on(path, *others):
+        wait_for(lambda: steps_logged() >= 3)
+        save(path, *others)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(saver, "save_tensors", once_training_has_moved_on)
+        k3mega(*train, "train.stop_after=3")
+    Path("run/checkpoints/step_00000003").rename("elsewhere")
+    k3mega(*train)
+    assert losses() == losses("plain")
+
+
+def test_checkpoints_by_the_clock_and_phase_ends_stay(train):
+    phases = [f"curriculum.phases.{name}={{seq_len: 16, batch_tokens: 16, tokens: 48}}" for name in "ab"]
+    arguments = [each for each in train if not each.startswith("curriculum.")]
+    k3mega(*arguments, *phases, "checkpoint.every=0", "checkpoint.every_minutes=1e-9", "checkpoint.keep=2")
+    assert names() == ["3", "5", "6"]
+
+
+@pytest.mark.slow
+def test_twenty_kills_change_no_bit(train):
+    arguments = [*train, "parallel.dp=2", "parallel.ep=2", "precision=bf16", "curriculum.tokens=51200"]
+    k3mega(*arguments, "run.dir=undisturbed")
+    rng, inside_a_save = random.Random(0), 0
+    for kill in range(20):
+        running, goal = Running(*arguments), steps_logged() + rng.randint(0, 2)
+        wait_for(lambda goal=goal: steps_logged() > goal or rng.random() < 0.002)
+        if kill % 2:
+            wait_for(lambda: list(Path("run/checkpoints").glob("*.partial/*")))
+        else:
+            time.sleep(rng.uniform(0, 0.1))
+        os.kill(running.process.pid, signal.SIGKILL)
+        assert running.wait().code == -signal.SIGKILL
+        inside_a_save += bool(list(Path("run").glob("checkpoints/*.partial")))
+    k3mega(*arguments)
+    assert inside_a_save >= 5 and losses() == losses("undisturbed")
+
+    def state(trainer):
+        return optimiser_state(trainer.optimiser) | gather_whole(trainer.model.boxes())
+
+    actual, expected = (with_trainer([*arguments, f"run.dir={name}"], state) for name in ("run", "undisturbed"))
+    assert all(torch.equal(actual[name], expected[name]) for name in expected)

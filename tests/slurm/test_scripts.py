@@ -1,0 +1,156 @@
+"""The real batch scripts on a real SLURM. Run them with `make test-slurm`."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+from tests.support.models import SMALL, small_run
+from tests.support.program import REPOSITORY, k3mega, metrics, steps_logged, wait_for
+from tests.support.text import short_documents, write_jsonl
+
+ENDLESS = "curriculum.tokens=1e9"
+
+
+def shell(*command):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout.strip()
+
+
+class Job:
+    def __init__(self, script, options, *arguments):
+        self.id = shell("sbatch", "--parsable", *options.split(), REPOSITORY / f"slurm/{script}.sh", *arguments)
+
+    def field(self, name):
+        return re.findall(rf" {name}=(\S*)", shell("scontrol", "show", "job", "--oneliner", self.id))
+
+    @property
+    def log(self):
+        return "".join(path.read_text() for path in Path().glob("k3mega-*.out"))
+
+    def wait_for(self, condition):
+        def has_ended():
+            time.sleep(0.1)
+            return set(self.field("JobState")) <= {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"}
+
+        wait_for(lambda: condition() or has_ended(), timeout=200)
+        return self
+
+    def end(self):
+        """The state, exit code and count of restarts."""
+        self.wait_for(lambda: False)
+        print(self.log)
+        return tuple(" ".join(self.field(name)) for name in ("JobState", "ExitCode", "Restarts"))
+
+    def rank(self, number):
+        """The id of that rank's process. The namespace holds only this SLURM's processes."""
+        for process in Path("/proc").glob("[0-9]*"):
+            if (process / "comm").exists() and (process / "comm").read_text() == "k3mega\n":
+                variables = (process / "environ").read_bytes().split(b"\0")
+                if {f"SLURM_PROCID={number}".encode(), f"SLURM_JOB_ID={self.id}".encode()} <= set(variables):
+                    return int(process.name)
+
+
+@pytest.fixture(autouse=True)
+def _private_and_left_empty(monkeypatch, tmp_path):
+    assert "local-slurm" in os.environ.get("SLURM_CONF", ""), (
+        "these tests cancel jobs, so they run only on their own SLURM"
+    )
+    for name, value in {"K3_VENV": sys.prefix, "K3_SCRATCH": tmp_path / "scratch", "OMP_NUM_THREADS": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    yield
+    shell("scancel", "--me")
+    wait_for(lambda: not shell("squeue", "--noheader"))
+
+
+def test_a_job_survives_a_signal_a_killed_rank_and_a_change_of_layout(corpus):
+    phases = [
+        "curriculum.phases.a={seq_len: 32, batch_tokens: 128, tokens: 7680}",
+        "curriculum.phases.b={seq_len: 128, batch_tokens: 256, tokens: 1024}",
+    ]
+    layouts = ["parallel.ep=2", "parallel.dp=2", "parallel.phases.b={cp: 2, dp: 1}"]
+    settings = [
+        *SMALL,
+        "model.layers=2",
+        f"data.path={corpus}",
+        *phases,
+        *layouts,
+        "checkpoint.every=7",
+        "eval.tokens=64",
+    ]
+    folder = Path("it's a run")
+    job = Job("pretrain", "-N2", *settings, f"run.dir={folder}", 'logging.experiment="two words, quoted"')
+    job.wait_for(lambda: steps_logged(folder) >= 3)
+    shell("scancel", "--signal=USR1", job.id)
+    job.wait_for(lambda: "requeueing" in job.log)
+    stopped = steps_logged(folder)
+    job.wait_for(lambda: steps_logged(folder) >= stopped + 10)
+    assert not list(Path().glob("*/mlflow.db-*")) and list(Path("scratch").glob("*/k3mega-mlflow-*"))
+    os.kill(job.rank(1), signal.SIGKILL)
+
+    assert job.end() == ("COMPLETED", "0:0", "2")
+    assert "status 137, first on n2" in job.log and "too small to do without n2" in job.log
+    k3mega("train", *settings, "run.dir=undisturbed", "logging.mlflow=false")
+    losses = [(line["step"], line["loss"]) for line in metrics(folder)]
+    assert losses == [(line["step"], line["loss"]) for line in metrics("undisturbed")]
+    client = MlflowClient(f"sqlite:///{folder.resolve()}/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("two words, quoted").experiment_id])
+    assert (
+        sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, "loss/loss")) == losses
+    )
+
+
+def test_a_frozen_host_is_excluded_and_retries_are_bounded(corpus, monkeypatch):
+    monkeypatch.setenv("K3_RETRIES", "1")
+    job = Job("pretrain", "-N1 --ntasks-per-node=2", *small_run(corpus, ENDLESS, "train.hang_seconds=8")[1:])
+    job.wait_for(steps_logged)
+    (first,) = job.field("NodeList")
+    os.kill(job.rank(1), signal.SIGSTOP)
+    job.wait_for(lambda: job.log.count("step 1/") == 2)
+    assert f"Silent hosts: {first}." in job.log
+    assert job.field("ExcNodeList") == [first] != job.field("NodeList")
+    os.kill(job.rank(0), signal.SIGKILL)
+    assert job.end() == ("FAILED", "137:0", "1") and "giving up after 2 failures" in job.log
+
+
+def test_a_job_saves_ahead_of_its_time_limit_and_a_scancel_is_final(corpus):
+    job = Job("pretrain", "-N1 --time=1", *small_run(corpus, ENDLESS, "checkpoint.every=0")[1:])
+    job.wait_for(lambda: "requeueing" in job.log)
+    stopped = steps_logged()
+    assert Path(f"run/checkpoints/step_{stopped:08d}").is_dir() and "TIME LIMIT" not in job.log
+    job.wait_for(lambda: steps_logged() > stopped + 2)
+    shell("scancel", job.id)
+    state, _, restarts = job.end()
+    assert (state, restarts) == ("CANCELLED", "1")
+
+
+def test_a_pre_empted_job_saves_and_carries_on(corpus):
+    job = Job("pretrain", "-N1", *small_run(corpus, ENDLESS, "checkpoint.every=0")[1:])
+    job.wait_for(lambda: steps_logged() > 2)
+    shell("sbatch", "--wait", "--partition=urgent", "--exclusive", "-N2", "--wrap=true")
+    stopped = steps_logged()
+    job.wait_for(lambda: "Resuming" in job.log)
+    assert f"Resuming from step {stopped}." in job.log
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"), [("parallel.tp=4", "started 2 ranks"), ("model.vocab_size=128", "token id")]
+)
+def test_a_users_mistake_is_not_retried(mistake, words, corpus):
+    """The first shows before any rank starts, and the second only once the data is open."""
+    job = Job("pretrain", "-N2", *small_run(corpus, mistake)[1:])
+    assert job.end() == ("FAILED", "2:0", "0") and words in job.log
+
+
+def test_preparing_and_an_array_of_ablations():
+    write_jsonl(Path("my text.jsonl"), short_documents(200))
+    assert Job("prepare", "", "my text.jsonl", "--out", "prepared").end() == ("COMPLETED", "0:0", "0")
+    Path("lines").write_bytes(b"optim=adamw\r\nseed=2 'optim.betas=[0.8, 0.9]'\r\n")
+    job = Job("ablate", "--array=1-2 -N1", "lines", "runs", *small_run("prepared", "train.stop_after=1")[1:])
+    assert job.end()[0] == "COMPLETED COMPLETED"
+    assert "name: adamw" in Path("runs/1/config.yaml").read_text() and "- 0.8" in Path("runs/2/config.yaml").read_text()

@@ -1,0 +1,82 @@
+"""Spikes, branches, deadlines and hangs."""
+
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from k3mega.inference.logits import gather_whole
+from k3mega.runtime import watchdog
+from k3mega.train import trainer as trainers
+from tests.support.models import small_run
+from tests.support.oracle import K3_SMALL
+from tests.support.program import Running, k3mega, metrics, refused
+from tests.support.training import batches, from_all_ranks, optimiser_state, with_trainer
+
+
+@pytest.fixture
+def train(corpus):
+    return small_run(corpus, "model.layers=2", "eval.retrieval_samples=0")
+
+
+@pytest.mark.parametrize("factors", [(8, 1), (1, 100), (1, torch.nan)], ids=["loss", "gradient", "not finite"])
+def test_a_spike_on_one_rank_is_skipped_on_all_and_changes_nothing(factors, train):
+    def run(trainer):
+        def state():
+            return optimiser_state(trainer.optimiser) | gather_whole(trainer.model.boxes())
+
+        def spike(_module, _inputs, losses):
+            return losses.detach() * factors[0] + (losses - losses.detach()) * factors[1]
+
+        *usual, spiking, following = batches(trainer, 18)
+        assert not any(trainer.step(batch)["skipped"] for batch in usual)
+        before, head = state(), trainer.model.stages[0].output_layer
+        with head.register_forward_hook(spike if dist.get_rank() == 1 else lambda *_: None):
+            skipped = from_all_ranks([trainer.step(spiking)["skipped"]])
+        return skipped, before, state(), trainer.step(following)["skipped"]
+
+    arguments = [*train, "parallel.dp=2", "curriculum.batch_tokens=128"]
+    skipped, before, after, next_skipped = with_trainer(arguments, run)
+    assert skipped == [True, True] and not next_skipped
+    assert all(torch.equal(before[name], after[name]) for name in before)
+
+
+def test_a_branch_carries_on_from_its_checkpoint_with_its_own_rate_and_skips(train):
+    k3mega(*train, "checkpoint.every=4")
+    branch = [*train, "init.from=run/checkpoints/step_00000004", "init.branch=true"]
+    k3mega(*branch, "run.dir=same", "train.stop_after=6")
+    k3mega(*branch, "run.dir=same")
+    parent = metrics()[4:]
+    assert [(line["step"], line["loss"]) for line in metrics("same")] == [
+        (line["step"], line["loss"]) for line in parent
+    ]
+
+    k3mega(*branch, "run.dir=other", "optim.lr=6e-4", "data.skip_steps=[5,6]", "train.max_skipped_steps=2")
+    assert [line["skipped"] for line in metrics("other")] == [True, True, False, False]
+    for ours, theirs in zip(metrics("other"), parent, strict=True):
+        assert (ours["data_hash"], ours["lr"]) == (theirs["data_hash"], pytest.approx(theirs["lr"] / 10))
+    assert "has only weights" in refused("train", f"init.from={K3_SMALL}", "init.branch=true")
+
+
+def test_a_run_saves_and_stops_ahead_of_its_deadline(train):
+    k3mega(*train, f"train.deadline={time.time() + 10}")
+    assert len(metrics()) == 1 and Path("run/outcome").read_text() == "interrupted\n"
+    assert "Resuming from step 1" in k3mega(*train, f"train.deadline={time.time() + 1000}").out
+    assert len(metrics()) == 8 and Path("run/outcome").read_text() == "done\n"
+
+
+def test_a_hang_becomes_stack_traces_and_an_exit(train, monkeypatch):
+    step = trainers.train_step
+
+    def stuck_on_one_rank(*arguments):
+        time.sleep(600 * dist.get_rank())
+        return step(*arguments)
+
+    monkeypatch.setattr(trainers, "train_step", stuck_on_one_rank)
+    monkeypatch.setattr(watchdog, "GRACE_SECONDS", 2)
+    outcome = Running(*train, "parallel.dp=2", "train.hang_seconds=4").wait()
+    assert outcome.code == 4 and "No progress for 4 s" in outcome.err
+    waiting, stuck = (Path(f"run/stacks/rank_{rank}.txt").read_text() for rank in (0, 1))
+    assert "in train_step" in waiting and "in stuck_on_one_rank" in stuck and "in train_step" not in stuck
