@@ -33,6 +33,8 @@ def prepare_process() -> None:
     warnings.filterwarnings("ignore", module=r"megatron\.|torch\.distributed\.", category=FutureWarning)
     # Muon's buckets and AdamW's are chained as if one kind were used after the other. Each kind still overlaps.
     warnings.filterwarnings("ignore", message="The next bucket's parameter all-gather")
+    # PyTorch says these of megatron-core's way of calling it, on every load of a checkpoint.
+    warnings.filterwarnings("ignore", message="The argument order of load|torch.distributed is disabled, unavailable")
     upstream_fixes.import_megatron()
     if not has_gpu():
         cpu_shim.install()

@@ -36,6 +36,9 @@ class Watchdog:
         while (left := self._due - time.monotonic()) > 0:
             if self._closed.wait(left):
                 return
+        if left < -GRACE_SECONDS / 2:
+            # This process was itself frozen. The missing file is how `slurm/pretrain.sh` finds its host.
+            self._path = self._path.with_suffix(".late.txt")
         try:
             message = f"No progress for {self._seconds:g} s (train.hang_seconds) on {socket.gethostname()}."
             print(f"k3mega: error: {message} Stack traces: {self._path}", file=sys.stderr, flush=True)

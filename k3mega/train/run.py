@@ -54,7 +54,8 @@ def _announce(trainer: Trainer) -> None:
             say(f"Source {name}: {stream.split.describe()}.")
     say(
         f"Phase {phase.name}: {phase.stretches[-1].batch_tokens // phase.seq_len:,} x {phase.seq_len:,} "
-        f"tokens a step, in micro-batches of {layout.micro_batch_size}, on {layout}, {model.device.type}, {model.backend}."
+        f"tokens a step, in micro-batches of {layout.micro_batch_size}, on {layout}, "
+        f"{model.device.type}, {model.backend}."
     )
     for line in describe_stages(layout.stages, layout.pp) if layout.pp > 1 else []:
         say(f"  {line}")

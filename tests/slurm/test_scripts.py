@@ -107,7 +107,7 @@ def test_a_job_survives_a_signal_a_killed_rank_and_a_change_of_layout(corpus):
 
 def test_a_frozen_host_is_excluded_and_retries_are_bounded(corpus, monkeypatch):
     monkeypatch.setenv("K3_RETRIES", "1")
-    job = Job("pretrain", "-N1 --ntasks-per-node=2", *small_run(corpus, ENDLESS, "train.hang_seconds=8")[1:])
+    job = Job("pretrain", "-N1 --ntasks-per-node=2", *small_run(corpus, ENDLESS, "train.hang_seconds=12")[1:])
     job.wait_for(steps_logged)
     (first,) = job.field("NodeList")
     os.kill(job.rank(1), signal.SIGSTOP)
