@@ -2,7 +2,7 @@
 # sbatch --array=1-N -N NODES slurm/ablate.sh FILE DIR [OVERRIDE...]
 #
 # Task i trains into DIR/i, with the shared overrides and then those on line i of FILE. Each task is a pretrain.sh.
-#SBATCH --job-name=k3mega-ablate --output=k3mega-%A_%a.out --open-mode=append --exclusive --requeue
+#SBATCH --job-name=k3mega-ablate --output=k3mega-%A_%a.out --open-mode=append --exclusive --mem=0 --requeue
 set -uo pipefail
 # A job runs a copy of this file, so ask SLURM where the original is.
 scripts=$(scontrol show job "${SLURM_JOB_ID:?submit this script with sbatch}" | sed -n 's|^ *Command=\(.*\)/ablate\.sh.*|\1|p' | head -1)

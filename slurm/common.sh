@@ -16,6 +16,16 @@ fi
 
 say() { echo "k3mega: $*"; }
 
+# A busy controller times out now and then.
+scontrol() {
+    local try
+    for try in 1 2 3 4 5; do
+        command scontrol "$@" && return
+        sleep $((try * 2))
+    done
+    return 1
+}
+
 # One field of this job, or of a node: job_field EndTime, node_field n1 NodeAddr.
 job_field() { scontrol show job --oneliner "$this_job" | grep -oP "(?<= )$1=\K\S*" | head -1; }
 node_field() { scontrol show node --oneliner "$1" | grep -oP "(?<= )$2=\K\S*"; }
@@ -24,4 +34,5 @@ node_field() { scontrol show node --oneliner "$1" | grep -oP "(?<= )$2=\K\S*"; }
 this_job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 this_job=${this_job:-$SLURM_JOB_ID}
 
-on_one_node() { srun --nodes=1 --ntasks=1 --ntasks-per-node=1 --cpu-bind=none "${container[@]}" "$k3mega" "$@"; }
+# on_node NODE ARGUMENT... runs one k3mega there.
+on_node() { srun --nodelist="$1" --nodes=1 --ntasks=1 --ntasks-per-node=1 --cpu-bind=none "${container[@]}" "$k3mega" "${@:2}"; }

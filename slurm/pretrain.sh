@@ -2,7 +2,7 @@
 # sbatch -N NODES slurm/pretrain.sh run.dir=DIR OVERRIDE...
 #
 # Carries a run through time limits, pre-emption, crashes and hangs. See docs/slurm.md.
-#SBATCH --job-name=k3mega --output=k3mega-%j.out --open-mode=append --exclusive --requeue
+#SBATCH --job-name=k3mega --output=k3mega-%j.out --open-mode=append --exclusive --mem=0 --requeue
 set -uo pipefail
 # A job runs a copy of this file, so ask SLURM where the original is.
 scripts=$(scontrol show job "${SLURM_JOB_ID:?submit this script with sbatch}" | sed -n 's|^ *Command=\(.*\)/[a-z]*\.sh.*|\1|p' | head -1)
@@ -17,7 +17,13 @@ nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 tasks_per_node=${SLURM_NTASKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
 ranks=$((SLURM_JOB_NUM_NODES * tasks_per_node))
 
-run_dir=$(on_one_node train --check "$ranks" "$@") || exit
+# Any status but 2 comes from the node or the container, so the next node gets a try.
+for node in $(head -3 <<<"$nodes"); do
+    run_dir=$(on_node "$node" train --check "$ranks" "$@")
+    status=$?
+    ((status == 0 || status == 2)) && break
+done
+((status == 0)) || exit "$status"
 run_dir=$(tail -1 <<<"$run_dir")
 # Kept by job, so that a second job that is refused the run's folder cannot disturb the first.
 export K3_ATTEMPT=$run_dir/slurm/$this_job.${SLURM_RESTART_COUNT:-0}
@@ -25,22 +31,30 @@ mkdir -p "$K3_ATTEMPT" || exit 2
 
 MASTER_ADDR=$(node_field "$(head -1 <<<"$nodes")" NodeAddr)
 export MASTER_ADDR MASTER_PORT=$((20000 + (SLURM_JOB_ID * 16 + ${SLURM_RESTART_COUNT:-0}) % 10000))
-deadline=()
-[[ $(job_field TimeLimit) == UNLIMITED ]] || deadline=("train.deadline=$(date -d "$(job_field EndTime)" +%s)")
+# A job that reaches its time limit cannot requeue itself, so this script gives up on the tasks just before.
+last_moment=
+[[ $(job_field TimeLimit) == UNLIMITED ]] || last_moment=$(($(date -d "$(job_field EndTime)" +%s) - 5))
 
 newest_checkpoint() { find "$run_dir/checkpoints" -maxdepth 1 -regex '.*/step_[0-9]+' 2>/dev/null | sort | tail -1; }
 
 srun --ntasks="$ranks" --ntasks-per-node="$tasks_per_node" --cpu-bind=none --kill-on-bad-exit=1 "${container[@]}" \
-    bash "$scripts/task.sh" "$k3mega" train "$@" "${deadline[@]}" &
+    bash "$scripts/task.sh" "$k3mega" train "$@" ${last_moment:+"train.deadline=$last_moment"} &
 step=$!
-while kill -0 "$step" 2>/dev/null; do wait "$step"; done
-wait "$step"
-status=$?
+status=late
+while [[ -z $last_moment ]] || ((EPOCHSECONDS < last_moment)); do
+    if ! kill -0 "$step" 2>/dev/null; then
+        wait "$step"
+        status=$?
+        break
+    fi
+    sleep 0.5
+done
 
 # A cancelled job stays cancelled. One that SLURM has pre-empted or requeued is SLURM's to restart.
-[[ $(job_field JobState) == RUNNING ]] || exit "$status"
+state=$(job_field JobState)
+[[ ${state:-RUNNING} == RUNNING ]] || exit "${status/late/1}"
 
-if ((status == 0)); then
+if [[ $status == 0 ]]; then
     [[ $(<"$run_dir/outcome") == interrupted ]] || exit 0
     say "saved, and requeueing."
     scontrol requeue "$this_job"
@@ -53,6 +67,7 @@ case $code in
     say "not retrying: the run would fail in the same way."
     exit "$code"
     ;;
+late) say "the tasks did not stop before the time limit." ;;
 4)
     # Ranks that only wait for another still write their stacks. A frozen one does not.
     suspects=$(for task in "$K3_ATTEMPT"/rank_*; do
@@ -69,13 +84,17 @@ failures=$(for earlier in "$run_dir/slurm/$this_job".*/failed-at; do
 done | wc -l)
 if ((failures > ${K3_RETRIES:-3})); then
     say "giving up after $failures failures with no new checkpoint."
-    exit "$code"
+    exit "${code/late/1}"
 fi
 
 excluded=$(job_field ExcNodeList)
 excluded=$(scontrol show hostnames "${excluded/(null)/},$suspects" | sort -u | paste -sd,)
-spare=$(sinfo --noheader --Node --partition="$SLURM_JOB_PARTITION" --format=%N | grep -cvxFf <(tr , '\n' <<<"$excluded"))
-if [[ -n $suspects ]] && ((spare < SLURM_JOB_NUM_NODES)); then
+working=$(sinfo --noheader --Node --partition="$SLURM_JOB_PARTITION" --format='%N %T' | grep -E ' (idle|mixed|allocated|completing)$')
+spare=$(cut -d' ' -f1 <<<"$working" | grep -cvxFf <(tr , '\n' <<<"$excluded"))
+if [[ $suspects == *,*,* ]]; then
+    say "so many silent hosts point to the file system or the network, not to them."
+    suspects=
+elif [[ -n $suspects ]] && ((spare < SLURM_JOB_NUM_NODES)); then
     say "the partition is too small to do without $suspects."
     suspects=
 fi

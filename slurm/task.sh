@@ -4,6 +4,7 @@ scratch=${K3_SCRATCH:-/tmp}/k3mega-$(id -u)
 mkdir -p "$scratch"
 export TMPDIR=$scratch TRITON_CACHE_DIR=$scratch/triton TORCHINDUCTOR_CACHE_DIR=$scratch/inductor
 export TRITON_CACHE_AUTOTUNING=1
+ulimit -n "$(ulimit -Hn)"  # checkpoints need a socket for every other rank
 # A node's cores are shared out, or every rank would start a thread on each.
 neighbours=$((SLURM_STEP_NUM_TASKS / SLURM_STEP_NUM_NODES))
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((($(nproc) + neighbours - 1) / neighbours))}

@@ -1,6 +1,7 @@
 """PyTorch keeps a checkpoint's table of contents as a pickle, which could run code. This reads it safely first."""
 
 import pickle
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ class _OnlyData(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+@lru_cache(maxsize=1)  # K3 has half a million tensors, and a start asks more than once
 def tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     """Entries that are not tensors are pickles too. They are left out, and never loaded."""
     try:

@@ -1,5 +1,7 @@
 """Saves in the background. Training waits only while the tensors are copied to host memory."""
 
+import errno
+import socket
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,22 +14,24 @@ from torch.distributed.checkpoint import CheckpointException
 
 from k3mega.checkpoint.store import Checkpoint, CheckpointStore, Checksums, checksums
 from k3mega.checkpoint.tensors import save_tensors
-from k3mega.config.errors import UserError
+from k3mega.config.errors import RankError, ReportedError, UserError
 from k3mega.model.shards import Box
 from k3mega.runtime.ceilings import now
+
+_NOT_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 
 
 class Saver:
     """Every rank makes one, and makes the same calls."""
 
-    def __init__(self, store: CheckpointStore, keep: int) -> None:
+    def __init__(self, store: CheckpointStore, keep: int, last_seconds: float) -> None:
         self._store, self._keep = store, keep
         # Collectives from two threads must not share a group.
         self._group: Any = dist.new_group(backend="gloo")
         self._thread = ThreadPoolExecutor(1, "k3mega-saver")
         self._copies: list[tuple[str, Box]] = []
         self._pending: Future[None] | None = None
-        self.blocked_seconds = self.whole_seconds = 0.0
+        self.whole_seconds = last_seconds
 
     def start(self, step: int, boxes: Iterable[tuple[str, Box]], checkpoint: Checkpoint) -> None:
         """It first waits for the save before. `boxes` must be the same blocks each time."""
@@ -37,7 +41,7 @@ class Saver:
             self._copies = [(kind, replace(box, data=_on_host(box.data))) for kind, box in own]
         for (_, copy), (_, box) in zip(self._copies, own, strict=True):
             copy.data.copy_(box.data, non_blocking=True)
-        self.blocked_seconds = now() - started
+        now()  # waits for the copies
         self._pending = self._thread.submit(self._write, step, checkpoint, started)
 
     def wait(self) -> None:
@@ -45,6 +49,11 @@ class Saver:
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.result()
+
+    def close(self) -> None:
+        """After the last `wait`. The group holds a socket for every other rank."""
+        self._thread.shutdown()
+        dist.destroy_process_group(self._group)
 
     def poll(self) -> None:
         if self._pending is not None and self._pending.done():
@@ -59,9 +68,9 @@ class Saver:
             files: Checksums = {}
             for some in self._on_every_rank(lambda: checksums(own)):
                 files |= some
-            whole = replace(checkpoint, files=files)
+            whole = replace(checkpoint, files=files, seconds=time.perf_counter() - started)
             self._on_every_rank(lambda: None if rank else self._store.commit(step, whole, self._keep))
-        except UserError:
+        except ReportedError:
             self._store.discard_partial()
             raise
         self.whole_seconds = time.perf_counter() - started
@@ -72,18 +81,23 @@ class Saver:
         try:
             result = work()
         except OSError as error:
-            problem = str(error)
+            problem = self._explained(error)
         except CheckpointException as error:
-            cause = next(iter(error.failures.values()))[0]
-            problem = str(cause.__context__ or cause)
+            if self._group.rank() in error.failures:
+                problem = self._explained(error.failures[self._group.rank()][0])
         everyone: list[Any] = [None] * self._group.size()
         dist.all_gather_object(everyone, (result, problem), self._group)
-        if problems := [problem for _, problem in everyone if problem]:
-            raise UserError(
-                f"A checkpoint could not be written to {self._store.folder}: {problems[0]}. The earlier ones are "
-                "whole. Make room there, and run the same command again."
-            )
+        for _, problem in everyone:
+            if problem:
+                raise problem
         return [result for result, _ in everyone]
+
+    def _explained(self, error: BaseException) -> ReportedError:
+        """Only a lack of room or of rights is the user's to mend. Other faults may pass with a retry."""
+        message = f"{socket.gethostname()} could not write a checkpoint to {self._store.folder}"
+        if getattr(error, "errno", None) in _NOT_PASSING:
+            return UserError(f"{message}: {error}. The earlier ones are whole. Make room, and run it again.")
+        return RankError(f"{message}: {error}. The earlier ones are whole.")
 
 
 def _on_host(like: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from k3mega.config.errors import UserError
-from k3mega.config.files import flush_to_disk, read_json
+from k3mega.config.files import flush_to_disk
 from k3mega.config.model import ModelConfig
 
 FORMAT = 1
@@ -35,17 +35,14 @@ class Checkpoint:
     """Whatever the trainer saved beside the tensors."""
     files: Checksums
     ends_phase: bool
+    seconds: float = 0.0
+    """That it took to save."""
 
-    def damage(self, share: int = 0, shares: int = 1) -> list[str]:
-        """Reads one share of the files, so that ranks can split the work."""
+    def damage(self, present: set[str], share: int, shares: int) -> list[str]:
+        """Reads one share of the files, so that ranks can split the work. A failed read is no sign of damage."""
         names = sorted(self.files)[share::shares]
-        return [f"{self.path / name} is damaged or missing" for name in names if not self._is_whole(name)]
-
-    def _is_whole(self, name: str) -> bool:
-        try:
-            return checksums([self.path / name])[name] == self.files[name]
-        except OSError:
-            return False
+        found = checksums(self.path / name for name in names if name in present)
+        return [f"{self.path / name} is damaged or missing" for name in names if found.get(name) != self.files[name]]
 
 
 def checksums(paths: Iterable[Path]) -> Checksums:
@@ -66,8 +63,8 @@ def _own_crc(manifest: dict[str, Any]) -> int:
 def open_checkpoint(path: Path) -> Checkpoint:
     """It checks the manifest only. `Checkpoint.damage` checks the rest."""
     try:
-        manifest = read_json(path / MANIFEST)
-    except UserError:
+        manifest = dict(json.loads((path / MANIFEST).read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
         raise DamagedError(f"{path / MANIFEST} is damaged or missing") from None
     if isinstance(manifest.get("format"), int) and manifest["format"] > FORMAT:
         raise UserError(
@@ -76,7 +73,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
     if manifest.get("crc") != _own_crc(manifest):
         raise DamagedError(f"{path / MANIFEST} is damaged")
     architecture = ModelConfig.model_validate(manifest["model"])
-    return Checkpoint(path, architecture, manifest["state"], manifest["files"], manifest["ends_phase"])
+    return Checkpoint(path, architecture, *(manifest[key] for key in ("state", "files", "ends_phase", "seconds")))
 
 
 def _step(path: Path) -> int:
@@ -135,6 +132,7 @@ class CheckpointStore:
             "state": checkpoint.state,
             "files": checkpoint.files,
             "ends_phase": checkpoint.ends_phase,
+            "seconds": checkpoint.seconds,
         }
         (staging / MANIFEST).write_text(json.dumps(manifest | {"crc": _own_crc(manifest)}, indent=1))
         for path in (*staging.glob("*.json"), staging):

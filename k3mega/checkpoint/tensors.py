@@ -47,6 +47,15 @@ def _sharded(boxes: Iterable[tuple[str, Box]]) -> dict[str, ShardedTensor]:
     }
 
 
+class _Writer(FileSystemWriter):
+    def write_data(self, *args: Any) -> Any:
+        try:
+            return super().write_data(*args)
+        except RuntimeError as error:
+            # torch.save hides the disk's error behind one of its own, and only the outer one reaches other ranks.
+            raise error.__context__ or error from None
+
+
 class _OnOwnGroup(TorchDistSaveShardedStrategy):
     """megatron-core's own saves use training's process group, or else need nvidia-resiliency-ext."""
 
@@ -60,7 +69,7 @@ class _OnOwnGroup(TorchDistSaveShardedStrategy):
         planner = MCoreSavePlanner(
             dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False
         )
-        writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
+        writer = _Writer(folder, per_thread_copy_ahead=0)
         dcp.save(tensors, storage_writer=writer, planner=planner, process_group=self._group)
         if self._group.rank() == 0:
             save_config(CheckpointingConfig(self.backend, self.version), folder)

@@ -1,5 +1,6 @@
 """Reads a checkpoint against its checksums before it is used. Where there are several ranks, each takes a share."""
 
+import socket
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -7,20 +8,24 @@ from typing import Any
 import torch.distributed as dist
 
 from k3mega.checkpoint.store import CheckpointStore, DamagedError, open_checkpoint
-from k3mega.config.errors import UserError
+from k3mega.config.errors import RankError, UserError
 from k3mega.runtime.console import is_first_rank, say
-from k3mega.runtime.launch import from_first_rank
+from k3mega.runtime.launch import on_first_rank
 
 
 def _damage(path: Path) -> list[str]:
+    """What is there is the first rank's to say, since another's node may have lost the file system."""
+    try:
+        checkpoint, present = on_first_rank(lambda: (open_checkpoint(path), {file.name for file in path.iterdir()}))
+    except DamagedError as error:
+        return [str(error)]
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     try:
-        found = open_checkpoint(path).damage(rank, ranks)
-    except DamagedError as error:
-        found = [str(error)]
-    everyone: list[Any] = [found] * ranks
+        everyone: list[Any] = [checkpoint.damage(present, rank, ranks)] * ranks
+    except OSError as error:
+        raise RankError(f"{socket.gethostname()} cannot read a checkpoint: {error}") from None
     if ranks > 1:
-        dist.all_gather_object(everyone, found)
+        dist.all_gather_object(everyone, everyone[0])
     return list(chain(*everyone))
 
 
@@ -32,7 +37,7 @@ def require_whole(path: Path) -> None:
 def fall_back_to_whole(store: CheckpointStore) -> None:
     """Sets aside the damaged checkpoints that are newer than the newest whole one. Every process of a job calls it."""
     damaged: dict[Path, str] = {}
-    for path in reversed(from_first_rank(store.paths())):
+    for path in reversed(on_first_rank(store.paths)):
         if not (damage := _damage(path)):
             for newer, cause in damaged.items() if is_first_rank() else []:
                 say(f"Warning: {cause}. That checkpoint is now {store.set_aside(newer).name}; using {path.name}.")

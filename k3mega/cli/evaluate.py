@@ -17,16 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from k3mega.runtime.console import is_first_rank
     from k3mega.train.eval_job import load_eval_job
 
     job = load_eval_job(arguments.source, arguments.overrides)
-    sources = job.prepare_data() if is_first_rank() else None
 
-    from k3mega.runtime.launch import from_first_rank
+    from k3mega.runtime.launch import on_first_rank
     from k3mega.runtime.process import prepare_process
 
     prepare_process()
     from k3mega.train.eval_run import run_evaluation
 
-    run_evaluation(job, from_first_rank(sources))
+    run_evaluation(job, on_first_rank(job.prepare_data))

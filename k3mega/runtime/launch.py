@@ -84,12 +84,21 @@ def _run[T](function: Callable[[], T], rank: int, ranks: int, store: dist.Store)
     return result
 
 
-def from_first_rank[T](value: T | None) -> T:
-    """Under a launcher, gives every process what the first one has."""
-    shared: list[Any] = [value]
+def on_first_rank[T](work: Callable[[], T]) -> T:
+    """Every process calls it, and gets the result that the first one works out, or its error."""
     if launched_ranks() is not None:
         _join_launcher()
-        dist.broadcast_object_list(shared)
+    if not dist.is_initialized():
+        return work()
+    shared: list[Any] = [None]
+    if dist.get_rank() == 0:
+        try:
+            shared = [work()]
+        except ReportedError as error:
+            shared = [error]
+    dist.broadcast_object_list(shared)
+    if isinstance(shared[0], ReportedError):
+        raise shared[0]
     return shared[0]
 
 

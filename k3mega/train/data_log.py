@@ -37,7 +37,10 @@ def write_record(run_dir: Path, config: Config, progress: Progress) -> None:
     for step, path in _by_step(run_dir).items():
         if step > progress.step:
             path.unlink()
-    record = {"format": FORMAT, "config": as_tree(config), "tokens": progress.tokens, "cursors": progress.data}
+    tree = as_tree(config)
+    for holder in (tree["data"], *tree["data"]["sources"].values()):
+        holder["path"] = holder["path"] and str(Path(holder["path"]).expanduser().absolute())
+    record = {"format": FORMAT, "config": tree, "tokens": progress.tokens, "cursors": progress.data}
     write_atomically(run_dir / _FOLDER / f"step_{progress.step:08d}.json", json.dumps(record))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from k3mega.checkpoint.source import Source, find_source
 from k3mega.checkpoint.store import open_checkpoint
@@ -11,11 +12,9 @@ from k3mega.config.curriculum import resolve_phases
 from k3mega.config.errors import UserError
 from k3mega.config.fp8 import check_fp8_shapes
 from k3mega.config.layout import Layout, launched_ranks, resolve_layout
-from k3mega.config.schema import Config, ParallelConfig
+from k3mega.config.schema import Config, DataConfig, ParallelConfig
 from k3mega.data.sources import PreparedSource, check_vocabulary, prepare_sources, shared_tokenizer
 from k3mega.train.data_log import record_before
-
-_OTHER_DATA = ("data.path", "data.mock", "recipe=")
 
 
 @dataclass(frozen=True)
@@ -49,18 +48,28 @@ def load_eval_job(name: str, overrides: Sequence[str]) -> EvalJob:
     state = open_checkpoint(source.folder).state if source.is_checkpoint else {"step": 0, "tokens": 0}
     run = source.folder.parent.parent
     record = record_before(run, state["step"]) if source.is_checkpoint else None
-    inherited = {}
+    keys = {override.lstrip("+").partition("=")[0] for override in overrides}
+    inherited: dict[str, Any] = {}
     if record:
         inherited = {group: getattr(record.config, group) for group in ("data", "curriculum", "eval", "logging")}
-        if any(override.lstrip("+").startswith(_OTHER_DATA) for override in overrides):
-            del inherited["data"]
+        if other_data := bool(keys & {"data.path", "data.mock"}):
+            unnamed: dict[str, Any] = {"path": None, "sources": {}, "mock": False}
+            inherited["data"] = record.config.data.model_copy(update=unnamed)
+    else:
+        other_data = True
+        if not any(key.startswith(("data.path", "data.sources", "data.mock")) for key in keys):
+            raise UserError(f"{source.folder} does not say what data it was trained on. Add data.path=.")
+        if "recipe" not in keys:
+            inherited["data"] = DataConfig()
     config = compose([*overrides, "model.mtp.enabled=false"], source.architecture, **inherited)
 
-    lengths_only = {name: phase.model_copy(update={"weights": {}}) for name, phase in config.curriculum.phases.items()}
-    curriculum = (
-        config.curriculum if "data" in inherited else config.curriculum.model_copy(update={"phases": lengths_only})
-    )
-    phases = resolve_phases(config.model_copy(update={"parallel": ParallelConfig(), "curriculum": curriculum}))
+    curriculum = config.curriculum
+    if other_data:
+        unweighted = {name: phase.model_copy(update={"weights": {}}) for name, phase in curriculum.phases.items()}
+        curriculum = curriculum.model_copy(update={"phases": unweighted})
+    # Only the phases' lengths and weights matter here, not whether their batches suit this layout or precision.
+    plain = {"parallel": ParallelConfig(), "precision": None, "curriculum": curriculum}
+    phases = resolve_phases(config.model_copy(update=plain))
     phase = next((phase for phase in phases if state["tokens"] <= phase.end), phases[-1])
     seq_len = config.eval.seq_len or phase.seq_len
     layout = resolve_layout(config.model, config.parallel, None, launched_ranks())
@@ -69,7 +78,7 @@ def load_eval_job(name: str, overrides: Sequence[str]) -> EvalJob:
     if config.precision == "fp8":
         check_fp8_shapes(config.model, layout, seq_len)
     longest = max(config.eval.retrieval_lengths or [0])
-    if longest > seq_len and any("retrieval_lengths" in override for override in overrides):
+    if longest > seq_len and "eval.retrieval_lengths" in keys:
         raise UserError(f"eval.retrieval_lengths passes the sequence length, {seq_len}. Add eval.seq_len={longest}.")
     default = run if record else Path("runs", f"eval-{source.folder.resolve().name}")
     folder = Path(config.run.dir).expanduser() if config.run.dir else default

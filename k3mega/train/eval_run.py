@@ -20,6 +20,9 @@ def _evaluate(job: EvalJob, sources: list[PreparedSource]) -> eval_report.Report
     model = RankModel(job.config.model, job.layout, choose_backend(job.config))
     load_weights(model, job.source)
     splits = {source.name: open_split(job.config, source) for source in sources}
+    cut = job.config.data.max_document_tokens
+    for name, split in splits.items():
+        say(f"Source {name}: {split.describe()}" + (f", cut into documents of {cut:,} tokens." if cut else "."))
     return evaluate(model, splits, job.weights, job.seq_len, job.config.eval) | {"step": job.step}
 
 

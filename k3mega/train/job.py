@@ -55,13 +55,21 @@ def load_config(overrides: Sequence[str]) -> tuple[Config, Path, Source | None]:
     folder = run_dir(config)
     if config.init.source is None:
         return config, folder, None
+    start = Path(config.init.source).expanduser().resolve()
+    if folder.resolve() == (start.parent.parent if start.parent.name == "checkpoints" else start):
+        raise UserError(f"init.from is this run's own, in run.dir {folder}. Give the new run another run.dir.")
+    source = None
     if checkpoint := CheckpointStore(folder).newest():
-        return compose(overrides, checkpoint.architecture), folder, None
-    try:
-        source = find_source(config.init.source)
-    except UserError as error:
-        raise UserError(f"init.from: {error}") from None
-    return compose(overrides, source.architecture), folder, source
+        architecture = checkpoint.architecture
+    else:
+        try:
+            source = find_source(config.init.source)
+        except UserError as error:
+            raise UserError(f"init.from: {error}") from None
+        architecture = source.architecture
+    if config.model == architecture:  # the parent's own overrides, `model=` among them
+        return config, folder, source
+    return compose(overrides, architecture), folder, source
 
 
 def load_job(overrides: Sequence[str], ranks: int | None = None) -> Job:

@@ -1,7 +1,7 @@
 """A whole run: one phase after another, each starting from the checkpoint that the last one left."""
 
 import gc
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +18,7 @@ from k3mega.data.sources import PreparedSource
 from k3mega.model.kernel_check import check_kernels_before_training
 from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.console import is_first_rank, say
-from k3mega.runtime.launch import check_ranks, from_first_rank, launch
+from k3mega.runtime.launch import check_ranks, launch, on_first_rank
 from k3mega.runtime.process import has_gpu
 from k3mega.runtime.signals import STOP_SIGNALS, catch, stop_was_requested
 from k3mega.runtime.watchdog import Watchdog
@@ -104,11 +104,12 @@ def carry_out(job: Job) -> bool:
     """Starts or resumes a run. Every process of the job calls it. Returns whether it was told to stop."""
     model = job.config.model
     say(f"Run {job.folder}: {total_parameters(model):,} parameters, {active_parameters(model):,} active.")
-    with hold_folder(job) if is_first_rank() else nullcontext():
+    with ExitStack() as stack:
+        on_first_rank(lambda: stack.enter_context(hold_folder(job)))
         fall_back_to_whole(job.store)
         if job.config.init.branch and job.initial_weights:
             require_whole(job.initial_weights.folder)
-        sources, progress = from_first_rank(open_run(job) if is_first_rank() else None)
+        sources, progress = on_first_rank(partial(open_run, job))
         if progress.step:
             say(f"Resuming from step {progress.step}.")
         progress, stopped = _train(job, sources, progress)

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from k3mega.checkpoint.saver import Saver
-from k3mega.checkpoint.store import Checkpoint
+from k3mega.checkpoint.store import Checkpoint, open_checkpoint
 from k3mega.checkpoint.tensors import WEIGHTS, load_tensors
 from k3mega.checkpoint.weights import load_weights
 from k3mega.config.curriculum import Phase
@@ -56,11 +56,13 @@ class Trainer:
         config = job.config
         self.job, self.config, self.phase, self.progress = job, config, phase, progress
         self.stop_requested = self.save_requested = False
-        self.saver = Saver(job.store, config.checkpoint.keep)
         self.mixture = Mixture(config, sources, progress.data)
         self.model = RankModel(config.model, phase.layout, choose_backend(config), phase.seq_len)
 
         checkpoint = job.checkpoint_of(progress)
+        self.saver = Saver(
+            job.store, config.checkpoint.keep, open_checkpoint(checkpoint).seconds if checkpoint else 0.0
+        )
         if checkpoint:
             load_tensors(checkpoint, ((WEIGHTS, box) for box in self.model.boxes()))
             self.model.weights_were_loaded()

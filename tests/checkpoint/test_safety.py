@@ -1,5 +1,6 @@
 """A run is never lost: crashes, damage, a full disk and untrusted files."""
 
+import errno
 import json
 import os
 import pickle
@@ -59,6 +60,17 @@ def test_with_no_whole_checkpoint_the_run_does_not_quietly_start_again(train):
     assert "No checkpoint of this run is whole" in refused(*train)
     assert "is damaged" in refused("eval", "run")
     assert len(metrics()) == 2 and names() == ["2"]
+
+
+def test_a_failed_read_is_not_taken_for_damage(train, monkeypatch):
+    k3mega(*train, "train.stop_after=4")
+
+    def stale(_paths):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    monkeypatch.setattr(store, "checksums", stale)
+    outcome = Running(*train).wait()
+    assert outcome.code == 1 and "cannot read a checkpoint" in outcome.err and names() == ["2", "4"]
 
 
 def test_loading_runs_no_code(train):

@@ -68,6 +68,7 @@ def test_the_figures_follow_from_the_logits_of_each_document_alone(parallel, cor
 def test_eval_repeats_the_runs_own_figures_and_plots_them(corpus, tmp_path):
     other = prepare_documents(short_documents(100, seed=1), tmp_path / "other")
     mixed = [f"data.sources.web.path={corpus}", f"data.sources.code.path={other}", "data.sources.web.weight=3"]
+    mixed.append("data.max_document_tokens=100")
     k3mega(*small_run(corpus, "data.path=null", *mixed, "model.layers=2", "logging.mlflow=true", "run.dir=first"))
     shutil.move("first", "run")
     out = k3mega("eval", "run").out
@@ -80,10 +81,12 @@ def test_eval_repeats_the_runs_own_figures_and_plots_them(corpus, tmp_path):
     expected = {"tables.txt", "loss_by_position.png", "loss_by_source.png", "retrieval.png", "retrieval_loss.png"}
     for run, folder in ((evaluation, "eval"), (training, "eval/step_00000008")):
         assert {Path(each.path).name for each in client.list_artifacts(run.info.run_id, folder)} == expected
+    assert "cut into documents of 100 tokens" in k3mega("eval", "run", f"data.path={other}", "logging.mlflow=false").out
     assert "Add eval.seq_len=256" in refused("eval", "run", "eval.retrieval_lengths=[256]")
 
 
 def test_eval_takes_a_hugging_face_folder_and_writes_nothing_into_it(tmp_path):
+    assert "Add data.path" in refused("eval", K3_SMALL)
     before = sorted(K3_SMALL.iterdir())
     assert (
         "Loss by position" in k3mega("eval", K3_SMALL, "data.mock=true", "eval.tokens=256", "logging.mlflow=false").out

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -50,7 +51,9 @@ class Job:
     def rank(self, number):
         """The id of that rank's process. The namespace holds only this SLURM's processes."""
         for process in Path("/proc").glob("[0-9]*"):
-            if (process / "comm").exists() and (process / "comm").read_text() == "k3mega\n":
+            with suppress(OSError):  # it may just have ended
+                if (process / "comm").read_text() != "k3mega\n":
+                    continue
                 variables = (process / "environ").read_bytes().split(b"\0")
                 if {f"SLURM_PROCID={number}".encode(), f"SLURM_JOB_ID={self.id}".encode()} <= set(variables):
                     return int(process.name)
@@ -154,3 +157,11 @@ def test_preparing_and_an_array_of_ablations():
     job = Job("ablate", "--array=1-2 -N1", "lines", "runs", *small_run("prepared", "train.stop_after=1")[1:])
     assert job.end()[0] == "COMPLETED COMPLETED"
     assert "name: adamw" in Path("runs/1/config.yaml").read_text() and "- 0.8" in Path("runs/2/config.yaml").read_text()
+
+
+def test_tasks_that_outlast_the_time_limit_count_as_a_failure(corpus, monkeypatch):
+    monkeypatch.setenv("K3_RETRIES", "0")
+    job = Job("pretrain", "-N1 --time=1", *small_run(corpus, ENDLESS)[1:])
+    job.wait_for(lambda: "parameters" in job.log)
+    os.kill(job.rank(0), signal.SIGSTOP)
+    assert job.end() == ("FAILED", "1:0", "0") and "did not stop before the time limit" in job.log

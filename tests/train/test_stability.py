@@ -57,6 +57,7 @@ def test_a_branch_carries_on_from_its_checkpoint_with_its_own_rate_and_skips(tra
     assert [line["skipped"] for line in metrics("other")] == [True, True, False, False]
     for ours, theirs in zip(metrics("other"), parent, strict=True):
         assert (ours["data_hash"], ours["lr"]) == (theirs["data_hash"], pytest.approx(theirs["lr"] / 10))
+    assert "another run.dir" in refused(*branch)
     assert "has only weights" in refused("train", f"init.from={K3_SMALL}", "init.branch=true")
 
 
@@ -64,6 +65,8 @@ def test_a_run_saves_and_stops_ahead_of_its_deadline(train):
     k3mega(*train, f"train.deadline={time.time() + 10}")
     assert len(metrics()) == 1 and Path("run/outcome").read_text() == "interrupted\n"
     assert "Resuming from step 1" in k3mega(*train, f"train.deadline={time.time() + 1000}").out
+    # A start that saved at once would pass for progress, and a crash that repeats would be retried for ever.
+    assert [path.name[-1] for path in sorted(Path("run/checkpoints").iterdir())] == ["1", "7", "8"]
     assert len(metrics()) == 8 and Path("run/outcome").read_text() == "done\n"
 
 

@@ -12,4 +12,5 @@ class Checkpoints(Callback):
             trainer.start_save()
         if trainer.is_last_step:
             saver.wait()
+            saver.close()
             say(f"Saved step {metrics['step']} in {saver.whole_seconds:.1f} s.")

@@ -31,7 +31,10 @@ class Clock(Callback):
         lead = 2 * self._longest_step + 3 * trainer.saver.whole_seconds + MARGIN_SECONDS
         stop = stop_was_requested() or (deadline is not None and time.time() + lead > deadline)
         save = minutes is not None and now - self._saved > 60 * minutes
-        save |= deadline is not None and self._steps == 1  # to learn how long a save takes
+        if deadline is not None or minutes is not None:
+            # The first shows how long a save takes. The second guards against a failure in the phase's evaluation.
+            tokens, phase = trainer.progress.tokens, trainer.phase
+            save |= metrics["step"] == 1 or (tokens < phase.end <= tokens + phase.batch_tokens(tokens))
 
         # Signals and clocks differ between ranks, and all must act after the same step.
         anyone = torch.tensor([stop, save], dtype=torch.int32, device=trainer.model.device)

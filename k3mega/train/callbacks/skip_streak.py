@@ -16,5 +16,6 @@ class SkipStreak(Callback):
         advice = f"The last good checkpoint is {good}." if good else "There is no checkpoint from before that."
         raise DivergedError(
             f"Steps {metrics['step'] - streak + 1} to {metrics['step']} were all skipped, so the run has diverged. "
-            f"{advice} Try a lower optim.lr, or data.skip_steps, in a branch: init.from=CHECKPOINT init.branch=true."
+            f"{advice} Try a lower optim.lr, or data.skip_steps, in a branch: "
+            "init.from=CHECKPOINT init.branch=true run.dir=NEW."
         )

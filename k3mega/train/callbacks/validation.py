@@ -13,6 +13,8 @@ class Validation(Callback):
             if not (settings.every and step % settings.every == 0):
                 return
             settings = settings.model_copy(update={"retrieval_samples": 0})
+        else:
+            trainer.saver.wait()
         splits = {name: stream.split for name, stream in trainer.mixture.streams.items()}
         report = evaluate(trainer.model, splits, trainer.phase.weights, trainer.phase.seq_len, settings)
         metrics["val_loss"] = report["loss"]
