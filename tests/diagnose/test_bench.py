@@ -28,6 +28,7 @@ def test_the_kda_benchmark_computes_the_same_on_both_sides(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["attn_res", "glu", "attention", "experts", "conv", "norm"])
+@pytest.mark.slow
 def test_each_kernel_computes_what_its_peer_does(name, monkeypatch):
     monkeypatch.setattr(bench_kernels, "CPU_SHRINK", 64)
     found = result(name)

@@ -65,6 +65,7 @@ def test_the_figures_follow_from_the_logits_of_each_document_alone(parallel, cor
         assert (row["loss"], row["tokens"]) == (pytest.approx(bucket.mean().item(), abs=1e-4), len(bucket))
 
 
+@pytest.mark.slow
 def test_eval_repeats_the_runs_own_figures_and_plots_them(corpus, tmp_path):
     other = prepare_documents(short_documents(100, seed=1), tmp_path / "other")
     mixed = [f"data.sources.web.path={corpus}", f"data.sources.code.path={other}", "data.sources.web.weight=3"]

@@ -36,7 +36,7 @@ MIXED = [
 ]
 
 
-@pytest.mark.parametrize("layout", ALONE + MIXED)
+@pytest.mark.parametrize("layout", [*ALONE, MIXED[0], *(pytest.param(x, marks=pytest.mark.slow) for x in MIXED[1:])])
 def test_matches_moonshots_code(layout):
     assert_matches_oracle(K3_SMALL, *(f"parallel.{setting}" for setting in layout.split()))
 

@@ -19,7 +19,7 @@ LAYOUTS = [
     "cp=2",
     "ep=2",
     "dp=2",
-    "tp=2 pp=2 vpp=2 cp=2 ep=4 recompute=full",
+    pytest.param("tp=2 pp=2 vpp=2 cp=2 ep=4 recompute=full", marks=pytest.mark.slow),
     "tp=2 pp=2 dp=2 ep=2",
     pytest.param("tp=4 cp=2 ep=8 recompute=selective", marks=pytest.mark.slow),
     pytest.param("cp=2 dp=4 ep=2", marks=pytest.mark.slow),

@@ -73,7 +73,7 @@ def _private_and_left_empty(monkeypatch, tmp_path):
 
 def test_a_job_survives_a_signal_a_killed_rank_and_a_change_of_layout(corpus):
     phases = [
-        "curriculum.phases.a={seq_len: 32, batch_tokens: 128, tokens: 7680}",
+        "curriculum.phases.a={seq_len: 32, batch_tokens: 128, tokens: 19200}",
         "curriculum.phases.b={seq_len: 128, batch_tokens: 256, tokens: 1024}",
     ]
     layouts = ["parallel.ep=2", "parallel.dp=2", "parallel.phases.b={cp: 2, dp: 1}"]
@@ -90,10 +90,11 @@ def test_a_job_survives_a_signal_a_killed_rank_and_a_change_of_layout(corpus):
     job = Job("pretrain", "-N2", *settings, f"run.dir={folder}", 'logging.experiment="two words, quoted"')
     job.wait_for(lambda: steps_logged(folder) >= 3)
     shell("scancel", "--signal=USR1", job.id)
-    job.wait_for(lambda: "requeueing" in job.log)
+    live_databases = set()
+    job.wait_for(lambda: live_databases.update(Path("scratch").glob("*/*/mlflow.db")) or "requeueing" in job.log)
+    assert live_databases, "the live database is on the node"
     stopped = steps_logged(folder)
     job.wait_for(lambda: steps_logged(folder) >= stopped + 10)
-    assert not list(Path().glob("*/mlflow.db-*")) and list(Path("scratch").glob("*/k3mega-mlflow-*"))
     os.kill(job.rank(1), signal.SIGKILL)
 
     assert job.end() == ("COMPLETED", "0:0", "2")

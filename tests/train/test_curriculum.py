@@ -35,6 +35,7 @@ def documents(step):
     return json.loads(k3mega("documents", step, "run.dir=run", "--json").out)
 
 
+@pytest.mark.slow
 def test_no_token_repeats_or_is_missed_over_resumes_phases_and_an_epochs_end(train):
     k3mega(*train, "train.stop_after=2")
     # The budget changes too, so that the last start's settings could not give the earlier steps.

@@ -33,6 +33,7 @@ def test_k3s_flops_agree_with_nvidias_published_runs(length, tflops, tokens_per_
     assert flops / length == pytest.approx(tflops * 1e12 / tokens_per_s, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_mock_run_with_forced_routing_reports_its_speed_and_writes_a_trace():
     settings = [
         *SMALL,

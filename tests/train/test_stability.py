@@ -70,6 +70,7 @@ def test_a_run_saves_and_stops_ahead_of_its_deadline(train):
     assert len(metrics()) == 8 and Path("run/outcome").read_text() == "done\n"
 
 
+@pytest.mark.slow
 def test_a_hang_becomes_stack_traces_and_an_exit(train, monkeypatch):
     step = trainers.train_step
 
