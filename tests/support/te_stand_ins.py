@@ -19,7 +19,6 @@ from transformer_engine.pytorch.module import base, fp8_padding, fp8_unpadding, 
 from transformer_engine.pytorch.utils import assert_dim_for_fp8_exec
 
 from k3mega.model import recompute
-from k3mega.model.shards import shards_of
 from k3mega_kernels.attention import reference
 from k3mega_kernels.attention.spans import Spans
 from k3mega_kernels.rms_norm.reference import rms_norm
@@ -59,7 +58,8 @@ def _product(x, weight, fp8, cached, is_first_microbatch, fused):
     assert x.dtype == weight.dtype
     assert fp8 == te.fp8.FP8GlobalStateManager.is_fp8_enabled()
     recipe = type(te.fp8.FP8GlobalStateManager.get_fp8_recipe()).__name__ if fp8 else None
-    calls.extend(Call(shard.weight.name, recipe, recompute._replaying.get()) for shard in shards_of(weight))
+    shards = getattr(weight, "k3_shards", ())  # the doctor's loose weight has none
+    calls.extend(Call(shard.weight.name, recipe, recompute._replaying.get()) for shard in shards)
     used, fresh = weight.detach(), None
     if fp8:
         assert_dim_for_fp8_exec(x, weight)

@@ -160,7 +160,7 @@ def test_the_doctor_sees_whether_fp8_is_really_on(monkeypatch):
 
 def test_the_doctor_sees_a_wrong_step(monkeypatch):
     def finding():
-        return launch(lambda: te_against_local(Backend("te", torch.bfloat16, "blockwise")), 1, isolate=True)
+        return launch(lambda: te_against_local(Backend("te", torch.bfloat16)), 1, isolate=True)
 
     assert finding().error < 0.03
     monkeypatch.setattr(te.RMSNorm, "forward", lambda self, x: x * self.weight)
