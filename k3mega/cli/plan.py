@@ -1,22 +1,52 @@
-"""Check a configuration, and show its parameters, phases and pipeline stages.
+"""Check a configuration, and predict each phase's memory, traffic and time.
 
-It takes the overrides of `k3mega train`, and does not import torch.
+It takes the overrides of `k3mega train`, and does not import torch unless you add --build.
+
+  k3mega plan recipe=k3                                  does it fit, and how long will it take?
+  k3mega plan recipe=k3 cluster=h200 --search --gpus 1024    the best layouts, as overrides
+  k3mega plan recipe=k3 --build                          also construct the model, with no memory behind it
+
+It exits 0 whether or not the run fits. docs/planning.md explains the figures.
 """
 
 import argparse
 import json
 
+from k3mega.cli.arguments import positive
+
+_SHOWN = 5
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="key=value")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--gpus", type=positive, metavar="N", help="the job's GPUs (default: those that the layout needs)"
+    )
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument("--search", action="store_true", help="rank the layouts that fit, in place of the plan")
+    action.add_argument("--build", action="store_true", help="construct one rank of each stage on the meta device")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from k3mega.config.curriculum import resolve_phases
-    from k3mega.plan.summary import describe, plan
+    from k3mega.plan.report import describe, describe_ranking
+    from k3mega.plan.summary import plan, ranking
     from k3mega.train.job import load_config
 
     config, _, _ = load_config(arguments.overrides)
-    result = plan(config, resolve_phases(config))
+    if arguments.search:
+        result = ranking(config, arguments.gpus, _SHOWN)
+        print(json.dumps(result) if arguments.json else describe_ranking(result))
+        return
+    phases = resolve_phases(config, arguments.gpus)
+    result = plan(config, phases)
+    if arguments.build:
+        from k3mega.runtime.process import prepare_process
+
+        prepare_process()
+        from k3mega.diagnose.trial_build import trial_build
+
+        planned = [phase["parameters_by_pipeline_rank"] for phase in result["phases"]]
+        result["built_with"] = trial_build(config, phases, planned)
     print(json.dumps(result) if arguments.json else describe(result))

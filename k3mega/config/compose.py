@@ -21,7 +21,7 @@ from k3mega.config.model import ModelConfig
 from k3mega.config.schema import Config
 from k3mega.config.tree import as_tree, describe_settings
 
-GROUPS = ("recipe", "model", "optim", "curriculum")
+GROUPS = ("recipe", "model", "optim", "curriculum", "cluster")
 _PATHS = re.compile(r"\+*(run\.dir|data\.(sources\.[^.]+\.)?path|data\.tokenizer|init\.from)")
 _NAME = "NAME"
 _RECIPES = "k3mega_recipes"

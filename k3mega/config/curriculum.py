@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from k3mega.config.errors import UserError
 from k3mega.config.fp8 import check_fp8_shapes
 from k3mega.config.layout import BatchShape, Layout, resolve_layout
-from k3mega.config.schema import Config, PhaseConfig
+from k3mega.config.schema import Config, PhaseConfig, RankSettings
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,7 @@ def resolve_phases(config: Config, ranks: int | None = None) -> tuple[Phase, ...
         _check_batch(settings, key)
         smallest = BatchShape((settings.ramp_from or settings.batch_tokens) // settings.seq_len, settings.seq_len)
         try:
-            layout = resolve_layout(config.model, config.parallel.for_phase(name), smallest, ranks)
-            if config.precision == "fp8":
-                check_fp8_shapes(config.model, layout, settings.seq_len)
+            layout = check_layout(config, config.parallel.for_phase(name), smallest, ranks)
         except UserError as error:
             if not curriculum.phases:
                 raise
@@ -75,6 +73,13 @@ def resolve_phases(config: Config, ranks: int | None = None) -> tuple[Phase, ...
             )
         )
     return tuple(phases)
+
+
+def check_layout(config: Config, parallel: RankSettings, batch: BatchShape, ranks: int | None) -> Layout:
+    layout = resolve_layout(config.model, parallel, batch, ranks)
+    if config.precision == "fp8":
+        check_fp8_shapes(config.model, layout, batch.seq_len)
+    return layout
 
 
 def _check_batch(phase: PhaseConfig, key: str) -> None:

@@ -6,7 +6,7 @@ from k3mega.config.model import ModelConfig
 # A multiply and an add, once forward and twice backward.
 _FLOPS_IN_A_PRODUCT = 6
 # For each element of KDA's state: decay, read with the key, write, and read with the query.
-_KDA_PASSES = 4
+KDA_PASSES = 4
 
 
 def training_flops(model: ModelConfig, tokens: int, attended_pairs: int) -> int:
@@ -15,6 +15,6 @@ def training_flops(model: ModelConfig, tokens: int, attended_pairs: int) -> int:
     if model.mtp.enabled:
         weights += layer_parameters(model, model.layers, model.moe.top_k) + head_parameters(model)
     mla_layers = sum(map(model.is_mla, model.all_layers))
-    states = (len(model.all_layers) - mla_layers) * _KDA_PASSES * model.kda.heads * model.kda.head_dim**2
+    states = (len(model.all_layers) - mla_layers) * KDA_PASSES * model.kda.heads * model.kda.head_dim**2
     in_a_pair = mla_layers * model.mla.heads * (model.mla.query_dim + model.mla.value_dim)
     return _FLOPS_IN_A_PRODUCT * (tokens * (weights + states) + attended_pairs * in_a_pair)

@@ -37,6 +37,7 @@ class Layout:
     stages: tuple[Stage, ...]
     micro_batch_size: int
     recompute: Recompute
+    keep_fp8_weights: bool
     dispatcher: str
     dispatch_chunks: int
     tp_overlap: bool
@@ -49,6 +50,14 @@ class Layout:
     def sequence_multiple(self) -> int:
         """A batch must hold a multiple of this many sequences."""
         return self.dp * self.micro_batch_size * (self.pp if self.vpp > 1 else 1)
+
+    def fills_buckets(self, stage: Stage, muon: bool) -> bool:
+        """Whether a stage's gradients are summed in several buckets, during backward, or in one go after it.
+
+        Later stages finish early, and sum theirs while the pipeline drains. Muon's buckets are each padded to give
+        every rank as much as the largest matrix, which the first stage of a pipeline can least afford.
+        """
+        return stage.index == 0 and self.ranks > self.pp and not (muon and self.pp > 1)
 
     def __str__(self) -> str:
         axes = " ".join(f"{axis}={getattr(self, axis)}" for axis in _AXES if getattr(self, axis) > 1)
@@ -86,13 +95,18 @@ def resolve_layout(
         stages=make_stages(model, cuts, parallel.pp),
         micro_batch_size=_micro_batch_size(parallel, dp, batch),
         recompute=parallel.recompute,
+        keep_fp8_weights=parallel.keep_fp8_weights,
         dispatcher=parallel.dispatcher,
         dispatch_chunks=chunks if parallel.ep > 1 else 0,
         tp_overlap=parallel.tp_overlap and parallel.tp > 1,
     )
 
 
-def _divisors(number: int) -> list[int]:
+def is_valid(model: ModelConfig, parallel: RankSettings, batch: BatchShape | None, ranks: int | None = None) -> bool:
+    return next(_problems(model, parallel, batch, ranks), None) is None
+
+
+def divisors(number: int) -> list[int]:
     small = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
     return sorted({*small, *(number // factor for factor in small)})
 
@@ -111,7 +125,7 @@ def _micro_batch_size(parallel: RankSettings, dp: int, batch: BatchShape | None)
     sequences = batch.sequences // dp
     fitting = [
         size
-        for size in _divisors(sequences)
+        for size in divisors(sequences)
         if size * batch.seq_len <= _MICRO_BATCH_TOKENS
         and (parallel.pp == 1 or sequences // size >= 2 * parallel.pp)
         and (parallel.vpp == 1 or sequences // size % parallel.pp == 0)
@@ -148,6 +162,8 @@ def _problems(model: ModelConfig, parallel: RankSettings, batch: BatchShape | No
         yield "parallel.dispatcher=deepep needs parallel.ep of 2 or more."
     if parallel.dispatcher == "deepep" and parallel.dispatch_chunks:
         yield "parallel.dispatch_chunks is for parallel.dispatcher=alltoall: DeepEP moves tokens in one piece."
+    if not parallel.keep_fp8_weights and parallel.recompute != "full":
+        yield "parallel.keep_fp8_weights=false needs parallel.recompute=full, or every micro-batch would keep a copy."
     if vpp > 1 and pp == 1:
         yield f"parallel.vpp={vpp} interleaves a pipeline, so it needs parallel.pp of 2 or more."
     if pp * vpp > model.layers:
@@ -195,12 +211,12 @@ def _nearest(
         _data_parallel(parallel, ranks),
     )
     possible = (
-        _divisors(math.gcd(*_split_by_tp(model).values())),
-        _divisors(ranks) if ranks else range(1, model.layers + 1),
+        divisors(math.gcd(*_split_by_tp(model).values())),
+        divisors(ranks) if ranks else range(1, model.layers + 1),
         range(1, model.layers + 1),
-        _divisors(batch.seq_len) if batch else [parallel.cp],
-        _divisors(model.moe.experts),
-        _divisors(batch.sequences) if batch else range(1, parallel.ep * asked[-1] + 1),
+        divisors(batch.seq_len) if batch else [parallel.cp],
+        divisors(model.moe.experts),
+        divisors(batch.sequences) if batch else range(1, parallel.ep * asked[-1] + 1),
     )
 
     def gap(value: int, wanted: int) -> float:
@@ -215,7 +231,7 @@ def _nearest(
         changes: dict[str, int | None] = dict(zip(_AXES, sizes, strict=True))
         for relaxed in ((), ("cuts",), ("micro_batch_size",), ("cuts", "micro_batch_size")):
             candidate = parallel.model_copy(update=changes | dict.fromkeys(relaxed))
-            if next(_problems(model, candidate, batch, ranks), None) is None:
+            if is_valid(model, candidate, batch, ranks):
                 shown = [key for key, wanted in zip(_AXES, asked, strict=True) if wanted > 1 or changes[key] != 1]
                 found.append(" ".join(f"parallel.{key}={changes.get(key, 'null')}" for key in (*shown, *relaxed)))
                 break

@@ -9,7 +9,18 @@ from k3mega.config.schema import Config
 from k3mega.config.tree import differences
 
 # These change how a run is carried out, never what it learns.
-_OPERATIONAL = ("parallel.", "run.", "train.", "checkpoint.", "eval.", "logging.", "backend", "kernels.", "data.loader")
+_OPERATIONAL = (
+    "parallel.",
+    "cluster.",
+    "run.",
+    "train.",
+    "checkpoint.",
+    "eval.",
+    "logging.",
+    "backend",
+    "kernels.",
+    "data.loader",
+)
 
 
 def run_dir(config: Config) -> Path:

@@ -40,6 +40,9 @@ class RankSettings(Settings):
     """Sequences in one forward pass. null takes as many as fit in 4,096 tokens and still fill the pipeline."""
     recompute: Recompute = "none"
     """What backward recomputes: the cores of attention and the routed experts, or every sublayer."""
+    keep_fp8_weights: bool = True
+    """Whether FP8 copies of the weights last a whole step. With `recompute=full`, false makes them anew for each
+    product, and saves two bytes a weight."""
     dispatcher: Literal["alltoall", "deepep"] = "alltoall"
     """Which of megatron-core's dispatchers moves tokens to experts. DeepEP needs GPUs."""
     dispatch_chunks: NonNegativeInt | None = None
@@ -172,9 +175,30 @@ class CurriculumConfig(Settings):
     """Named phases, in order."""
 
 
+class ClusterConfig(Settings):
+    device: Literal["gpu", "cpu"] = "gpu"
+    """What `k3mega plan` plans for. Training uses the device that it finds, whatever this group says."""
+    memory_gib: PositiveFloat = 79.6
+    """Of one device."""
+    gpus_per_node: PositiveInt = 8
+    """Devices that NVLink joins."""
+    bf16_tflops: PositiveFloat = 989
+    """A device's peak for dense matrices."""
+    fp8_tflops: PositiveFloat = 1979
+    """The same in FP8."""
+    memory_gb_per_s: PositiveFloat = 3350
+    """A device's memory bandwidth."""
+    nvlink_gb_per_s: PositiveFloat = 450
+    """From one device to the rest of its node."""
+    infiniband_gb_per_s: PositiveFloat = 50
+    """From one device to other nodes."""
+
+
 class RunConfig(Settings):
     dir: str | None = None
     """The run's folder. null derives one under `runs/` from the settings that define the experiment."""
+    needs_dir: bool = False
+    """Whether training refuses to derive one. Cluster recipes set it, since their checkpoints are large."""
 
 
 class InitConfig(Settings):
@@ -199,6 +223,8 @@ class TrainConfig(Settings):
     """Unix time by which the run must have saved and exited. `slurm/pretrain.sh` sets it."""
     hang_seconds: PositiveFloat = 1500
     """A rank that finishes no step for this long writes its stack traces and exits."""
+    check_memory: bool = True
+    """Whether a run on GPUs is refused if the plan says that one of its phases does not fit."""
 
 
 class CheckpointConfig(Settings):
@@ -261,6 +287,7 @@ class Config(Settings):
     optim: OptimConfig = OptimConfig()
     data: DataConfig = DataConfig()
     curriculum: CurriculumConfig = CurriculumConfig()
+    cluster: ClusterConfig = ClusterConfig()
     run: RunConfig = RunConfig()
     init: InitConfig = InitConfig()
     train: TrainConfig = TrainConfig()

@@ -20,6 +20,7 @@ class Stage:
     """Those that arrive with the running sum."""
 
 
+@cache
 def balanced_cuts(model: ModelConfig, count: int) -> tuple[int, ...]:
     """The first layers of stages 1 onwards: whole AttnRes blocks if there are enough, else whole layers."""
     blocks = range(0, model.layers, model.attn_res_block or 1)

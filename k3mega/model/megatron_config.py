@@ -23,6 +23,7 @@ class K3TransformerConfig(TransformerConfig):
     k3_dispatch_chunks: int = 0
     # Not megatron-core's own `fp8`, which would put whole layers in FP8.
     k3_fp8: Fp8Recipe | None = None
+    k3_keep_fp8_weights: bool = True
     k3_tp_overlap: bool = False
 
 
@@ -48,6 +49,7 @@ def megatron_config(model: ModelConfig, layout: Layout, backend: Backend) -> K3T
         "k3_recompute": layout.recompute,
         "k3_dispatch_chunks": layout.dispatch_chunks,
         "k3_fp8": backend.fp8,
+        "k3_keep_fp8_weights": layout.keep_fp8_weights,
         "gradient_accumulation_fusion": backend.apex,
         "moe_permute_fusion": backend.name == "te" and has_gpu(),
         # megatron-core's hybrid model counts an attention and its FFN as two layers.
@@ -78,6 +80,7 @@ def megatron_config(model: ModelConfig, layout: Layout, backend: Backend) -> K3T
         "overlap_p2p_comm": interleaved,
         "batch_p2p_comm": not interleaved,
         "batch_p2p_sync": False,
+        "deallocate_pipeline_outputs": True,  # a payload is a copy of up to nine sources, and backward never reads it
         "num_moe_experts": model.moe.experts,
         "moe_ffn_hidden_size": model.moe.expert_width,
         "moe_router_topk": model.moe.top_k,

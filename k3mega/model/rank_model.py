@@ -16,6 +16,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
 from k3mega.config.layout import Layout
+from k3mega.config.limits import bucket_size
 from k3mega.config.model import ModelConfig
 from k3mega.model.k3 import K3Model, Prediction
 from k3mega.model.megatron_config import megatron_config
@@ -32,20 +33,22 @@ from k3mega.runtime.process import device
 from k3mega.runtime.upstream_fixes import skip_lone_collectives
 
 
-def bucket_size(ranks: int) -> int:
-    """Parameters in one data-parallel collective, by megatron-core's own rule."""
-    return max(40_000_000, 1_000_000 * ranks)
-
-
 class RankModel:
     """Its weights start undefined: initialise or load them, and then call `weights_were_loaded`."""
 
-    def __init__(self, architecture: ModelConfig, layout: Layout, backend: Backend, seq_len: int | None = None) -> None:
+    def __init__(
+        self,
+        architecture: ModelConfig,
+        layout: Layout,
+        backend: Backend,
+        seq_len: int | None = None,
+        on: torch.device | None = None,
+    ) -> None:
         """Give `seq_len` if every sequence will have that length: tensor-parallel overlap needs fixed shapes."""
         self.backend = backend
         self.architecture = architecture
         self.layout = layout
-        self.device = device()
+        self.device = on or device()
         self.groups = make_groups(layout)
         self.config = megatron_config(architecture, layout, backend)
         if seq_len and layout.tp_overlap and backend.name == "te" and backend.fp8 != "blockwise":
@@ -126,8 +129,7 @@ class RankModel:
         )
         self.chunks = []
         for stage in self.stages:
-            # Later stages finish early, and reduce in one go while the pipeline drains.
-            bucket = bucket_size(groups.dp_cp.size()) if stage.pre_process and overlap else None
+            bucket = bucket_size(groups.dp_cp.size()) if self.layout.fills_buckets(stage.stage, layer_wise) else None
             buffers = lay_out and lay_out(
                 list(stage.parameters()), bucket, groups.dp_cp.size(), settings, groups.expt_dp.size()
             )

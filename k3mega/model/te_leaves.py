@@ -41,6 +41,7 @@ class Product:
 
     k3_recipe: Any
     k3_group: ProcessGroup
+    k3_keeps_weight: bool
     fp8: bool
     _fp8_workspaces: dict[str, Any]
     parameters: Callable[[], Iterator[Tensor]]
@@ -57,9 +58,9 @@ class Product:
 
     def multiply(self, forward: Callable[..., Tensor], *inputs: Any) -> Tensor:
         with te.autocast(self.k3_recipe is not None, recipe=self.k3_recipe, amax_reduction_group=self.k3_group):
-            # With True, backward would overwrite the gradient that other chunks have already added. With False it
-            # always adds, and the FP8 copy of the weight is kept until `weights_changed`.
-            out = forward(*inputs, is_first_microbatch=False)
+            # With True, backward would overwrite the gradient that other chunks have already added. With False or
+            # None it always adds. False keeps the FP8 copy of the weight until `weights_changed`.
+            out = forward(*inputs, is_first_microbatch=False if self.k3_keeps_weight else None)
         if self.fp8 != (self.k3_recipe is not None):
             name = shards_of(next(self.parameters()))[0].weight.name
             raise RuntimeError(f"Transformer Engine ran {name} with fp8={self.fp8}, against the table in config.fp8.")
@@ -82,7 +83,7 @@ class Linear(Product, te.Linear):
                 arguments["ub_name"] = "qkv" if spec.split == "column" else "proj"
         super().__init__(spec.inputs, spec.outputs, **arguments)
         self.k3_recipe = fp8_recipe(config.k3_fp8) if config.k3_fp8 and spec.fp8 else None
-        self.k3_group = group
+        self.k3_group, self.k3_keeps_weight = group, config.k3_keep_fp8_weights
 
     def forward(self, x: Tensor) -> Tensor:
         return self.multiply(super().forward, x)
@@ -94,7 +95,7 @@ class GroupedLinear(Product, te.GroupedLinear):
         inputs, outputs = first[0].shape[1], sum(weight.shape[0] for weight in first)
         super().__init__(len(by_expert), inputs, outputs, **self.arguments(config))
         self.k3_recipe = fp8_recipe(config.k3_fp8) if config.k3_fp8 and make.is_fp8(*first) else None
-        self.k3_group = make.groups.expt_tp
+        self.k3_group, self.k3_keeps_weight = make.groups.expt_tp, config.k3_keep_fp8_weights
         for index, weights in enumerate(by_expert):
             make.declare_experts(self.get_parameter(f"weight{index}"), *weights)
 

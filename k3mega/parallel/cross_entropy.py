@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from k3mega.config.limits import CHUNK_LOGITS
+
 NO_TARGET = -1
-CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 28}
 
 
 def head_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, group: ProcessGroup) -> Tensor:

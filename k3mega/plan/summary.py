@@ -1,38 +1,84 @@
-"""The size of a model, and how each phase spreads it over ranks."""
+"""A whole run's plan as plain data: what `k3mega plan --json` prints."""
 
+from dataclasses import asdict
 from typing import Any
 
 from k3mega.config.counts import active_parameters, total_parameters
-from k3mega.config.curriculum import Phase, steps_left
-from k3mega.config.schema import Config
+from k3mega.config.curriculum import Phase, resolve_phases, steps_left
+from k3mega.config.schema import Config, ParallelConfig
 from k3mega.config.stages import describe_stages
+from k3mega.plan.estimate import Estimate, phase_seconds
+from k3mega.plan.memory import GIB
+from k3mega.plan.search import USABLE, overrides, search
+from k3mega.plan.setup import set_up
+from k3mega.plan.timing import KINDS, bubble_seconds
+
+_DAY_S = 86_400
+
+
+def _phase(config: Config, phase: Phase) -> dict[str, Any]:
+    estimate, layout = Estimate(set_up(config, phase)), phase.layout
+    setup, worst, times = estimate.setup, estimate.worst, estimate.times
+    slowest = max(times, key=lambda time: time.micro_batch_s)
+    return {
+        "name": phase.name,
+        "seq_len": phase.seq_len,
+        "tokens": phase.end - phase.start,
+        "steps": steps_left((phase,), phase.start),
+        "gpus": layout.ranks,
+        "layout": str(layout),
+        "micro_batch_size": layout.micro_batch_size,
+        "micro_batches": setup.micro_batches,
+        "recompute": layout.recompute,
+        "stages": describe_stages(layout.stages, layout.pp),
+        "parameters_by_pipeline_rank": estimate.parameters,
+        "peak_memory_gib": worst.total / GIB,
+        "worst_pipeline_rank": worst.pipeline_rank,
+        "memory_gib": {kind: size / GIB for kind, size in worst.by_kind.items()},
+        "padding_gib": estimate.padding_bytes(worst.pipeline_rank) / GIB,
+        "fits": estimate.fits,
+        "traffic": {kind: asdict(slowest.links[kind]) for kind in KINDS},
+        "compute_s": slowest.compute_s,
+        "optimiser_s": slowest.optimiser_s,
+        "bubble_s": bubble_seconds(setup, times),
+        "step_time_s": estimate.step_seconds,
+        "tflops_per_gpu": estimate.flops_per_gpu / 1e12,
+        "mfu": estimate.mfu,
+        "gpu_days": phase_seconds(estimate, phase) * layout.ranks / _DAY_S,
+        "checkpoint_gib": estimate.checkpoint_bytes / GIB,
+    }
 
 
 def plan(config: Config, phases: tuple[Phase, ...]) -> dict[str, Any]:
     return {
         "parameters": {"total": total_parameters(config.model), "active": active_parameters(config.model)},
-        "phases": [
-            {
-                "name": phase.name,
-                "seq_len": phase.seq_len,
-                "tokens": phase.end - phase.start,
-                "steps": steps_left((phase,), phase.start),
-                "gpus": phase.layout.ranks,
-                "layout": str(phase.layout),
-                "stages": describe_stages(phase.layout.stages, phase.layout.pp),
-            }
-            for phase in phases
-        ],
+        "device": _device(config),
+        "device_memory_gib": config.cluster.memory_gib,
+        "phases": [_phase(config, phase) for phase in phases],
     }
 
 
-def describe(result: dict[str, Any]) -> str:
-    parameters = result["parameters"]
-    lines = [f"Parameters, without MTP: {parameters['total']:,} in all, {parameters['active']:,} active."]
-    for phase in result["phases"]:
-        lines.append(
-            f"Phase {phase['name']}: {phase['tokens']:,} tokens in {phase['steps']:,} steps, "
-            f"{phase['seq_len']:,} to a sequence, on {phase['layout']}."
-        )
-        lines += [f"  {line}" for line in phase["stages"]]
-    return "\n".join(lines)
+def ranking(config: Config, gpus: int | None, count: int) -> dict[str, Any]:
+    """The `count` fastest layouts of each phase. With `gpus` the configured layout plays no part, valid or not."""
+    blank = config.model_copy(update={"parallel": ParallelConfig()})
+    phases = []
+    for phase in resolve_phases(blank if gpus else config):
+        found = search(config, phase, gpus or phase.layout.ranks, count)
+        layouts = [
+            {
+                "overrides": overrides(config, phase, each.setup.layout),
+                "peak_memory_gib": each.worst.total / GIB,
+                "step_time_s": each.step_seconds,
+                "mfu": each.mfu,
+            }
+            for each in found
+        ]
+        phases.append({"name": phase.name, "gpus": gpus or phase.layout.ranks, "layouts": layouts})
+    return {"device": _device(config), "usable_memory_gib": USABLE * config.cluster.memory_gib, "phases": phases}
+
+
+def _device(config: Config) -> str:
+    if config.cluster.device == "cpu":
+        return f"CPU ranks in {config.precision or 'fp32'}"
+    te = config.backend != "local" and config.precision != "fp32"
+    return f"GPUs in {config.precision or 'bf16'}, on the {'te' if te else 'local'} back end"

@@ -75,6 +75,8 @@ def load_config(overrides: Sequence[str]) -> tuple[Config, Path, Source | None]:
 def load_job(overrides: Sequence[str], ranks: int | None = None) -> Job:
     """`ranks` stands for a launcher's count, to check a job before it is launched."""
     config, folder, source = load_config(overrides)
+    if config.run.needs_dir and config.run.dir is None:
+        raise UserError(f"recipe={config.name} needs a folder that every node can reach. Add run.dir=PATH.")
     if config.init.branch and source and not source.is_checkpoint:
         raise UserError(f"init.branch=true needs a checkpoint, and {source.folder} has only weights. Remove it.")
     job = Job(config, folder, resolve_phases(config, ranks or launched_ranks()), source)

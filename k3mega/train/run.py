@@ -29,12 +29,14 @@ from k3mega.train.callbacks.display import Display
 from k3mega.train.callbacks.epochs import Epochs
 from k3mega.train.callbacks.expert_load import ExpertLoad
 from k3mega.train.callbacks.metrics_file import MetricsFile
+from k3mega.train.callbacks.peak_memory import PeakMemory
 from k3mega.train.callbacks.profiler import Profiler
 from k3mega.train.callbacks.skip_streak import SkipStreak
 from k3mega.train.callbacks.tracking import Tracking
 from k3mega.train.callbacks.validation import Validation
 from k3mega.train.folder import hold_folder, open_run, record_outcome, summary
 from k3mega.train.job import Job
+from k3mega.train.memory import check_memory
 from k3mega.train.progress import Progress
 from k3mega.train.trainer import Callback, Trainer
 
@@ -44,7 +46,8 @@ def _callbacks(job: Job) -> list[type[Callback]]:
     reporting: list[type[Callback]] = [MetricsFile, DataLog, Display]
     if job.config.logging.mlflow:
         reporting.append(Tracking)
-    return [Profiler, ExpertLoad, Epochs, Validation, Clock, *(reporting * is_first_rank()), SkipStreak, Checkpoints]
+    measuring = [Profiler, PeakMemory, ExpertLoad, Epochs, Validation, Clock]
+    return [*measuring, *(reporting * is_first_rank()), SkipStreak, Checkpoints]
 
 
 def _announce(trainer: Trainer) -> None:
@@ -68,6 +71,7 @@ def train_phase(job: Job, sources: list[PreparedSource], phase: Phase, progress:
     gc.collect()
     torch.cuda.empty_cache()
     with closing(Watchdog(job.folder, dist.get_rank(), job.config.train.hang_seconds)) as watchdog:
+        check_memory(job.config, [later for later in job.phases if later.start >= phase.start])
         if has_gpu() and job.config.kernels.check:
             check_kernels_before_training(job.config.model, phase, choose_backend(job.config))
             watchdog.feed()

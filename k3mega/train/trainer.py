@@ -24,6 +24,7 @@ from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.ceilings import now, peak_flops
 from k3mega.train import spikes
 from k3mega.train.job import Job
+from k3mega.train.memory import MemoryGauge
 from k3mega.train.progress import Progress
 from k3mega.train.step import train_step
 
@@ -57,6 +58,7 @@ class Trainer:
         self.job, self.config, self.phase, self.progress = job, config, phase, progress
         self.stop_requested = self.save_requested = False
         self.mixture = Mixture(config, sources, progress.data)
+        self.memory = MemoryGauge(config, phase)
         self.model = RankModel(config.model, phase.layout, choose_backend(config), phase.seq_len)
 
         checkpoint = job.checkpoint_of(progress)

@@ -4,5 +4,6 @@ defaults:
   - model: tiny
   - optim: muon
   - curriculum: constant
+  - cluster: h100
   - recipe: tiny
   - _self_

@@ -8,6 +8,7 @@ import torch
 import transformer_engine.pytorch as te
 
 from k3mega.config.compose import compose
+from k3mega.config.curriculum import resolve_phases
 from k3mega.config.errors import RankError, UserError
 from k3mega.config.schema import OptimConfig
 from k3mega.diagnose.doctor import te_against_local
@@ -17,6 +18,9 @@ from k3mega.model.kernel_check import check_fp8_gemm
 from k3mega.model.rank_model import RankModel
 from k3mega.model.shards import shards_of
 from k3mega.optim.optimiser import Optimiser
+from k3mega.plan.estimate import Estimate
+from k3mega.plan.parameters import stage_parameters
+from k3mega.plan.setup import set_up
 from k3mega.runtime import backend as backends
 from k3mega.runtime.backend import Backend, choose_backend
 from k3mega.runtime.launch import launch
@@ -70,7 +74,29 @@ def test_a_product_that_misses_fp8_stops_the_step(monkeypatch):
         on_ranks(lambda model: model.predict(as_batch(model, ROWS).micro_batches, id), MODEL, backend=BLOCKWISE)
 
 
-@pytest.mark.parametrize("parallel", [{}, {"dp": 4, "ep": 2}], ids=str)
+def test_fp8_copies_of_weights_last_only_if_they_are_kept():
+    def kept_values(model):
+        model.prepare_gradients()
+        model.backward(as_batch(model, ROWS).micro_batches)
+        return sum(copy.numel() for each in model.modules(te_leaves.Product) for copy in each._fp8_workspaces.values())
+
+    config = compose(["precision=fp8"], MODEL)
+    (buffers,) = Estimate(set_up(config, resolve_phases(config)[0])).buffers
+    planned = sum(each.size for buffer in buffers for each in buffer.parameters if each.fp8)
+    assert on_ranks(kept_values, MODEL, backend=BLOCKWISE) == planned
+    assert on_ranks(kept_values, MODEL, backend=BLOCKWISE, recompute="full", keep_fp8_weights=False) == 0
+
+
+def test_the_plan_lists_the_parameters_in_order():
+    config = compose(["precision=fp8"], MODEL)
+    setup = set_up(config, resolve_phases(config)[0])
+    built = on_ranks(lambda model: [each.numel() for each in model.stages.parameters()], MODEL, backend=BLOCKWISE)
+    assert [each.size for each in stage_parameters(setup, *setup.layout.stages)] == built
+
+
+@pytest.mark.parametrize(
+    "parallel", [{}, {"dp": 4, "ep": 2}, {"ep": 2, "recompute": "full", "keep_fp8_weights": False}], ids=str
+)
 def test_three_updates_equal_the_local_back_ends(parallel):
     """A stale FP8 copy of a weight, or a gradient overwritten by the other chunk's, would show here."""
 

@@ -1,0 +1,176 @@
+"""The bytes that each part of a stage holds for one micro-batch.
+
+Counts are in values for each token, and follow the modules line by line. What fla's kernels hold was traced.
+Transformer Engine keeps a linear's input as PyTorch does, but in FP8 each linear keeps its own one-byte copy.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+from k3mega.config.limits import CHUNK_LOGITS
+from k3mega.plan.parameters import part_parameters
+from k3mega.plan.setup import SUBLAYERS, Part, Setup
+
+FP32, INDEX = 4, 8
+FP8 = 1 + FP32 / 128  # with its share of a block's scale
+_TILED_ATTENTION_KEYS, _ATTENTION_TILE = 1024, 128
+_KDA_SEGMENT_ELEMENTS, _KDA_SEGMENT_TOKENS = 1 << 18, 512
+
+
+@dataclass(frozen=True)
+class Footprint:
+    kept: float = 0
+    """From forward until backward."""
+    working: float = 0
+    """More than that, at the worst moment of backward."""
+    dispatch: float = 0
+    """More again, for tokens on their way to or from experts."""
+    logits: float = 0
+
+
+def _product_input(setup: Setup) -> float:
+    """Bytes that a product of the FP8 table keeps for each input value."""
+    return FP8 if setup.fp8 else setup.value_bytes
+
+
+def _sublayer_input(setup: Setup, fp8_readers: int, other_readers: bool) -> float:
+    copies = fp8_readers * FP8 + other_readers * setup.value_bytes if setup.fp8 else setup.value_bytes
+    return setup.own_tokens * setup.model.hidden_size * copies
+
+
+def _gathered(setup: Setup) -> int:
+    """A split linear's backward has the whole sequence's input, and its gradient."""
+    return 2 * setup.stream_bytes * setup.layout.tp if setup.layout.tp > 1 else setup.stream_bytes
+
+
+def kda_core(setup: Setup) -> Footprint:
+    """With its inputs and its output."""
+    kda, layout, value = setup.model.kda, setup.layout, setup.value_bytes
+    channels = kda.heads // layout.tp * kda.head_dim
+    values = setup.tokens * channels
+    if setup.gpu:
+        summaries = 4 * layout.cp * channels * kda.head_dim * FP32 * (layout.cp > 1)
+        return Footprint(values * value * (11 + 128 / kda.head_dim), values * (12 * value + 20) + summaries)
+    scores = 2 * (32 if kda.head_dim >= 64 else 16) / kda.head_dim
+    # The summary for the next rank is a second scan, over the last document.
+    summary = (3 + scores) * channels * min(setup.tokens, setup.document) * (layout.cp > 1)
+    fused_gate = layout.cp == 1 and kda.full_rank_gate and value == FP32
+    scanned = layout.micro_batch_size if layout.cp == 1 else 1
+    segment = min(values, _KDA_SEGMENT_ELEMENTS, scanned * channels * _KDA_SEGMENT_TOKENS)
+    return Footprint(
+        FP32 * (values * (15 + fused_gate + scores) + summary) + values * value, FP32 * (3 * values + 12 * segment)
+    )
+
+
+def _kda(setup: Setup) -> Footprint:
+    kda, value = setup.model.kda, setup.value_bytes
+    values = setup.tokens * kda.heads // setup.layout.tp * kda.head_dim
+    outer = _sublayer_input(setup, 1, True) + setup.own_tokens * kda.head_dim * value * (2 - kda.full_rank_gate)
+    inputs = values * (5 * value + _product_input(setup))
+    core = kda_core(setup)
+    if setup.layout.recompute == "selective":
+        return Footprint(outer + inputs, core.kept + core.working - values * value * (6 if setup.gpu else 3))
+    return Footprint(outer + core.kept, core.working)
+
+
+def _attention_core(setup: Setup, heads: int) -> Footprint:
+    """Expanding the keys and values of `heads` heads and attending, without the queries."""
+    mla, value = setup.model.mla, setup.value_bytes
+    queries, keys, expanded = setup.tokens * heads, setup.keys * heads, mla.key_dim + mla.value_dim
+    latent = setup.keys * (mla.kv_rank + mla.shared_key_dim) * value * (setup.layout.cp > 1)
+    if not setup.gpu and setup.document <= _TILED_ATTENTION_KEYS:
+        tiles = 4 * heads * min(_ATTENTION_TILE, setup.document) * setup.document
+        gradients = queries * (mla.query_dim + mla.value_dim) + keys * (mla.query_dim + mla.value_dim)
+        return Footprint(latent + FP32 * keys * (mla.query_dim + expanded), FP32 * (gradients + tiles) + latent)
+    # PyTorch's kernels need the values padded to the keys' width.
+    width = mla.value_dim if setup.te else max(mla.query_dim, mla.value_dim)
+    kept = value * (keys * (mla.query_dim + width) + queries * width) + FP32 * queries
+    gradients = value * (queries + keys) * (mla.query_dim + width)
+    scratch = FP32 * queries * mla.query_dim if setup.gpu else gradients * setup.document / setup.row
+    return Footprint(latent + kept, max(gradients + scratch, 2 * latent))
+
+
+def _mla(setup: Setup) -> Footprint:
+    mla, layout, value = setup.model.mla, setup.layout, setup.value_bytes
+    heads, latent = mla.heads // layout.tp, mla.kv_rank + mla.shared_key_dim
+    queries, outputs = (setup.tokens * heads * width for width in (mla.query_dim, mla.value_dim))
+    outer = _sublayer_input(setup, 2 + mla.output_gate, False) + queries * value + setup.row * latent * value
+    outer += setup.own_tokens * (latent * value + (mla.q_rank or 0) * (value + _product_input(setup)))
+    after = outputs * (2 * value * mla.output_gate + _product_input(setup))
+    if layout.cp == 1 and layout.recompute != "selective":
+        core = _attention_core(setup, heads)
+        return Footprint(outer + after + core.kept, max(core.working - after, 2 * outputs * value))
+    core = _attention_core(setup, max(1, heads // layout.cp))
+    # Each group of heads adds to the gradients of the queries and of the whole row's latent.
+    sums = (queries + outputs + 2 * setup.row * latent) * value * (layout.cp > 1)
+    return Footprint(outer + after, max(core.kept + core.working + sums - after, 2 * outputs * value))
+
+
+def _glu(setup: Setup, values: float) -> Footprint:
+    """From its input to the next product's. PyTorch's version has six temporaries in fp32."""
+    value = setup.value_bytes
+    temporaries = 0 if setup.gpu else FP32 * (4 if value == FP32 else 8)
+    return Footprint(values * (2 * value + _product_input(setup)), values * (2 * value + temporaries))
+
+
+def _dense(setup: Setup) -> Footprint:
+    glu = _glu(setup, setup.tokens * setup.model.dense_width / setup.layout.tp)
+    return Footprint(_sublayer_input(setup, 1, False) + glu.kept, glu.working)
+
+
+def _moe(setup: Setup) -> Footprint:
+    moe, layout, value = setup.model.moe, setup.layout, setup.value_bytes
+    width, rows, chunks = moe.latent_size or setup.model.hidden_size, setup.expert_rows, max(1, layout.dispatch_chunks)
+    shared = _glu(setup, setup.tokens * moe.shared_width / layout.tp)
+    outer = _sublayer_input(setup, bool(moe.latent_size) + bool(moe.shared_experts), True)
+    outer += setup.own_tokens * moe.experts * (FP32 + 1) + rows * (4 * INDEX + 2 * FP32)  # the router's
+    after = setup.own_tokens * (moe.latent_size or 0) * (value * moe.latent_norm + _product_input(setup))
+    routed = _glu(setup, rows * moe.expert_width)
+    if layout.recompute == "selective":
+        kept, working = rows * width * value, (routed.kept + routed.working) / chunks
+    else:
+        kept, working = rows * width * _product_input(setup) + routed.kept, routed.working / chunks
+    # Copies of the rows: their gradient, and with ep what is being sent, received, sorted and padded.
+    copies = 1 if layout.ep == 1 else 1 + (1 + setup.fp8) / chunks
+    return Footprint(
+        outer + after + shared.kept + kept, max(working - after, shared.working), dispatch=copies * rows * width * value
+    )
+
+
+def _head(setup: Setup) -> Footprint:
+    model, value = setup.model, setup.value_bytes
+    vocabulary, tokens = model.vocab_size // setup.layout.tp, setup.tokens * (1 + model.mtp.enabled)
+    chunk = min(tokens, max(1, CHUNK_LOGITS["cuda" if setup.gpu else "cpu"] // vocabulary))
+    hidden = tokens * model.hidden_size * value
+    # One chunk's logits are made while the last one's gradient is still held. The weight's gradient is summed in fp32.
+    logits = chunk * vocabulary * (2 * FP32 if value == FP32 else 2 * FP32 + 2 * value)
+    return Footprint(
+        hidden + setup.stream_bytes, hidden + vocabulary * model.hidden_size * (FP32 + value), logits=logits
+    )
+
+
+def passing_fp8_weights(setup: Setup, part: Part) -> int:
+    """Bytes of the FP8 copies that one pass makes, by rows and by columns, if they do not last the step."""
+    chunks, parameters = max(1, setup.layout.dispatch_chunks), part_parameters(setup, part)
+    copies = sum(each.size * (chunks if each.role == "expert" else 1) for each in parameters if each.fp8)
+    return 0 if setup.layout.keep_fp8_weights else 2 * copies
+
+
+@cache
+def footprint(setup: Setup, part: Part) -> Footprint:
+    """Without the running sum that the part reads."""
+    if part == "head":
+        return _head(setup)
+    if part == "mtp_merge":
+        merged = 2 * _sublayer_input(setup, 1, False) + passing_fp8_weights(setup, part)
+        return Footprint(2 * setup.stream_bytes + merged, 2 * setup.stream_bytes)
+    # Transformer Engine adds weight gradients straight into the sums. PyTorch makes each one first.
+    largest = max(parameter.size for parameter in part_parameters(setup, part))
+    weight_gradient = 0 if setup.te and part in SUBLAYERS else largest * setup.value_bytes
+    if part == "embedding":
+        return Footprint(0, weight_gradient + _gathered(setup) / 2)
+    body = {"kda": _kda, "mla": _mla, "dense": _dense, "moe": _moe}[part](setup)
+    working = max(body.working, _gathered(setup) - body.dispatch, weight_gradient)
+    if setup.layout.recompute == "full":
+        return Footprint(0, body.kept + working + passing_fp8_weights(setup, part), body.dispatch)
+    return Footprint(body.kept, working, body.dispatch)

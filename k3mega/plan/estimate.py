@@ -1,0 +1,83 @@
+"""Everything that the planner predicts for one phase."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from k3mega.config.curriculum import Phase
+from k3mega.config.flops import training_flops
+from k3mega.plan.activations import FP32
+from k3mega.plan.buffers import Buffer, rank_buffers
+from k3mega.plan.memory import GIB, Memory, rank_memory
+from k3mega.plan.setup import Setup
+from k3mega.plan.timing import RankTime, rank_time, step_seconds
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Lists go by pipeline rank."""
+
+    setup: Setup
+
+    @cached_property
+    def buffers(self) -> list[list[Buffer]]:
+        return [rank_buffers(self.setup, rank) for rank in range(self.setup.layout.pp)]
+
+    @property
+    def parameters(self) -> list[int]:
+        return [sum(buffer.unpadded_size for buffer in own) for own in self.buffers]
+
+    def padding_bytes(self, pipeline_rank: int) -> int:
+        """The part of the weights' and gradients' buffers that holds nothing."""
+        return sum((each.size - each.unpadded_size) * (each.value_bytes + FP32) for each in self.buffers[pipeline_rank])
+
+    @cached_property
+    def memories(self) -> list[Memory]:
+        return [rank_memory(self.setup, *each) for each in enumerate(self.buffers)]
+
+    @property
+    def worst(self) -> Memory:
+        return max(self.memories, key=lambda memory: memory.total)
+
+    @property
+    def fits(self) -> bool:
+        return self.worst.total <= self.setup.cluster.memory_gib * GIB
+
+    @cached_property
+    def times(self) -> list[RankTime]:
+        return [rank_time(self.setup, *each) for each in enumerate(self.buffers)]
+
+    @property
+    def step_seconds(self) -> float:
+        return step_seconds(self.setup, self.times)
+
+    @property
+    def flops_per_gpu(self) -> float:
+        """The model's, each second, as training logs them."""
+        setup = self.setup
+        flops = training_flops(setup.model, setup.batch_tokens, setup.batch_tokens * (setup.document + 1) // 2)
+        return flops / self.step_seconds / setup.layout.ranks
+
+    @property
+    def mfu(self) -> float:
+        return self.flops_per_gpu / 1e12 / self.setup.cluster.bf16_tflops
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """Master weights and optimiser state, in fp32, with each copy of a weight saved once."""
+        layout, total = self.setup.layout, 0
+        for rank, own in enumerate(self.buffers):
+            for buffer in own:
+                for each, count in buffer.kinds.items():
+                    shards = layout.ep if buffer.of_experts else 1 if each.is_replicated else layout.tp
+                    total += count * each.size * shards * (2 if buffer.muon else 3) * (not (each.is_tied and rank))
+        return total * FP32
+
+
+def phase_seconds(estimate: Estimate, phase: Phase) -> float:
+    """The steps of a batch ramp pay the full bubble and update for fewer micro-batches."""
+    setup, seconds, seen = estimate.setup, 0.0, phase.start
+    for stretch in phase.stretches:
+        smaller = replace(setup, batch_tokens=stretch.batch_tokens)
+        seconds += (stretch.end - seen) / stretch.batch_tokens * step_seconds(smaller, estimate.times)
+        seen = stretch.end
+    return seconds

@@ -1,0 +1,97 @@
+"""A plan, for a person to read."""
+
+from collections.abc import Iterator
+from typing import Any
+
+_MEMORY = {
+    "weights": "weights",
+    "gradients": "gradients",
+    "optimiser": "optimiser state",
+    "activations": "activations in flight",
+    "bank": "AttnRes bank",
+    "dispatch": "dispatch buffers",
+    "pipeline": "pipeline buffers",
+    "logits": "logits",
+    "headroom": "headroom: NCCL, fragmentation",
+}
+_TRAFFIC = {"tp": "tensor", "cp": "context", "ep": "expert", "pp": "pipeline", "dp": "data"}
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}" if value >= 0.001 or not value else "<0.001"
+
+
+def _memory(phase: dict[str, Any], available: float) -> Iterator[str]:
+    verdict = "fits in" if phase["fits"] else "DOES NOT FIT in"
+    yield (
+        f"  Memory at its peak, on pipeline rank {phase['worst_pipeline_rank']}: "
+        f"{_number(phase['peak_memory_gib'])} GiB, which {verdict} {available:g} GiB"
+    )
+    for kind, label in _MEMORY.items():
+        yield f"    {label:<30}{_number(phase['memory_gib'][kind]):>9}"
+    if phase["padding_gib"] >= 1:
+        yield f"    Of the weights and gradients, {_number(phase['padding_gib'])} GiB is padding between ranks' shares."
+
+
+def _time(phase: dict[str, Any]) -> Iterator[str]:
+    yield f"  {'A step of the slowest stage':<32}{'NVLink GB':>9}{'InfiniBand GB':>16}{'predicted s':>14}"
+    for kind, label in _TRAFFIC.items():
+        if (link := phase["traffic"][kind])["handed_bytes"]:
+            near, far, seconds = map(
+                _number, (link["nvlink_bytes"] / 1e9, link["infiniband_bytes"] / 1e9, link["exposed_s"])
+            )
+            yield f"    {label + ' traffic, exposed':<30}{near:>9}{far:>16}{seconds:>14}"
+    for key, label in (("compute_s", "compute"), ("optimiser_s", "optimiser"), ("bubble_s", "pipeline bubble")):
+        yield f"    {label:<30}{_number(phase[key]):>39}"
+    yield (
+        f"  Predicted: {_number(phase['step_time_s'])} s a step, {_number(phase['tflops_per_gpu'])} TFLOP/s a GPU, "
+        f"MFU {phase['mfu']:.1%}, {_number(phase['gpu_days'])} GPU-days."
+    )
+
+
+def describe(plan: dict[str, Any]) -> str:
+    parameters, phases = plan["parameters"], plan["phases"]
+    lines = [
+        f"Parameters, without MTP: {parameters['total']:,} in all, {parameters['active']:,} active.",
+        f"For {plan['device']}. Memory and time are predictions. A checkpoint takes "
+        f"{_number(phases[0]['checkpoint_gib'])} GiB.",
+    ]
+    for phase in phases:
+        lines += [
+            "",
+            f"Phase {phase['name']}: {phase['tokens']:,} tokens in {phase['steps']:,} steps, on {phase['layout']}.",
+            f"  {phase['micro_batches']:,} micro-batches of {phase['micro_batch_size']} x {phase['seq_len']:,} tokens, "
+            f"recompute={phase['recompute']}",
+            *(f"  {line}" for line in phase["stages"]),
+            *_memory(phase, plan["device_memory_gib"]),
+            *_time(phase),
+        ]
+    if len(phases) > 1:
+        days = sum(phase["gpu_days"] / phase["gpus"] for phase in phases)
+        lines += [
+            "",
+            f"Predicted in all: {_number(sum(p['gpu_days'] for p in phases))} GPU-days, in {_number(days)} days.",
+        ]
+    if backend := plan.get("built_with"):
+        lines.append(
+            f"Built one rank of each stage of each phase on the {backend} back end. The parameters are as planned."
+        )
+    return "\n".join(lines)
+
+
+def describe_ranking(ranking: dict[str, Any]) -> str:
+    lines = [
+        f"For {ranking['device']}, within {ranking['usable_memory_gib']:.0f} GiB. Memory and time are predictions."
+    ]
+    for phase in ranking["phases"]:
+        lines += ["", f"Phase {phase['name']} on {phase['gpus']:,} GPUs:"]
+        for layout in phase["layouts"]:
+            memory, seconds = _number(layout["peak_memory_gib"]), _number(layout["step_time_s"])
+            lines += [f"  {seconds} s a step, MFU {layout['mfu']:.1%}, {memory} GiB:", f"    {layout['overrides']}"]
+        if not phase["layouts"]:
+            lines.append(
+                "  Nothing fits. Try more GPUs, or a count with more divisors in common with the experts and the batch."
+            )
+    if all(phase["layouts"] for phase in ranking["phases"]) and len(ranking["phases"]) > 1:
+        lines += ["", "The fastest of each:", " ".join(phase["layouts"][0]["overrides"] for phase in ranking["phases"])]
+    return "\n".join(lines)

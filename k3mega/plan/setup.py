@@ -1,0 +1,130 @@
+"""One phase as the planner sees it: the sizes from which every estimate follows."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from k3mega.config.curriculum import Phase
+from k3mega.config.layout import Layout
+from k3mega.config.model import ModelConfig
+from k3mega.config.schema import ClusterConfig, Config, OptimConfig, Recompute
+from k3mega.config.stages import Stage
+
+Part = Literal["embedding", "kda", "mla", "dense", "moe", "mtp_merge", "head"]
+"""What a stage is made of. The four sublayers include the AttnRes site before them."""
+SUBLAYERS: tuple[Part, ...] = ("kda", "mla", "dense", "moe")
+
+# The busiest expert-parallel rank's tokens over the mean. It is an allowance, not a measurement.
+EXPERT_IMBALANCE = 1.2
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: ModelConfig
+    optim: OptimConfig
+    cluster: ClusterConfig
+    layout: Layout
+    seq_len: int
+    batch_tokens: int
+    document: int
+    """Tokens in a document. Every one is taken to be as long as it may be, which is the dearest case."""
+    value_bytes: int
+    """Of a weight or an activation."""
+    te: bool
+    fp8: bool
+    overlaps_tp: bool
+    """Whether Transformer Engine hides tensor-parallel traffic inside its GEMMs."""
+
+    @property
+    def gpu(self) -> bool:
+        return self.cluster.device == "gpu"
+
+    @property
+    def micro_batches(self) -> int:
+        return self.batch_tokens // (self.row * self.layout.dp)
+
+    @property
+    def row(self) -> int:
+        """Tokens in a micro-batch."""
+        return self.layout.micro_batch_size * self.seq_len
+
+    @property
+    def tokens(self) -> int:
+        """Those that a rank's attention heads and split linears see."""
+        return self.row // self.layout.cp
+
+    @property
+    def own_tokens(self) -> int:
+        """Those that a rank holds between sublayers."""
+        return self.tokens // self.layout.tp
+
+    @property
+    def stream_bytes(self) -> int:
+        """Of the running sum, or of one AttnRes block."""
+        return self.own_tokens * self.model.hidden_size * self.value_bytes
+
+    @property
+    def keys(self) -> float:
+        """Keys that a rank expands. Its two pieces of a document each need all the keys before them."""
+        return self.row * (1 + 1 / (2 * self.layout.cp)) if self.layout.cp > 1 else self.row
+
+    @property
+    def local_experts(self) -> int:
+        return self.model.moe.experts // self.layout.ep
+
+    @property
+    def imbalance(self) -> float:
+        return 1 if self.layout.ep == 1 or self.model.moe.balancing == "forced" else EXPERT_IMBALANCE
+
+    @property
+    def expert_rows(self) -> float:
+        """Token copies that the busiest rank's experts take."""
+        return self.own_tokens * self.model.moe.top_k * self.imbalance
+
+    @cached_property
+    def of_one_part(self) -> "Setup":
+        """Without the sizes that no single part depends on, so that layouts can share their parts' figures."""
+        return replace(self, batch_tokens=0, layout=replace(self.layout, pp=1, vpp=1, dp=1, stages=()))
+
+    def recomputing(self, recompute: Recompute, keep_fp8_weights: bool = True) -> "Setup":
+        return replace(self, layout=replace(self.layout, recompute=recompute, keep_fp8_weights=keep_fp8_weights))
+
+    def stages_of(self, pipeline_rank: int) -> tuple[Stage, ...]:
+        return self.layout.stages[pipeline_rank :: self.layout.pp]
+
+    def parts(self, stage: Stage) -> list[tuple[Part, int]]:
+        """In the order of the forward pass, each with its layer's number. MTP's have `model.layers`."""
+        model, last = self.model, stage is self.layout.stages[-1]
+
+        def sublayers(layer: int) -> list[tuple[Part, int]]:
+            return [
+                ("mla" if model.is_mla(layer) else "kda", layer),
+                ("moe" if model.is_moe(layer) else "dense", layer),
+            ]
+
+        parts: list[tuple[Part, int]] = [("embedding", 0)] if stage.index == 0 else []
+        parts += [part for layer in stage.layers for part in sublayers(layer)]
+        if last and model.mtp.enabled:
+            parts += [("embedding", model.layers), ("mtp_merge", model.layers), *sublayers(model.layers)]
+        return [*parts, ("head", model.layers)] if last else parts
+
+
+def set_up(config: Config, phase: Phase) -> Setup:
+    """At the phase's full batch. On GPUs, `backend=auto` is taken to find Transformer Engine."""
+    gpu = config.cluster.device == "gpu"
+    precision = config.precision or ("bf16" if gpu else "fp32")
+    te = gpu and config.backend != "local" and precision != "fp32"
+    fp8 = te and precision == "fp8"
+    return Setup(
+        model=config.model,
+        optim=config.optim,
+        cluster=config.cluster,
+        layout=phase.layout,
+        seq_len=phase.seq_len,
+        batch_tokens=phase.stretches[-1].batch_tokens,
+        document=phase.seq_len if config.data.mock else min(phase.seq_len, config.data.max_document_tokens or 1 << 62),
+        value_bytes=4 if precision == "fp32" else 2,
+        te=te,
+        fp8=fp8,
+        overlaps_tp=te and phase.layout.tp_overlap and not (fp8 and config.fp8_recipe == "blockwise"),
+    )

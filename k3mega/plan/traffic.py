@@ -1,0 +1,143 @@
+"""What a rank hands to the collectives. Tests hold these bytes equal to those counted on real ranks.
+
+Token counts, the router's histogram and other whole numbers and scalars are left out.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from k3mega.config.stages import Stage
+from k3mega.plan.activations import FP8, FP32
+from k3mega.plan.arithmetic import Work, forwards, product
+from k3mega.plan.buffers import Buffer
+from k3mega.plan.parameters import part_parameters
+from k3mega.plan.setup import Part, Setup
+
+Group = Literal["tp", "cp", "ep", "pp", "dp", "expert_dp"]
+Operation = Literal["gather", "scatter", "sum", "all_to_all", "send"]
+
+
+@dataclass(frozen=True)
+class Message:
+    group: Group
+    operation: Operation
+    bytes: float
+    """Of this rank's input."""
+    count: float = 1
+    cover: tuple[Work, ...] = ()
+    """Products that run while it travels. Each counts for one pass."""
+
+
+def _both_ways(group: Group, own_bytes: float, ranks: int, repeats: int) -> Iterator[Message]:
+    """An all-gather, and the reduce-scatter of its gradient."""
+    yield Message(group, "gather", own_bytes, repeats)
+    yield Message(group, "scatter", own_bytes * ranks)
+
+
+def _tensor(setup: Setup, part: Part) -> Iterator[Message]:
+    model, tp, value, repeats = setup.model, setup.layout.tp, setup.value_bytes, forwards(setup, part)
+    for parameter in part_parameters(setup, part):
+        if parameter.role not in ("column", "row"):
+            continue
+        width = parameter.shape[parameter.role == "column"]
+        gathered, scattered = setup.own_tokens * width * (FP8 if parameter.fp8 else value), setup.tokens * width * value
+        gemm = (product(setup, part, parameter),)
+        inside = gemm * (setup.overlaps_tp and width == model.hidden_size and parameter.fp8 == setup.fp8)
+        if parameter.role == "column":
+            yield Message("tp", "gather", gathered, repeats, inside)
+            # Backward gathers the input again behind one product, and scatters its gradient behind the other.
+            yield from (Message("tp", "gather", gathered, 1, gemm), Message("tp", "scatter", scattered, 1, gemm))
+        else:
+            yield from (
+                Message("tp", "scatter", scattered, repeats, inside),
+                Message("tp", "gather", gathered, 1, inside),
+            )
+    if part == "kda":
+        yield from _both_ways("tp", setup.own_tokens * model.kda.heads * value, tp, repeats)
+    if part == "mla":
+        yield from _both_ways(
+            "tp", setup.own_tokens * (model.mla.kv_rank + model.mla.shared_key_dim) * value, tp, repeats
+        )
+    if part == "embedding":
+        yield from _both_ways("tp", setup.stream_bytes, tp, 1)
+    if part == "head":
+        heads = 1 + model.mtp.enabled
+        yield from _both_ways("tp", heads * setup.stream_bytes, tp, 1)
+        yield Message("tp", "gather", heads * setup.tokens * 2 * FP32)
+
+
+def _context(setup: Setup, part: Part) -> Iterator[Message]:
+    kda, mla, layout, value = setup.model.kda, setup.model.mla, setup.layout, setup.value_bytes
+    if part == "kda":
+        channels, repeats = kda.heads // layout.tp * kda.head_dim, forwards(setup, part, in_core=True)
+        state = channels * kda.head_dim * FP32
+        yield Message("cp", "gather", 2 * state, repeats)
+        yield Message("cp", "gather", state * (2 if setup.gpu else 1))  # fla sends the transition again
+        yield Message("cp", "send", (kda.conv_width - 1) * 3 * channels * (value if setup.gpu else FP32), repeats + 1)
+    if part == "mla":
+        repeats = forwards(setup, part)
+        yield from _both_ways("cp", setup.tokens * (mla.kv_rank + mla.shared_key_dim) * value, layout.cp, repeats)
+        for width in (mla.query_dim, mla.value_dim):
+            yield Message("cp", "all_to_all", setup.tokens * (mla.heads // layout.tp) * width * value, repeats + 1)
+
+
+def _experts(setup: Setup) -> Iterator[Message]:
+    moe, chunks, passes = setup.model.moe, setup.layout.dispatch_chunks, forwards(setup, "moe") + 1
+    rows = setup.own_tokens * moe.top_k
+    latents = rows * (moe.latent_size or setup.model.hidden_size) * setup.value_bytes
+    yield Message("ep", "all_to_all", rows * FP32, passes)  # the router's weights
+    if not chunks:
+        yield Message("ep", "all_to_all", latents, 2 * passes)
+        return
+    parameters = part_parameters(setup, "moe")
+
+    def products(role: str, times: int) -> tuple[Work, ...]:
+        return tuple(product(setup, "moe", each) for each in parameters if each.role == role) * times
+
+    # As in the table of `parallel.dispatch`. Backward has two products for each of forward's.
+    for count, times in ((passes - 1, 1), (1, 2)):
+        yield Message("ep", "all_to_all", latents / chunks, count, products("column", times))
+        yield Message("ep", "all_to_all", latents / chunks * (2 * chunks - 2), count, products("expert", times))
+        yield Message("ep", "all_to_all", latents / chunks, count, products("row", times))
+
+
+def part_messages(setup: Setup, part: Part) -> Iterator[Message]:
+    """For one micro-batch, forward and backward."""
+    if setup.layout.tp > 1:
+        yield from _tensor(setup, part)
+    if setup.layout.cp > 1:
+        yield from _context(setup, part)
+    if setup.layout.ep > 1 and part == "moe":
+        yield from _experts(setup)
+
+
+def pipeline_messages(setup: Setup, stage: Stage) -> Iterator[Message]:
+    """For one micro-batch: its input's gradient to the stage before, and its output to the stage after."""
+    for receiver in setup.layout.stages[max(1, stage.index) : stage.index + 2]:
+        yield Message("pp", "send", (len(receiver.received_blocks) + 1) * setup.stream_bytes)
+
+
+def buffer_messages(buffer: Buffer) -> tuple[Message, Message]:
+    """Once a step: the gradients' sum, and the updated weights."""
+    group: Group = "expert_dp" if buffer.of_experts else "dp"
+    count = buffer.ranks > 1
+    weights = buffer.size // buffer.ranks * buffer.value_bytes
+    return Message(group, "scatter", buffer.size * FP32, count), Message(group, "gather", weights, count)
+
+
+def update_messages(setup: Setup, buffer: Buffer) -> Iterator[Message]:
+    """The rest of what a step's end sends, with nothing to hide behind."""
+    tied = sum(parameter.size for parameter in buffer.parameters if parameter.is_tied)
+    yield Message("pp", "send", tied * FP32)
+    if setup.layout.tp == 1:
+        return
+    yield Message("tp", "sum", FP32 * sum(parameter.size for parameter in buffer.parameters if parameter.is_replicated))
+    gathered = sum(
+        matrix.outputs * matrix.inputs // setup.layout.tp
+        for parameter in buffer.parameters
+        if buffer.muon and parameter.role in ("column", "row", "key_value")
+        for matrix in parameter.matrices
+        if not (matrix.head_rows and setup.optim.per_head)
+    )
+    yield Message("tp", "gather", FP32 * gathered / buffer.ranks)  # the mean over the ranks that own them

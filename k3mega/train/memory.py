@@ -1,0 +1,61 @@
+"""Sets the plan's memory beside this machine's: before a phase starts, and after its first steps."""
+
+import resource
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from k3mega.config.curriculum import Phase
+from k3mega.config.schema import Config
+from k3mega.plan.estimate import Estimate
+from k3mega.plan.fit import refuse_what_cannot_fit
+from k3mega.plan.memory import GIB
+from k3mega.plan.setup import set_up
+from k3mega.runtime.backend import choose_backend
+from k3mega.runtime.process import device, has_gpu
+
+
+def _as_it_runs(config: Config) -> Config:
+    """With the device and the back end that this rank really has."""
+    found: dict[str, str | float] = {"device": "gpu" if has_gpu() else "cpu"}
+    if has_gpu():
+        found["memory_gib"] = torch.cuda.get_device_properties(device()).total_memory / GIB
+    cluster = config.cluster.model_copy(update=found)
+    return config.model_copy(update={"cluster": cluster, "backend": choose_backend(config).name})
+
+
+def check_memory(config: Config, phases: list[Phase]) -> None:
+    if has_gpu() and config.train.check_memory:
+        refuse_what_cannot_fit(_as_it_runs(config), phases)
+
+
+def _most_resident_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+class MemoryGauge:
+    """Make it before the model."""
+
+    def __init__(self, config: Config, phase: Phase) -> None:
+        self._setup = set_up(_as_it_runs(config), phase)
+        self._resident_before = _most_resident_bytes()
+        if has_gpu():
+            torch.cuda.reset_peak_memory_stats()
+
+    def report(self, batch_tokens: int) -> str:
+        """Every rank calls it. The figures are the fullest rank's."""
+        if has_gpu():
+            free, total = torch.cuda.mem_get_info()
+            own = [torch.cuda.max_memory_allocated(), total - free]
+        else:
+            own = [_most_resident_bytes() - self._resident_before]
+        most = torch.tensor(own, device=device())
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        actual = [size / GIB for size in most.tolist()]
+        worst = Estimate(replace(self._setup, batch_tokens=batch_tokens)).worst
+        predicted = f"Peak memory: {worst.tensors / GIB:.3f} GiB of tensors predicted"
+        if not has_gpu():
+            return f"{predicted}; the process grew by {actual[0]:.3f} GiB, with its libraries and allocator."
+        on_device = f"with headroom {worst.total / GIB:.1f} predicted, {actual[1]:.1f} in use"
+        return f"{predicted}, {actual[0]:.3f} actual; {on_device}."

@@ -1,0 +1,24 @@
+# @package _global_
+# One size of the Attention Residuals scaling study, on two nodes. The rate is from its Table 2, and the layouts ours.
+# `model.attn_res_block=null` is the study's baseline.
+defaults:
+  - override /model: attn_res_194m
+  - override /curriculum: attn_res_194m
+
+name: attn_res_194m
+optim:
+  lr: 2.99e-3
+parallel:
+  ep: 8
+  dp: 16
+  phases:
+    ctx_8k: {micro_batch_size: 4}
+    ctx_64k: {cp: 4, dp: 4}
+    ctx_1m: {cp: 16, dp: 1, recompute: full}
+run:
+  needs_dir: true
+checkpoint:
+  every: 0
+  every_minutes: 30
+eval:
+  tokens: 8388608

@@ -1,0 +1,157 @@
+"""`k3mega plan` as users run it, and what training does with the plan."""
+
+import json
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from k3mega.config.compose import compose
+from k3mega.config.curriculum import resolve_phases
+from k3mega.config.run_dir import run_dir
+from k3mega.plan import search
+from k3mega.plan.estimate import Estimate
+from k3mega.plan.memory import GIB, least_memory
+from k3mega.plan.network import cross
+from k3mega.plan.setup import set_up
+from k3mega.plan.summary import plan
+from k3mega.plan.timing import least_seconds
+from k3mega.plan.traffic import Message
+from k3mega.train import memory
+from tests.support.models import small_run
+from tests.support.program import k3mega, metrics, refused
+from tools.planning_tables import GPU_RECIPES, pages
+
+
+def planned(*overrides):
+    config = compose(overrides)
+    return plan(config, resolve_phases(config))["phases"]
+
+
+@pytest.mark.parametrize(
+    "overrides", [f"recipe={name}" for name in GPU_RECIPES] + ["recipe=k3 curriculum=k3_four_stage"]
+)
+def test_every_phase_of_every_recipe_fits_in_72_gib(overrides):
+    phases = planned(*overrides.split())
+    assert {8192, 65536, 1048576} <= {phase["seq_len"] for phase in phases}
+    assert len({phase["gpus"] for phase in phases}) == 1, "one job runs every phase"
+    for phase in phases:
+        assert phase["peak_memory_gib"] == pytest.approx(sum(phase["memory_gib"].values()))
+        assert phase["peak_memory_gib"] < 72
+        assert phase["memory_gib"]["headroom"] > (6 if phase["gpus"] > 1 else 1)
+
+
+def test_k3s_stages_are_whole_blocks_on_2048_gpus():
+    for phase in resolve_phases(compose(["recipe=k3"])):
+        assert phase.layout.ranks == 2048
+        assert [stage.layers.start for stage in phase.layout.stages] == list(range(0, 93, 12))
+
+
+@pytest.mark.parametrize("millions", [194, 241, 296, 436, 528])
+def test_the_studys_models_have_its_active_parameters(millions):
+    config = compose([f"recipe=attn_res_{millions}m"])
+    active = plan(config, ())["parameters"]["active"] - config.model.vocab_size * config.model.hidden_size
+    assert active == pytest.approx(millions * 1e6, rel=0.02)
+
+
+def test_the_docs_tables_are_true():
+    for path, text in pages():
+        assert path.read_text() == text, "run: .venv/bin/python -m tools.planning_tables"
+
+
+def test_the_report_says_what_does_not_fit():
+    overrides = (
+        "recipe=k3",
+        "parallel.phases.ctx_1m.recompute=selective",
+        "parallel.phases.ctx_1m.keep_fp8_weights=true",
+    )
+    report = k3mega("plan", *overrides).out
+    assert re.findall(r"which (fits|DOES NOT FIT) in 79.6 GiB", report) == ["fits", "fits", "DOES NOT FIT"]
+    assert "needs parallel.recompute=full" in refused("plan", *overrides[:2])
+    assert "started 1024 ranks" in refused("plan", "recipe=k3", "--gpus", 1024)
+
+
+def test_bytes_are_shared_between_the_links_by_where_ranks_are():
+    config = compose(["recipe=k3", "model.moe.balancing=forced"])
+    setup = set_up(config, resolve_phases(config)[0])  # tp=8 dp=32 pp=8 ep=128
+
+    def links(group, operation):
+        crossing = cross(setup, Message(group, operation, 128))
+        return crossing.nvlink, crossing.infiniband
+
+    assert links("tp", "gather") == (7 * 128, 0)
+    assert links("tp", "sum") == (2 * 7 * 16, 0)
+    assert links("ep", "all_to_all") == (7, 120)
+    assert links("dp", "scatter") == (0, 31 * 4)
+    assert links("pp", "send") == (0, 128)
+
+
+def test_only_overlap_that_is_switched_on_counts():
+    def exposed(kind, *overrides):
+        return planned("recipe=k3", *overrides)[0]["traffic"][kind]["exposed_s"]
+
+    assert exposed("ep") < 0.8 * exposed("ep", "parallel.dispatch_chunks=0")
+    assert exposed("tp") == exposed("tp", "parallel.tp_overlap=false")  # blockwise FP8 cannot
+    assert exposed("tp", "fp8_recipe=tensorwise") < exposed("tp")
+
+
+SEARCHED = ("recipe=k3_one_node", "curriculum=constant", "curriculum.seq_len=262144", "curriculum.batch_tokens=1048576")
+
+
+def test_the_search_prints_overrides_that_give_its_figures():
+    (found,) = json.loads(k3mega("plan", *SEARCHED, "--search", "--gpus", 4, "--json").out)["phases"]
+    times = [layout["step_time_s"] for layout in found["layouts"]]
+    assert len(times) == 5 and times == sorted(times)
+    for layout in found["layouts"]:
+        (phase,) = planned(*SEARCHED, *layout["overrides"].split())
+        assert (phase["gpus"], phase["step_time_s"]) == (4, layout["step_time_s"])
+        assert phase["peak_memory_gib"] == layout["peak_memory_gib"] < 72
+    assert "Nothing fits" in k3mega("plan", "recipe=k3", "--search", "--gpus", 8).out
+
+
+def test_the_searchs_bounds_never_hide_a_layout():
+    config = compose([*SEARCHED, "model.layers=8"])
+    (phase,) = resolve_phases(config.model_copy(update={"parallel": type(config.parallel)()}))
+    for layout in list(search._layouts(config, phase, 4))[::2]:
+        setup = set_up(config, type(phase)(**vars(phase) | {"layout": layout}))
+        assert least_memory(setup) <= Estimate(setup.recomputing("full")).worst.total
+        assert least_seconds(setup) <= Estimate(setup).step_seconds
+
+
+def test_a_run_logs_its_memory_and_its_checkpoint_is_as_planned(corpus):
+    arguments = small_run(
+        corpus, "train.stop_after=2", "model.hidden_size=512", "model.mtp.enabled=true", "parallel.pp=2"
+    )
+    (phase,) = planned(*arguments[1:], "cluster=cpu")
+    line = f"Peak memory: {phase['peak_memory_gib']:.3f} GiB of tensors predicted; the process grew by 0."
+    assert k3mega(*arguments).out.count(line) == Path("run/train.log").read_text().count(line) == 1
+    saved = sum(file.stat().st_size for file in Path("run/checkpoints").rglob("*.distcp"))
+    assert saved / GIB == pytest.approx(phase["checkpoint_gib"], rel=0.15)  # each small tensor has a header
+
+
+def test_a_gpu_run_is_refused_if_a_later_phase_cannot_fit(corpus, monkeypatch):
+    """Only the GPU is faked: its presence and its memory, and only where the check looks."""
+    phases = {"short": 64, "long": 2**22}
+    arguments = [each for each in small_run(corpus, "train.stop_after=1") if not each.startswith("curriculum.")]
+    for name, length in phases.items():
+        arguments += [f"curriculum.phases.{name}.{key}={length}" for key in ("seq_len", "batch_tokens", "tokens")]
+    monkeypatch.setattr(memory, "has_gpu", lambda: True)
+    for name, answer in {
+        "get_device_properties": SimpleNamespace(total_memory=8 * GIB),
+        "reset_peak_memory_stats": None,
+        "max_memory_allocated": GIB,
+        "mem_get_info": (5 * GIB, 8 * GIB),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+
+    message = refused(*arguments)
+    assert "Phase long would need" in message and "a GPU here has 8.0" in message and "Phase short" not in message
+    assert "1.000 actual; with headroom 1.5 predicted, 3.0 in use" in k3mega(*arguments, "train.check_memory=false").out
+    assert len(metrics()) == 1
+
+
+def test_cluster_recipes_need_a_folder_and_hardware_does_not_name_one():
+    assert "Add run.dir=" in refused("train", "recipe=k3", "--check", 2048)
+    assert run_dir(compose(["cluster=h200"])) == run_dir(compose([]))

@@ -1,0 +1,65 @@
+"""Brings the tables of predictions in the docs up to date. Run it as `python -m tools.planning_tables`."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from k3mega.config.compose import compose, options
+from k3mega.config.curriculum import resolve_phases
+from k3mega.plan.estimate import Estimate
+from k3mega.plan.memory import GIB
+from k3mega.plan.setup import set_up
+from k3mega.plan.summary import plan
+from tools.published_runs import RUNS
+
+DOCS = Path(__file__).parents[1] / "docs"
+GPU_RECIPES = [name for name in options("recipe") if not name.startswith("tiny")]
+
+
+def _recipes() -> Iterator[str]:
+    yield "| Recipe | Parameters | Phase | Layout | Recompute | GiB | Step, s | MFU | Days |"
+    yield "|---|---|---|---|---|---|---|---|---|"
+    for name in sorted(GPU_RECIPES, key=lambda name: name.startswith("attn_res")):
+        config = compose([f"recipe={name}"])
+        result = plan(config, resolve_phases(config))
+        first = (
+            f"`{name}` | " + ", ".join(f"{count / 1e9:,.2f}B" for count in result["parameters"].values()) + " active"
+        )
+        for phase in result["phases"]:
+            yield (
+                f"| {first} | {phase['name'].removeprefix('ctx_').upper()} | {phase['layout']} | {phase['recompute']} "
+                f"| {phase['peak_memory_gib']:.1f} | {phase['step_time_s']:.1f} | {phase['mfu']:.0%} "
+                f"| {phase['gpu_days'] / phase['gpus']:.3g} |"
+            )
+            first = " | "
+
+
+def _beside(published: float | None, predicted: float, digits: int) -> str:
+    if published is None:
+        return " | | "
+    return f"{published:,.{digits}f} | {predicted:,.{digits}f} | {predicted / published - 1:+.0%}"
+
+
+def _published() -> Iterator[str]:
+    yield "| Run | Tokens/s a GPU | Predicted | Error | GiB allocated | Predicted | Error |"
+    yield "|---|---|---|---|---|---|---|"
+    for run in RUNS:
+        config = compose(run.overrides.split())
+        estimate = Estimate(set_up(config, resolve_phases(config)[0]))
+        speed = estimate.setup.batch_tokens / estimate.step_seconds / estimate.setup.layout.ranks
+        memory = _beside(run.allocated_bytes and run.allocated_bytes / GIB, estimate.worst.tensors / GIB, 1)
+        label = f"[{run.label}]({run.url})" + " (fitted)" * run.fitted
+        yield f"| {label} | {_beside(run.tokens_per_gpu_s, speed, 0)} | {memory} |"
+
+
+def pages() -> Iterator[tuple[Path, str]]:
+    """Each page as it should be. A table is found by its heading row."""
+    for name, rows in (("recipes.md", list(_recipes())), ("planning.md", list(_published()))):
+        table = re.compile(re.escape(rows[0]) + r"\n(\|.*\n)*")
+        before, _, after = table.split((DOCS / name).read_text())
+        yield DOCS / name, before + "\n".join(rows) + "\n" + after
+
+
+if __name__ == "__main__":
+    for path, text in pages():
+        path.write_text(text)
