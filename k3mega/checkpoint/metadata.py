@@ -5,9 +5,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from k3mega.config.errors import UserError
+
+WEIGHTS = "weights"
+"""The kind of tensor that is not an optimiser's state."""
 
 _ALLOWED = {
     "torch.distributed.checkpoint.metadata": (
@@ -30,11 +33,18 @@ class _OnlyData(pickle.Unpickler):
 
 
 @lru_cache(maxsize=1)  # K3 has half a million tensors, and a start asks more than once
-def tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
-    """Entries that are not tensors are pickles too. They are left out, and never loaded."""
+def read_metadata(folder: Path) -> Any:
     try:
         with (folder / ".metadata").open("rb") as file:
-            entries = _OnlyData(file).load().state_dict_metadata
+            metadata = _OnlyData(file).load()
+        if not isinstance(metadata, Metadata):
+            raise pickle.UnpicklingError("it holds something else")
     except (OSError, EOFError, AttributeError, pickle.UnpicklingError) as error:
         raise UserError(f"{folder / '.metadata'} is not a table that k3mega wrote: {error}. Do not use it.") from None
+    return metadata
+
+
+def tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    """Entries that are not tensors are pickles too. They are left out, and never loaded."""
+    entries = read_metadata(folder).state_dict_metadata
     return {key: tuple(entry.size) for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}

@@ -1,8 +1,9 @@
-"""A SOURCE: a run folder, one checkpoint, or a Hugging Face folder. It does not import torch."""
+"""A SOURCE: a run folder, one checkpoint, or a Hugging Face folder or hub name. It does not import torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+from k3mega.checkpoint.hf import hub
 from k3mega.checkpoint.hf.config import read_architecture
 from k3mega.checkpoint.store import MANIFEST, CheckpointStore, open_checkpoint
 from k3mega.config.errors import UserError
@@ -15,10 +16,19 @@ class Source:
     folder: Path
     architecture: ModelConfig
     is_checkpoint: bool
+    hub_name: str | None = None
+    """With one, the folder may hold only `config.json` so far: checking a run should not download a terabyte."""
+
+    def fetch(self, patterns: tuple[str, ...]) -> None:
+        if self.hub_name:
+            hub.download(self.hub_name, patterns, commit=self.folder.name)
 
 
 def find_source(name: str) -> Source:
     path = Path(name).expanduser()
+    if hub.is_hub_name(str(name)):
+        folder = hub.download(name, ("config.json",))
+        return Source(folder, read_architecture(folder), is_checkpoint=False, hub_name=name)
     if (path / "config.json").is_file():
         return Source(path, read_architecture(path), is_checkpoint=False)
     checkpoint = open_checkpoint(path) if (path / MANIFEST).is_file() else CheckpointStore(path).newest()
@@ -27,5 +37,7 @@ def find_source(name: str) -> Source:
             say(f"Warning: {later / MANIFEST} is damaged or missing.")
     if checkpoint is None:
         cause = "holds no config.json and no checkpoint" if path.exists() else "does not exist"
-        raise UserError(f"{name} {cause}. Give a run folder, one of its checkpoints, or a Hugging Face folder.")
+        raise UserError(
+            f"{name} {cause}. Give a run folder, one of its checkpoints, or a Hugging Face folder or hub name."
+        )
     return Source(checkpoint.path, checkpoint.architecture, is_checkpoint=True)

@@ -16,11 +16,13 @@ from k3mega.config.model import ModelConfig
 
 FORMAT = 1
 MANIFEST = "k3mega.json"
+TOKENIZER = "tokenizer"
+"""The run's folder of tokenizer files. Each checkpoint has a copy, so that it can be exported on its own."""
 _PARTIAL = ".partial"
 _READ_BYTES = 1 << 24
 
 Checksums = dict[str, list[int]]
-"""By file name: its size and its CRC-32."""
+"""By path within the checkpoint: a file's size and its CRC-32."""
 
 
 class DamagedError(UserError):
@@ -41,7 +43,11 @@ class Checkpoint:
     def damage(self, present: set[str], share: int, shares: int) -> list[str]:
         """Reads one share of the files, so that ranks can split the work. A failed read is no sign of damage."""
         names = sorted(self.files)[share::shares]
-        found = checksums(self.path / name for name in names if name in present)
+        found = {
+            name: checksum
+            for name in present.intersection(names)
+            for checksum in checksums([self.path / name]).values()
+        }
         return [f"{self.path / name} is damaged or missing" for name in names if found.get(name) != self.files[name]]
 
 
@@ -114,6 +120,8 @@ class CheckpointStore:
     def begin(self, step: int) -> None:
         self.discard_partial()
         self.staging(step).mkdir(parents=True)
+        if (tokenizer := self.folder.parent / TOKENIZER).is_dir():
+            shutil.copytree(tokenizer, self.staging(step) / TOKENIZER)
 
     def discard_partial(self) -> None:
         for leftover in self.folder.glob(f"*{_PARTIAL}"):
@@ -126,16 +134,17 @@ class CheckpointStore:
 
     def commit(self, step: int, checkpoint: Checkpoint, keep: int) -> None:
         staging = self.staging(step)
+        tokenizer = sorted(path for path in (staging / TOKENIZER).glob("*") if path.is_file())
         manifest = {
             "format": FORMAT,
             "model": checkpoint.architecture.model_dump(mode="json"),
             "state": checkpoint.state,
-            "files": checkpoint.files,
+            "files": checkpoint.files | {f"{TOKENIZER}/{name}": found for name, found in checksums(tokenizer).items()},
             "ends_phase": checkpoint.ends_phase,
             "seconds": checkpoint.seconds,
         }
         (staging / MANIFEST).write_text(json.dumps(manifest | {"crc": _own_crc(manifest)}, indent=1))
-        for path in (*staging.glob("*.json"), staging):
+        for path in (*tokenizer, *staging.glob(TOKENIZER), *staging.glob("*.json"), staging):
             flush_to_disk(path)
         staging.rename(self.path(step))
         flush_to_disk(self.folder)

@@ -20,16 +20,14 @@ from megatron.core.dist_checkpointing.strategies.torch import (
     _replace_state_dict_keys_with_sharded_keys,
     mcore_to_pyt_state_dict,
 )
-from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint import FileSystemWriter
 
-from k3mega.checkpoint.metadata import tensor_shapes
-from k3mega.checkpoint.verify import require_whole
+from k3mega.checkpoint.metadata import WEIGHTS, tensor_shapes
 from k3mega.config.errors import UserError
 from k3mega.model.shards import Box
 
-WEIGHTS = "weights"
+__all__ = ["WEIGHTS", "load_tensors", "save_tensors"]
 
 
 def _sharded(boxes: Iterable[tuple[str, Box]]) -> dict[str, ShardedTensor]:
@@ -91,25 +89,3 @@ def load_tensors(path: Path, boxes: Iterable[tuple[str, Box]]) -> None:
         raise UserError(f"{path} has no tensor {missing[0]}. Use a checkpoint of this model and optimiser.")
     # `dist_checkpointing.load` would also unpickle the checkpoint's common state.
     TorchDistLoadShardedStrategy().load(sharded, path)
-
-
-class CheckpointWeights:
-    """The weights alone, with the interface of `HuggingFaceWeights`."""
-
-    def __init__(self, folder: Path) -> None:
-        require_whole(folder)
-        self.folder = folder
-        self.set_aside: list[str] = []
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        stored, prefix = tensor_shapes(self.folder), f"{WEIGHTS}/"
-        return {key.removeprefix(prefix): shape for key, shape in stored.items() if key.startswith(prefix)}
-
-    def fits(self, name: str, stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
-        return stored == wanted
-
-    def read_into(self, boxes: Iterable[Box]) -> None:
-        load_tensors(self.folder, ((WEIGHTS, box) for box in boxes))
-
-    def as_stored(self, name: str, values: Tensor) -> tuple[str, Tensor]:
-        return name, values

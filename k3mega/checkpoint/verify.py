@@ -7,16 +7,23 @@ from typing import Any
 
 import torch.distributed as dist
 
-from k3mega.checkpoint.store import CheckpointStore, DamagedError, open_checkpoint
+from k3mega.checkpoint.store import TOKENIZER, CheckpointStore, DamagedError, open_checkpoint
 from k3mega.config.errors import RankError, UserError
 from k3mega.runtime.console import is_first_rank, say
 from k3mega.runtime.launch import on_first_rank
 
 
+def _files_in(folder: Path) -> set[str]:
+    """`Path.rglob` would pass over a folder that it cannot read, which must not look like damage."""
+    names = {path.name for path in folder.iterdir()}
+    inner = (folder / TOKENIZER).iterdir() if TOKENIZER in names else []
+    return names | {f"{TOKENIZER}/{path.name}" for path in inner}
+
+
 def _damage(path: Path) -> list[str]:
     """What is there is the first rank's to say, since another's node may have lost the file system."""
     try:
-        checkpoint, present = on_first_rank(lambda: (open_checkpoint(path), {file.name for file in path.iterdir()}))
+        checkpoint, present = on_first_rank(lambda: (open_checkpoint(path), _files_in(path)))
     except DamagedError as error:
         return [str(error)]
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

@@ -1,13 +1,22 @@
-"""Loads a SOURCE's weights into a model, once they are known to fit it."""
+"""Opens a SOURCE's weights, and loads them into a model once they are known to fit it."""
 
+from typing import TYPE_CHECKING
+
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from k3mega.checkpoint.hf.hub import WEIGHT_FILES
+from k3mega.checkpoint.hf.names import Shape
 from k3mega.checkpoint.hf.weights import HuggingFaceWeights
+from k3mega.checkpoint.reader import CheckpointWeights
 from k3mega.checkpoint.source import Source
-from k3mega.checkpoint.tensors import CheckpointWeights
 from k3mega.config.errors import UserError
-from k3mega.model.rank_model import RankModel
+from k3mega.model.shards import Box
 from k3mega.runtime.console import say
+
+if TYPE_CHECKING:  # export and generation start without megatron-core
+    from k3mega.model.rank_model import RankModel
 
 Weights = HuggingFaceWeights | CheckpointWeights
 
@@ -16,21 +25,21 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _whole_model_shapes(model: RankModel) -> dict[str, tuple[int, ...]]:
-    everyone: list[dict[str, tuple[int, ...]]] = [{}] * dist.get_world_size()
-    dist.all_gather_object(everyone, {box.name: box.whole_shape for box in model.boxes() if box.is_first_copy})
-    return {name: shape for shapes in everyone for name, shape in shapes.items()}
+def _mtp_prefix(source: Source) -> str:
+    return f"model.layers.{source.architecture.layers}."
 
 
-def load_weights(model: RankModel, source: Source) -> Weights:
-    """An MTP layer that only the source has is left out; one that only the model has keeps its values."""
-    weights = CheckpointWeights(source.folder) if source.is_checkpoint else HuggingFaceWeights(source.folder)
-    stored, wanted = weights.shapes(), _whole_model_shapes(model)
-    mtp = f"model.layers.{source.architecture.layers}."
-    if not (source.architecture.mtp.enabled and model.architecture.mtp.enabled):
-        stored, wanted = ({n: s for n, s in shapes.items() if not n.startswith(mtp)} for shapes in (stored, wanted))
-        if model.architecture.mtp.enabled:
-            say(f"{source.folder} has no MTP layer, so that layer starts from its initial values.")
+def open_weights(source: Source, wanted: dict[str, Shape], streaming: bool = False) -> Weights:
+    """Every rank calls it. The source must hold just the tensors `wanted`, and maybe an MTP layer besides."""
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        source.fetch(WEIGHT_FILES)
+    if dist.is_initialized():
+        dist.barrier()
+    folder = source.folder
+    weights = CheckpointWeights(folder) if source.is_checkpoint else HuggingFaceWeights(folder, streaming)
+    stored, merge = weights.shapes(), f"{_mtp_prefix(source)}eh_proj.weight"
+    if merge in stored and merge not in wanted:
+        stored = {name: shape for name, shape in stored.items() if not name.startswith(_mtp_prefix(source))}
 
     misshapen = [
         f"{name} is {list(stored[name])}, not {list(shape)}"
@@ -44,9 +53,32 @@ def load_weights(model: RankModel, source: Source) -> Weights:
     }
     if found := [f"  {kind}: {_some(names)}" for kind, names in problems.items() if names]:
         fix = "Check that its configuration belongs to these weights, and that no model.* override changes a shape."
-        raise UserError("\n".join([f"The tensors in {source.folder} do not fit the model.", *found, fix]))
+        raise UserError("\n".join([f"The tensors in {folder} do not fit the model.", *found, fix]))
     if weights.set_aside:
         say(f"Set aside {len(weights.set_aside)} vision tensors: k3mega runs the text model.")
+    return weights
+
+
+def read_whole(weights: Weights, name: str, shape: Shape, dtype: torch.dtype) -> Tensor:
+    values = torch.empty(shape, dtype=dtype)
+    weights.read_into([Box(name, shape, (0,) * len(shape), values, is_first_copy=True)])
+    return values
+
+
+def _whole_model_shapes(model: "RankModel") -> dict[str, Shape]:
+    everyone: list[dict[str, Shape]] = [{}] * dist.get_world_size()
+    dist.all_gather_object(everyone, {box.name: box.whole_shape for box in model.boxes() if box.is_first_copy})
+    return {name: shape for shapes in everyone for name, shape in shapes.items()}
+
+
+def load_weights(model: "RankModel", source: Source) -> Weights:
+    """An MTP layer that only the source has is left out; one that only the model has keeps its values."""
+    wanted = _whole_model_shapes(model)
+    if model.architecture.mtp.enabled and not source.architecture.mtp.enabled:
+        own = f"model.layers.{model.architecture.layers}."
+        wanted = {name: shape for name, shape in wanted.items() if not name.startswith(own)}
+        say(f"{source.folder} has no MTP layer, so that layer starts from its initial values.")
+    weights = open_weights(source, wanted)
     weights.read_into(box for box in model.boxes() if box.name in wanted)
     model.weights_were_loaded()
     return weights

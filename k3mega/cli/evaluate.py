@@ -12,7 +12,7 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a run folder, a checkpoint or a Hugging Face folder")
+    parser.add_argument("source", metavar="SOURCE", help="a run, a checkpoint, or a Hugging Face folder or hub name")
     parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="key=value")
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a run folder, a checkpoint or a Hugging Face folder")
+    parser.add_argument("source", metavar="SOURCE", help="a run, a checkpoint, or a Hugging Face folder or hub name")
     parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="such as parallel.tp=2")
     parser.add_argument("--ids", type=Path, required=True, help="a safetensors file with `input_ids` [batch, tokens]")
     parser.add_argument("--out", type=Path, required=True, help="the safetensors file to write")

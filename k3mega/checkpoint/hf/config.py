@@ -11,15 +11,16 @@ from k3mega.config.errors import UserError
 from k3mega.config.files import read_json
 from k3mega.config.model import ModelConfig
 
-_MODEL_TYPES = ("kimi_k3", "kimi_linear")
+MXFP4_FORMAT = "mxfp4-pack-quantized"
+MOONSHOT_MLA_EPS = 1e-6
+_MODEL_TYPES = ("kimi_k3", "kimi_k3_text", "kimi_linear")
 # Keys whose other values would need maths that K3 does not have.
 _REQUIRED = {
-    "mla_use_nope": True,
-    "moe_renormalize": True,
-    "moe_router_activation_func": "sigmoid",
-    "tie_word_embeddings": False,
-    "attention_bias": False,
-    "dsa_config": None,
+    "dsa_config": (None, "K3.1's sparse attention"),
+    "mla_use_nope": (True, "rotary positions"),
+    "moe_router_activation_func": ("sigmoid", "a router that is not sigmoid"),
+    "tie_word_embeddings": (False, "tied embeddings"),
+    "attention_bias": (False, "biases in attention"),
 }
 
 
@@ -27,14 +28,17 @@ def read_architecture(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     outer = read_json(path)
     text = outer.get("text_config") or outer
-    for key, value in _REQUIRED.items():
+    if not isinstance(text, dict):
+        raise UserError(f"{path} has a text_config that is not an object. Restore the file.")
+    for key, (value, feature) in _REQUIRED.items():
         if text.get(key, value) != value:
-            raise UserError(f"{path} has {key}={json.dumps(text[key])}. k3mega supports only {json.dumps(value)}.")
+            raise UserError(f"{path} asks for {feature}, with {key}. k3mega supports only {key}={json.dumps(value)}.")
     if outer.get("model_type") not in _MODEL_TYPES:
-        raise UserError(
-            f"{path} has model_type {outer.get('model_type')!r}. k3mega reads {' and '.join(_MODEL_TYPES)}."
-        )
+        raise UserError(f"{path} has model_type {outer.get('model_type')!r}. k3mega reads {', '.join(_MODEL_TYPES)}.")
     try:
+        quantised = text.get("quantization_config") or outer.get("quantization_config")
+        if quantised and (method := quantised.get("format") or quantised.get("quant_method")) != MXFP4_FORMAT:
+            raise ValueError(f"its quantization_config is {method}, and k3mega reads only {MXFP4_FORMAT}")
         return ModelConfig.model_validate(_translate(text))
     except ValidationError as error:
         raise UserError(f"{path} describes an impossible model: {explain(error)}") from None
@@ -74,7 +78,11 @@ def _moe(text: dict[str, Any]) -> dict[str, Any]:
     if (text.get("topk_group") or 1) < groups:
         raise ValueError(f"it routes within {groups} expert groups, and K3 has none")
     top_k = text.get("num_experts_per_token") or text["num_experts_per_tok"]
-    kinds = text.get("mlp_layer_types")
+    kinds = text.get("mlp_layer_types")  # as transformers saves it
+    renormalises = text.get("moe_renormalize", text.get("norm_topk_prob", True))
+    # Moonshot's code leaves a lone weight as it is, whatever the key says. transformers obeys the key.
+    if renormalises != (top_k > 1) and (top_k > 1 or kinds):
+        raise ValueError(f"moe_renormalize is {json.dumps(renormalises)}, and K3 renormalises unless top-k is 1")
     first = kinds.count("dense") if kinds else text.get("first_k_dense_replace", 0)
     if kinds and "dense" in kinds[first:]:
         raise ValueError("mlp_layer_types has a dense layer after a sparse one")
@@ -87,7 +95,7 @@ def _moe(text: dict[str, Any]) -> dict[str, Any]:
         "latent_norm": text.get("latent_moe_use_norm", False),
         "routed_scale": text.get("routed_scaling_factor", 1.0),
         "first_layer": first,
-        "every": text.get("moe_layer_freq", 1),
+        "every": 1 if kinds else text.get("moe_layer_freq", 1),
         "balancing": "quantile" if top_k < experts else "none",
     }
 
@@ -122,6 +130,7 @@ def _translate(text: dict[str, Any]) -> dict[str, Any]:
             "shared_key_dim": text["qk_rope_head_dim"],
             "value_dim": text["v_head_dim"],
             "output_gate": text.get("mla_use_output_gate", False),
+            "norm_eps": text.get("mla_norm_eps", MOONSHOT_MLA_EPS),
         },
         "moe": _moe(text),
         "activation": _activation(text),
@@ -132,6 +141,7 @@ def text_config(model: ModelConfig) -> dict[str, Any]:
     """The inverse of `read_architecture`. Every key is written, since readers' defaults differ."""
     kda, mla, moe, activation = model.kda, model.mla, model.moe, model.activation
     layers = range(model.layers)
+    is_situ = bool(activation.gate_cap or activation.up_cap)
     situ = {"activation_situ_beta": activation.gate_cap, "activation_situ_linear_beta": activation.up_cap}
     return {
         "architectures": ["KimiLinearForCausalLM"],
@@ -161,8 +171,10 @@ def text_config(model: ModelConfig) -> dict[str, Any]:
         "v_head_dim": mla.value_dim,
         "mla_use_nope": True,
         "mla_use_output_gate": mla.output_gate,
-        "hidden_act": "situ" if activation.gate_cap else "silu",
-        **(situ if activation.gate_cap else {}),
+        # Our own key. Moonshot's format has none for this.
+        **({"mla_norm_eps": mla.norm_eps} if mla.norm_eps != MOONSHOT_MLA_EPS else {}),
+        "hidden_act": "situ" if is_situ else "silu",
+        **(situ if is_situ else {}),
         "num_experts": moe.experts,
         "num_experts_per_token": moe.top_k,
         "num_shared_experts": moe.shared_experts,
@@ -172,7 +184,7 @@ def text_config(model: ModelConfig) -> dict[str, Any]:
         "routed_scaling_factor": moe.routed_scale,
         "first_k_dense_replace": moe.first_layer,
         "moe_layer_freq": moe.every,
-        "moe_renormalize": True,
+        "moe_renormalize": moe.top_k > 1,
         "moe_router_activation_func": "sigmoid",
         "topk_method": "noaux_tc",
         "use_grouped_topk": True,

@@ -10,74 +10,101 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from k3mega.checkpoint.hf import mxfp4
+from k3mega.checkpoint.hf.names import PACKED, SCALE, VISION, Place, Shape, from_folder
 from k3mega.config.errors import UserError
 from k3mega.config.files import read_json
 from k3mega.model.shards import Box
 
-_TEXT_PREFIX = "language_model."
-_VISION_PREFIXES = ("vision_tower.", "mm_projector.")
+INDEX = "model.safetensors.index.json"
+_FLOATS = ("BF16", "F16", "F32", "F64")
 
 
-def _open_files(folder: Path) -> list[Any]:
-    index = folder / "model.safetensors.index.json"
-    names = sorted(set(read_json(index).get("weight_map", {}).values())) if index.exists() else ["model.safetensors"]
-    files = []
-    for name in names:
-        try:
-            files.append(safe_open(folder / name, "pt"))
-        except FileNotFoundError:
-            raise UserError(f"{folder / name} is missing. Download or copy the whole folder again.") from None
-        except (SafetensorError, OSError) as error:
-            raise UserError(f"{folder / name} is damaged ({error}). Download or copy it again.") from None
-    return files
+def _file_names(folder: Path) -> list[str]:
+    if not (folder / INDEX).exists():
+        return ["model.safetensors"]
+    files = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(files, dict) or not files or not all(isinstance(name, str) for name in files.values()):
+        raise UserError(f"{folder / INDEX} has no weight_map from tensors to files. Download or copy it again.")
+    return sorted(set(files.values()))
+
+
+def _open(path: Path, backend: str) -> Any:
+    try:
+        return safe_open(path, "pt", backend=backend)
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. Download or copy the whole folder again.") from None
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} is damaged ({error}). Download or copy it again.") from None
 
 
 class HuggingFaceWeights:
-    """Names are Moonshot's, without the `language_model.` that the nested layout puts before them."""
+    """Names are the model's own, however the folder spells them."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, streaming: bool = False) -> None:
+        """Files are mapped, so that a slice costs only its own pages. With `streaming` no page stays in memory."""
         self.folder = folder
-        self._stored = {}
-        for file in _open_files(folder):
-            keys = file.keys()
-            self._stored.update({key.removeprefix(_TEXT_PREFIX): (file, key) for key in keys})
-        self.set_aside = [name for name in self._stored if name.startswith(_VISION_PREFIXES)]
+        self.set_aside: list[str] = []
+        self._stored: dict[str, tuple[Any, Place]] = {}
+        for file_name in _file_names(folder):
+            file = _open(folder / file_name, "pread" if streaming else "mmap")
+            for key in file.offset_keys():
+                if key.startswith(VISION):
+                    self.set_aside.append(key)
+                else:
+                    self._add(file, key)
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def _add(self, file: Any, key: str) -> None:
+        header = file.get_slice(key)
+        if header.get_dtype() not in (("U8",) if key.endswith((PACKED, SCALE)) else _FLOATS):
+            raise UserError(
+                f"{key} in {self.folder} is {header.get_dtype()}. k3mega reads plain floats and MXFP4. "
+                "Use a copy of the model that is not quantised in another way."
+            )
+        for name, place in from_folder(key, tuple(header.get_shape())):
+            if name in self._stored:
+                raise UserError(f"{self.folder} holds {name} twice. Keep only one model's files in the folder.")
+            self._stored[name] = file, place
+
+    def shapes(self) -> dict[str, Shape]:
         """Of each text weight as it is stored, or for MXFP4 as it is once unpacked."""
-        shapes = {}
-        for name in self._stored.keys() - self.set_aside:
-            shape = tuple(self._slice(name).get_shape())
-            if name.endswith(".weight_packed") and name.replace("_packed", "_scale") in self._stored:
-                shapes[name.removesuffix("_packed")] = (*shape[:-1], 2 * shape[-1])
-            elif not (name.endswith(".weight_scale") and name.replace("_scale", "_packed") in self._stored):
-                shapes[name] = shape
+        shapes = {name: place.shape for name, (_, place) in self._stored.items()}
+        for name in [name.removesuffix(PACKED) for name in shapes if name.endswith(PACKED)]:
+            if name + SCALE in shapes and name not in shapes:
+                packed, scales = shapes.pop(name + PACKED), shapes.pop(name + SCALE)
+                if len(scales) != 2 or packed != (scales[0], scales[1] * mxfp4.GROUP // 2):
+                    raise UserError(
+                        f"{name + SCALE} in {self.folder} is {list(scales)}, which is not one scale for each "
+                        f"{mxfp4.GROUP // 2} bytes of {list(packed)}. Download or copy the folder again."
+                    )
+                shapes[name] = (packed[0], 2 * packed[1])
         return shapes
 
-    def fits(self, name: str, stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    def fits(self, name: str, stored: Shape, wanted: Shape) -> bool:
         if not name.endswith(".A_log"):
             return stored == wanted
         # Kimi Linear stores it as [1, 1, heads, 1], and K3 pads it with zeros.
-        return math.prod(stored) >= wanted[0] and not self._slice(name)[:].flatten()[wanted[0] :].any()
+        return math.prod(stored) >= wanted[0] and not self._read(name).flatten()[wanted[0] :].any()
 
     def read_into(self, boxes: Iterable[Box]) -> None:
         for box in boxes:
             if box.name.endswith(".A_log"):
-                values = self._slice(box.name)[:].flatten()[box.index]
+                values = self._read(box.name).flatten()[box.index]
             elif box.name in self._stored:
-                values = self._slice(box.name)[box.index]
+                values = self._read(box.name, box.index)
             else:
-                values = mxfp4.dequantise(*(self._slice(box.name + end)[:] for end in ("_packed", "_scale")))[box.index]
+                rows, columns = box.index
+                values = mxfp4.dequantise(*(self._read(box.name + end, (rows,)) for end in (PACKED, SCALE)))[:, columns]
             box.data.copy_(values)
 
     def as_stored(self, name: str, values: Tensor) -> tuple[str, Tensor]:
-        """A tensor of the model under the name and in the shape that this folder gives it."""
-        key = self._stored.get(name, self._stored.get(name + "_packed", (None, name)))[1].removesuffix("_packed")
-        if not name.endswith(".A_log"):
-            return key, values
-        shape = self._slice(name).get_shape()
-        return key, F.pad(values, (0, math.prod(shape) - len(values))).view(shape)
+        """A tensor of the model under the name and in the shape that this folder gives it, unless it is fused."""
+        _, place = self._stored.get(name) or self._stored[name + PACKED]
+        if name.endswith(".A_log"):
+            values = F.pad(values, (0, math.prod(place.shape) - len(values))).view(place.shape)
+        return place.key.removesuffix(PACKED) if place.is_whole else name, values
 
-    def _slice(self, name: str) -> Any:
-        file, key = self._stored[name]
-        return file.get_slice(key)
+    def _read(self, name: str, block: tuple[slice, ...] | None = None) -> Tensor:
+        file, place = self._stored[name]
+        if block is None or (place.is_whole and block == tuple(slice(0, size) for size in place.shape)):
+            return file.get_tensor(place.key)
+        return file.get_slice(place.key)[place.index(block)]
