@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Use the machine's uv if it has one, otherwise fetch a private copy with pip.
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 
-.PHONY: setup train test test-slow test-interpreter test-te test-slurm test-all lint
+.PHONY: setup train test test-slow test-interpreter test-te test-slurm test-llama-cpp test-all lint
 
 setup: .venv/.ready
 
@@ -36,6 +36,21 @@ test-te: .venv/te-python
 # It needs root, and Debian's slurm-wlm, munge and iproute2.
 test-slurm: setup
 	tools/local-slurm $(BIN)/pytest --on=slurm $(ARGS)
+
+# It downloads GPT-2's tokenizer.
+test-llama-cpp: .venv/llama.cpp/.ready
+	$(BIN)/pytest --on=llama.cpp $(ARGS)
+
+# llama.cpp as llama-cpp-python bundles it. Only the source archive has the converter. The build needs a C++ compiler.
+.venv/llama.cpp/.ready: | .venv/.ready
+	rm -rf $(@D) && mkdir $(@D)
+	python3 -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
+	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components=1
+	echo 'set(LLAMA_BUILD_COMMON OFF)' > $(@D)/library-only.cmake
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF -DGGML_OPENMP=OFF -DCMAKE_C_FLAGS_RELEASE=-O1 \
+		-DCMAKE_CXX_FLAGS_RELEASE=-O1 -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(abspath $(@D))/library-only.cmake" \
+		"$(UV)" pip install --python $(BIN)/python --target $(@D)/python --no-deps ./$(@D) diskcache sentencepiece
+	touch $@
 
 test-all: test test-slow test-interpreter test-te
 

@@ -2,6 +2,7 @@
 import."""
 
 import os
+import sys
 
 import pytest
 
@@ -10,7 +11,14 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 pytest.register_assert_rewrite("tests.support")
 
 # The folders that only these run.
-_FOLDERS = {"cpu": (), "interpreter": ("gpu", "interpreter"), "te": ("te",), "gpu": ("gpu",), "slurm": ("slurm",)}
+_FOLDERS = {
+    "cpu": (),
+    "interpreter": ("gpu", "interpreter"),
+    "te": ("te",),
+    "gpu": ("gpu",),
+    "slurm": ("slurm",),
+    "llama.cpp": ("llama",),
+}
 
 
 def pytest_addoption(parser):
@@ -18,7 +26,7 @@ def pytest_addoption(parser):
         "--on",
         choices=_FOLDERS,
         default="cpu",
-        help="cpu; Triton's interpreter; Transformer Engine's Python; a real GPU; or the SLURM of tools/local-slurm",
+        help="cpu; Triton's interpreter; Transformer Engine's Python; a real GPU; tools/local-slurm; or llama.cpp",
     )
 
 
@@ -70,3 +78,32 @@ def corpus(tmp_path_factory):
     from tests.support.text import prepare_documents, short_documents
 
     return prepare_documents(short_documents(1500), tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture(scope="session")
+def trained(corpus, tmp_path_factory):
+    """A small run with an MTP layer, saved from a mixed layout. Tests must not change it."""
+    from tests.support.models import small_run
+    from tests.support.program import k3mega
+
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    layout = ["parallel.tp=2", "parallel.pp=2", "parallel.cuts=[1]", "parallel.ep=2"]  # the cut is inside a block
+    model = ["model.layers=4", "model.mtp.enabled=true", "model.moe.experts=4", "model.moe.top_k=2"]
+    steps = ["train.stop_after=3", "optim.lr=3e-2", "curriculum.batch_tokens=128", "eval.retrieval_samples=0"]
+    k3mega(*small_run(corpus, f"run.dir={folder}", *steps, *layout, *model))
+    return folder
+
+
+@pytest.fixture
+def _private_module_cache(monkeypatch, tmp_path):
+    """transformers copies remote code there before it runs it."""
+
+    def forget():
+        for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
+            del sys.modules[name]
+
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    forget()
+    yield
+    forget()

@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from k3mega.cli import bench, doctor, documents, evaluate, logits, plan, prepare, train
+from k3mega.cli import bench, doctor, documents, evaluate, export, generate, logits, plan, prepare, train
 from k3mega.config.errors import ReportedError
 
 _COMMANDS = {
@@ -16,6 +16,8 @@ _COMMANDS = {
     "eval": evaluate,
     "documents": documents,
     "logits": logits,
+    "export": export,
+    "generate": generate,
     "doctor": doctor,
     "bench": bench,
 }

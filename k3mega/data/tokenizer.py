@@ -29,7 +29,18 @@ class ByteTokenizer:
         return bytes(token for token in ids if token < 256).decode(errors="replace")
 
     def save(self, folder: Path) -> None:
-        """There is nothing to save."""
+        """Prepared data needs no files for it."""
+
+    def save_for_transformers(self, folder: Path) -> None:
+        """As a byte-level BPE with no merges."""
+        from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+        from transformers import PreTrainedTokenizerFast
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        bpe = Tokenizer(models.BPE({letter: byte for byte, letter in bytes_to_unicode().items()}, []))
+        bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        bpe.decoder = decoders.ByteLevel()
+        PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<|endoftext|>").save_pretrained(folder)
 
 
 class HuggingFaceTokenizer:
@@ -83,7 +94,7 @@ def _load(name: str, trust_remote_code: bool) -> Any:
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"The tokenizer {name} runs code of its own. If you trust it, prepare the data with "
-                "`k3mega prepare --trust-remote-code`, and give `k3mega documents` the same flag."
+                "`k3mega prepare --trust-remote-code`, and give `documents`, `export` and `generate` the same flag."
             ) from None
         reason = str(error).strip().splitlines()[0]
         raise UserError(

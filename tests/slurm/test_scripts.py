@@ -151,13 +151,15 @@ def test_a_users_mistake_is_not_retried(mistake, words, corpus):
     assert job.end() == ("FAILED", "2:0", "0") and words in job.log
 
 
-def test_preparing_and_an_array_of_ablations():
+def test_preparing_an_array_of_ablations_and_an_export():
     write_jsonl(Path("my text.jsonl"), short_documents(200))
     assert Job("prepare", "", "my text.jsonl", "--out", "prepared").end() == ("COMPLETED", "0:0", "0")
     Path("lines").write_bytes(b"optim=adamw\r\nseed=2 'optim.betas=[0.8, 0.9]'\r\n")
     job = Job("ablate", "--array=1-2 -N1", "lines", "runs", *small_run("prepared", "train.stop_after=1")[1:])
     assert job.end()[0] == "COMPLETED COMPLETED"
     assert "name: adamw" in Path("runs/1/config.yaml").read_text() and "- 0.8" in Path("runs/2/config.yaml").read_text()
+    assert Job("export", "", "runs/1", "my model", "--layout", "flat").end() == ("COMPLETED", "0:0", "0")
+    assert "kimi_k3_text" in Path("my model/config.json").read_text()
 
 
 def test_tasks_that_outlast_the_time_limit_count_as_a_failure(corpus, monkeypatch):

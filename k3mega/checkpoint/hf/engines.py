@@ -1,0 +1,46 @@
+"""What known engines would refuse in an export, or compute differently. `docs/export.md` says how each is known."""
+
+from collections.abc import Iterator
+
+from k3mega.checkpoint.hf.names import Layout
+from k3mega.config.model import ModelConfig
+
+_L2_EPS = 1e-6
+
+
+def _llama_cpp_refuses(model: ModelConfig, layout: Layout) -> Iterator[str]:
+    kda, moe = model.kda, model.moe
+    causes = {
+        "the flat layout": layout == "flat",
+        "model.kda.heads other than model.mla.heads": kda.heads != model.mla.heads,
+        "model.moe.every other than 1": moe.every != 1,
+        "more than 512 layers": model.layers > 512,
+        "more than 1,024 experts": moe.experts > 1024,
+    }
+    if layout != "kimi_linear":
+        causes |= {
+            "model.attn_res_block=null": not model.attn_res_block,
+            "model.activation without both caps": not (model.activation.gate_cap and model.activation.up_cap),
+            "model.kda.full_rank_gate=false": not kda.full_rank_gate,
+        }
+    return (cause for cause, applies in causes.items() if applies)
+
+
+def engine_notes(model: ModelConfig, layout: Layout, quantised: bool, has_byte_tokenizer: bool) -> Iterator[str]:
+    refused = [*_llama_cpp_refuses(model, layout), *["the byte tokenizer"] * has_byte_tokenizer]
+    eps, bound = model.norm_eps, model.kda.gate_lower_bound
+    if refused:
+        yield f"llama.cpp refuses {'; '.join(refused)}."
+    if eps != _L2_EPS:
+        yield f"llama.cpp gives KDA's query and key norms model.norm_eps={eps:g}, not 1e-06, so its logits differ."
+    if eps != model.mla.norm_eps:
+        yield (
+            f"vLLM, SGLang and llama.cpp give MLA's latent norms model.norm_eps={eps:g}, not "
+            f"model.mla.norm_eps={model.mla.norm_eps:g}, so their logits differ."
+        )
+    if quantised:
+        yield "llama.cpp keeps MXFP4 weights exactly, but rounds the activations that meet them, so its logits differ."
+    if bound is not None and bound < -5:
+        yield f"vLLM refuses model.kda.gate_lower_bound={bound:g}, which is below -5."
+    if layout == "flat":
+        yield "vLLM does not know the flat layout's architecture. The nested one suits every engine."

@@ -1,0 +1,73 @@
+"""A SOURCE as a Hugging Face folder, in one process that never holds the whole model."""
+
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from k3mega.checkpoint.hf import modeling_k3
+from k3mega.checkpoint.hf.card import model_card
+from k3mega.checkpoint.hf.destination import staged
+from k3mega.checkpoint.hf.engines import engine_notes
+from k3mega.checkpoint.hf.inventory import inventory
+from k3mega.checkpoint.hf.layouts import MODELLING_FILE, check_expressible, choose_layout, folder_config
+from k3mega.checkpoint.hf.names import Layout
+from k3mega.checkpoint.hf.writer import plan_entries, write_shards
+from k3mega.checkpoint.source import Source
+from k3mega.checkpoint.store import open_checkpoint
+from k3mega.checkpoint.weights import open_weights, read_whole
+from k3mega.data.tokenizer import ByteTokenizer
+from k3mega.inference.source_tokenizer import SourceTokenizer
+from k3mega.runtime.console import say
+
+_DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def export(
+    source: Source,
+    tokenizer: SourceTokenizer,
+    out: Path,
+    *,
+    layout: Layout | None,
+    dtype: str,
+    quantised: bool,
+    overwrite: bool,
+) -> None:
+    model = source.architecture
+    check_expressible(model, quantised)
+    layout = choose_layout(model, layout, quantised)
+    precision = dtype + ", with MXFP4 experts" * quantised
+    notes = list(engine_notes(model, layout, quantised, isinstance(tokenizer.origin, ByteTokenizer)))
+    tokens = open_checkpoint(source.folder).state["tokens"] if source.is_checkpoint else None
+    shapes = inventory(model)
+    entries = list(plan_entries(shapes, layout, getattr(torch, _DTYPES[dtype]), quantised))
+    size = sum(entry.size for entry in entries)
+
+    with staged(out, source.folder, overwrite, size) as folder:
+        say(f"Checking {source.folder}.")
+        weights = open_weights(source, shapes, streaming=True)
+        tokenizer.save(folder)
+        _write_json(
+            folder / "config.json", folder_config(model, layout, _DTYPES[dtype], quantised, tokenizer.token_ids)
+        )
+        _write_json(folder / "generation_config.json", tokenizer.token_ids)
+        (folder / "README.md").write_text(model_card(model, layout, precision, tokens, notes))
+        if layout != "kimi_linear":
+            shutil.copyfile(modeling_k3.__file__, folder / MODELLING_FILE)
+        write_shards(entries, partial(read_whole, weights), folder)
+
+    described = "for stock transformers' Kimi Linear" if layout == "kimi_linear" else f"in the {layout} layout"
+    say(f"Wrote {out}, {described}: {size / 1e6:,.1f} MB of {precision}.")
+    if model.mtp.enabled:
+        say("The MTP layer is left out, as in the release.")
+    if tokenizer.origin is None:
+        say("Warning: the source has no tokenizer, so the export has none. To add one, give --tokenizer.")
+    for note in notes:
+        say(f"Note: {note}")

@@ -1,0 +1,107 @@
+"""The tokenizer that belongs to a SOURCE. Finding it and copying it run none of its code."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from k3mega.checkpoint.hf.hub import TOKENIZER_FILES
+from k3mega.checkpoint.source import Source
+from k3mega.checkpoint.store import TOKENIZER, open_checkpoint
+from k3mega.config.errors import UserError
+from k3mega.config.files import read_json
+from k3mega.data.tokenizer import BYTES, ByteTokenizer, Tokenizer, load_tokenizer
+
+_SETTINGS = "tokenizer_config.json"
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+@dataclass(frozen=True)
+class SourceTokenizer:
+    origin: Path | Tokenizer | None
+    """A folder that holds its files, or the tokenizer itself. None if the source has none."""
+    token_ids: dict[str, Any]
+    """As `config.json` has them."""
+
+    def load(self, trust_remote_code: bool) -> Tokenizer | None:
+        return load_tokenizer(str(self.origin), trust_remote_code) if isinstance(self.origin, Path) else self.origin
+
+    def save(self, folder: Path) -> None:
+        if isinstance(self.origin, Path):
+            _copy_files(self.origin, folder)
+        elif isinstance(self.origin, ByteTokenizer):
+            self.origin.save_for_transformers(folder)
+        elif self.origin:
+            self.origin.save(folder)
+        if (folder / _SETTINGS).is_file():
+            _allow_padding(folder / _SETTINGS)
+
+
+def _copy_files(origin: Path, folder: Path) -> None:
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    files = {path for pattern in TOKENIZER_FILES for path in origin.glob(pattern) if path.is_file()}
+    # Code of its own may have any name, and import other files.
+    for reference in _own_code(origin):
+        code = origin / f"{reference.partition('.')[0]}.py"
+        if not code.is_file():
+            raise UserError(f"The tokenizer's code, {code}, is missing. Restore it, or give --tokenizer.")
+        files |= {code, *map(Path, get_relative_import_files(code))}
+    for path in files:
+        shutil.copyfile(path, folder / path.name)
+
+
+def _own_code(origin: Path) -> list[str]:
+    """References with `--` are to code in another repository."""
+    classes = read_json(origin / _SETTINGS).get("auto_map", {}) if (origin / _SETTINGS).is_file() else {}
+    references = classes.get("AutoTokenizer", []) if isinstance(classes, dict) else classes
+    return [reference for reference in references if reference and "--" not in reference]
+
+
+def _allow_padding(path: Path) -> None:
+    """Training never pads, so its tokenizer may have no token for that. Generation needs it on the left."""
+    settings = read_json(path)
+    if not settings.get("pad_token") and settings.get("eos_token"):
+        settings |= {"pad_token": settings["eos_token"], "padding_side": "left"}
+        path.write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def _ending_with(end_of_document: int | None) -> dict[str, Any]:
+    """Documents are trained on with no token before them."""
+    return dict(zip(_TOKEN_IDS, (None, end_of_document, end_of_document), strict=True))
+
+
+def _named(source: Source, name: str, trust_remote_code: bool, record: dict[str, Any] | None) -> SourceTokenizer:
+    tokenizer, rows = load_tokenizer(name, trust_remote_code), source.architecture.vocab_size
+    if record and record["identity"] != tokenizer.identity:
+        raise UserError(f"--tokenizer {name} is not {record['name']}, with which the model was trained. Leave it out.")
+    if not record and tokenizer.vocab_size > rows:
+        raise UserError(
+            f"--tokenizer {name} has {tokenizer.vocab_size:,} tokens, and the model {rows:,}. Give its own."
+        )
+    return SourceTokenizer(tokenizer, _ending_with(tokenizer.end_of_document))
+
+
+def find_tokenizer(source: Source, name: str | None, trust_remote_code: bool) -> SourceTokenizer:
+    """`name` is for a source that does not have its own."""
+    record = open_checkpoint(source.folder).state["tokenizer"] if source.is_checkpoint else None
+    if name:
+        return _named(source, name, trust_remote_code, record)
+    if not source.is_checkpoint:
+        source.fetch((*TOKENIZER_FILES, "*.py"))
+        config = read_json(source.folder / "config.json")
+        settings = (config.get("text_config") or {}) | config
+        has_files = any((source.folder / file).is_file() for file in (_SETTINGS, "tokenizer.json"))
+        return SourceTokenizer(source.folder if has_files else None, {key: settings.get(key) for key in _TOKEN_IDS})
+    if record is None:
+        return SourceTokenizer(None, _ending_with(None))
+    token_ids = _ending_with(record["end_of_document"])
+    if record["identity"] == BYTES:
+        return SourceTokenizer(ByteTokenizer(), token_ids)
+    if not (source.folder / TOKENIZER).is_dir():
+        raise UserError(
+            f"{source.folder} has no copy of its tokenizer, {record['name']}. "
+            f"Add --tokenizer with that name, or with the folder `{TOKENIZER}` of its run."
+        )
+    return SourceTokenizer(source.folder / TOKENIZER, token_ids)

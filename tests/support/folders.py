@@ -1,0 +1,62 @@
+"""Hugging Face folders: making them, exporting them in this process, and reading them as others would."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from k3mega.checkpoint.hf.config import text_config
+from k3mega.checkpoint.hf.inventory import inventory
+from k3mega.cli.main import main
+from k3mega.model.shards import Weight
+from tests.support.models import lively
+
+
+def lively_weights(model, slow_decay=False):
+    def described(name, shape):
+        return Weight(name, shape, init="ones" if name.endswith("norm.weight") else "normal")
+
+    return {name: lively(described(name, shape), slow_decay) for name, shape in inventory(model).items()}
+
+
+def write_folder(model, folder="source"):
+    """Returns its weights."""
+    weights = lively_weights(model)
+    Path(folder).mkdir()
+    save_file(weights, Path(folder, "model.safetensors"))
+    Path(folder, "config.json").write_text(json.dumps(text_config(model)))
+    return weights
+
+
+def export(source, *flags, out="out"):
+    assert main(["export", str(source), out, *map(str, flags)]) == 0
+    return Path(out)
+
+
+def tensors_in(folder):
+    return {name: x for path in Path(folder).glob("model*.safetensors") for name, x in load_file(path).items()}
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def in_transformers(folder, trust_remote_code=True, **options):
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, trust_remote_code=trust_remote_code, output_loading_info=True, **options
+    )
+    assert not any(report.values()), report
+    return model.requires_grad_(False)
+
+
+def assert_identical(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, values in expected.items():
+        assert actual[name].dtype == values.dtype and actual[name].shape == values.shape, name
+        assert torch.equal(actual[name].view(torch.uint8), values.view(torch.uint8)), name
