@@ -14,6 +14,7 @@ from k3mega.checkpoint.source import Source
 from k3mega.config.errors import UserError
 from k3mega.model.shards import Box
 from k3mega.runtime.console import say
+from k3mega.runtime.launch import on_first_rank
 
 if TYPE_CHECKING:  # export and generation start without megatron-core
     from k3mega.model.rank_model import RankModel
@@ -25,21 +26,14 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _mtp_prefix(source: Source) -> str:
-    return f"model.layers.{source.architecture.layers}."
-
-
 def open_weights(source: Source, wanted: dict[str, Shape], streaming: bool = False) -> Weights:
     """Every rank calls it. The source must hold just the tensors `wanted`, and maybe an MTP layer besides."""
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        source.fetch(WEIGHT_FILES)
-    if dist.is_initialized():
-        dist.barrier()
+    on_first_rank(lambda: source.fetch(WEIGHT_FILES))
     folder = source.folder
     weights = CheckpointWeights(folder) if source.is_checkpoint else HuggingFaceWeights(folder, streaming)
-    stored, merge = weights.shapes(), f"{_mtp_prefix(source)}eh_proj.weight"
-    if merge in stored and merge not in wanted:
-        stored = {name: shape for name, shape in stored.items() if not name.startswith(_mtp_prefix(source))}
+    stored, mtp = weights.shapes(), f"model.layers.{source.architecture.layers}."
+    if f"{mtp}eh_proj.weight" in stored.keys() - wanted.keys():  # only an MTP layer has this tensor
+        stored = {name: shape for name, shape in stored.items() if not name.startswith(mtp)}
 
     misshapen = [
         f"{name} is {list(stored[name])}, not {list(shape)}"

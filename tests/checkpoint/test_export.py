@@ -24,8 +24,16 @@ from k3mega.checkpoint.store import Checkpoint, CheckpointStore
 from k3mega.config.compose import compose
 from k3mega.config.files import locked
 from tests.data.test_tokenizers import DOCUMENTS, KIMI_LIKE, bpe
-from tests.support.folders import assert_identical, export, files_in, in_transformers, tensors_in, write_folder
-from tests.support.models import SMALL, small_model, small_run
+from tests.support.folders import (
+    KIMI_LINEAR,
+    assert_identical,
+    export,
+    files_in,
+    in_transformers,
+    tensors_in,
+    write_folder,
+)
+from tests.support.models import small_model, small_run
 from tests.support.oracle import K3_SMALL, outside
 from tests.support.plain_k3 import PlainK3
 from tests.support.program import Running, k3mega, refused
@@ -35,12 +43,6 @@ pytestmark = pytest.mark.usefixtures("_private_module_cache")
 
 TWO_LAYERS = ("layers=2", "moe.experts=4")
 PACKABLE = (*TWO_LAYERS, "moe.latent_size=64", "moe.expert_width=32")
-KIMI_LINEAR = [
-    "model=kimi_linear_48b",
-    "model.vocab_size=272",
-    *(setting for setting in SMALL if not re.search("attn_res|latent|q_rank", setting)),
-    "model.layers=2",
-]
 
 
 def trainers_logits(source, ids):

@@ -11,12 +11,16 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from tests.support.folders import export, tensors_in
+from k3mega.config.compose import compose
+from tests.support.folders import KIMI_LINEAR, export, tensors_in, write_folder
+from tests.support.models import SMALL
+from tests.support.plain_k3 import PlainK3
 from tests.support.program import REPOSITORY, k3mega, metrics
 from tests.support.text import short_documents, write_jsonl
 
 BUILD = REPOSITORY / ".venv/llama.cpp"
 SOURCE = BUILD / "vendor/llama.cpp"
+CONVERT = [SOURCE / "convert_hf_to_gguf.py", "--outtype", "f32", "--outfile", "model.gguf"]
 TEXT = "def main(argv=None):\n    return 'naïve café, 你好' if argv else 12345  # " + " ".join(short_documents(3))
 
 
@@ -40,10 +44,14 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
+def python(*arguments):
+    """With no input, since the converter would ask whether to trust the folder's code."""
+    options = {"env": os.environ | {"PYTHONPATH": str(BUILD / "python")}, "stdin": subprocess.DEVNULL}
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+
+
 def convert(folder):
-    command = [sys.executable, SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "f32", "--outfile", "model.gguf"]
-    environment = os.environ | {"PYTHONPATH": str(BUILD / "python")}
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=environment)
+    done = python(*CONVERT, folder)
     assert done.returncode == 0, done.stderr
     return Path("model.gguf")
 
@@ -80,3 +88,41 @@ def test_mxfp4_experts_reach_llama_cpp_with_the_same_values(run):
     assert theirs.tensor_type == GGMLQuantizationType.MXFP4
     assert np.array_equal(dequantize(theirs.data, theirs.tensor_type), expected.numpy())
     assert Llama(str(path), verbose=False)("def main(", max_tokens=4, temperature=0)["choices"][0]["text"]
+
+
+ABLATIONS = [
+    "moe.top_k=1 moe.latent_norm=false mla.q_rank=null mla.output_gate=false kda.gate_lower_bound=null",
+    "moe.shared_experts=0 moe.latent_size=null moe.first_layer=0",
+    "moe.first_layer=3",
+    "kda_per_mla=0",
+    "mla_layers=[]",
+    "kda.conv_width=1",
+    "kda.heads=2",
+    "moe.every=2",
+    "attn_res_block=null",
+    "norm_eps=0.01",
+    "kimi_linear",
+    "kimi_linear mla.q_rank=8",
+    "kimi_linear moe.top_k=1",
+]
+# In a process of its own, because llama.cpp aborts on some models.
+SCORE = """
+import numpy as np
+from llama_cpp import Llama
+llama = Llama("model.gguf", logits_all=True, type_k=0, type_v=0, flash_attn=False, verbose=False)
+llama.eval(range(100, 120))
+np.save("scores.npy", llama.scores[:20])
+"""
+
+
+@pytest.mark.parametrize("changes", ABLATIONS)
+def test_export_warns_of_llama_cpp_just_when_it_disagrees(changes):
+    base, *others = changes.split() if changes.startswith("kimi_linear") else ["k3", *changes.split()]
+    settings = [f"model.{each}" for each in ("vocab_size=50304", "layers=3", "norm_eps=1e-6", *others)]
+    model = compose([*(SMALL if base == "k3" else KIMI_LINEAR), *settings]).model
+    expected = PlainK3(model, write_folder(model)).logits(torch.arange(100, 120)).detach().numpy()
+    said = k3mega("export", "source", "out", "--dtype", "fp32", "--tokenizer", "openai-community/gpt2").out
+    done = python(*CONVERT, "out")
+    done = done if done.returncode else python("-c", SCORE)
+    difference = np.inf if done.returncode else np.abs(np.load("scores.npy") - expected).max()
+    assert (difference <= 1e-3) == ("llama.cpp" not in said), (difference, said, done.stderr[-1000:])

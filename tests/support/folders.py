@@ -1,6 +1,7 @@
 """Hugging Face folders: making them, exporting them in this process, and reading them as others would."""
 
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -11,7 +12,14 @@ from k3mega.checkpoint.hf.config import text_config
 from k3mega.checkpoint.hf.inventory import inventory
 from k3mega.cli.main import main
 from k3mega.model.shards import Weight
-from tests.support.models import lively
+from tests.support.models import SMALL, lively
+
+KIMI_LINEAR = [
+    "model=kimi_linear_48b",
+    "model.vocab_size=272",
+    *(setting for setting in SMALL if not re.search("attn_res|latent|q_rank", setting)),
+    "model.layers=2",
+]
 
 
 def lively_weights(model, slow_decay=False):

@@ -58,6 +58,8 @@ def _mla_layers(text: dict[str, Any]) -> list[int]:
 
 
 def _activation(text: dict[str, Any]) -> dict[str, Any]:
+    if "hidden_act" not in text and text.get("activation_situ_beta"):
+        raise KeyError("hidden_act")  # the default, silu, would ignore the caps
     match text.get("hidden_act", "silu"):
         case "silu":
             return {"gate_cap": None, "up_cap": None}
@@ -102,6 +104,9 @@ def _moe(text: dict[str, Any]) -> dict[str, Any]:
 
 def _translate(text: dict[str, Any]) -> dict[str, Any]:
     """A missing optional key takes the default of Moonshot's configuration class."""
+    for key, value in text.items():
+        if key.startswith(("num_", "topk_group")) and not isinstance(value, int | None):
+            raise ValueError(f"{key} is {json.dumps(value)}, and should be a whole number")
     heads = text["num_attention_heads"]
     if (text.get("num_key_value_heads") or heads) != heads:
         raise ValueError("num_key_value_heads differs from num_attention_heads")
