@@ -127,10 +127,11 @@ def test_a_job_saves_ahead_of_its_time_limit_and_a_scancel_is_final(corpus):
     job.wait_for(lambda: "requeueing" in job.log)
     stopped = steps_logged()
     assert Path(f"run/checkpoints/step_{stopped:08d}").is_dir() and "TIME LIMIT" not in job.log
-    job.wait_for(lambda: steps_logged() > stopped + 2)
+    job.wait_for(lambda: steps_logged() > stopped)
     shell("scancel", job.id)
-    state, _, restarts = job.end()
-    assert (state, restarts) == ("CANCELLED", "1")
+    (restarts,) = job.field("Restarts")  # more than one if start-up took most of a minute
+    state, _, restarts_at_end = job.end()
+    assert (state, restarts_at_end) == ("CANCELLED", restarts) and int(restarts) >= 1
 
 
 def test_a_pre_empted_job_saves_and_carries_on(corpus):
