@@ -66,6 +66,10 @@ def describe(plan: dict[str, Any]) -> str:
             *_memory(phase, plan["device_memory_gib"]),
             *_time(phase),
         ]
+        if phase["step_time_s"] > plan["hang_seconds"] / 2:
+            lines.append(
+                f"  Warning: a step over {plan['hang_seconds']:,g} s counts as a hang. Raise train.hang_seconds."
+            )
     if len(phases) > 1:
         days = sum(phase["gpu_days"] / phase["gpus"] for phase in phases)
         lines += [

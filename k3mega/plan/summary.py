@@ -54,6 +54,7 @@ def plan(config: Config, phases: tuple[Phase, ...]) -> dict[str, Any]:
         "parameters": {"total": total_parameters(config.model), "active": active_parameters(config.model)},
         "device": _device(config),
         "device_memory_gib": config.cluster.memory_gib,
+        "hang_seconds": config.train.hang_seconds,
         "phases": [_phase(config, phase) for phase in phases],
     }
 

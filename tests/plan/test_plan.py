@@ -61,6 +61,11 @@ def test_the_docs_tables_are_true():
         assert path.read_text() == text, "run: .venv/bin/python -m tools.planning_tables"
 
 
+def test_the_report_warns_of_a_step_that_could_be_taken_for_a_hang():
+    assert "Warning" not in k3mega("plan", "recipe=k3_fewest").out
+    assert k3mega("plan", "recipe=k3_fewest", "train.hang_seconds=1500").out.count("Raise train.hang_seconds") == 1
+
+
 def test_the_report_says_what_does_not_fit():
     overrides = (
         "recipe=k3",

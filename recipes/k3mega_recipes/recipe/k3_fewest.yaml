@@ -21,6 +21,8 @@ parallel:
     ctx_64k: {cp: 2, dp: 8}
     ctx_256k: {cp: 8, dp: 2}
     ctx_1m: {cp: 16, dp: 1, keep_fp8_weights: false}
+train:
+  hang_seconds: 3000  # a step at 1M is predicted to take a third of this
 run:
   needs_dir: true
 checkpoint:
