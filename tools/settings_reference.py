@@ -10,15 +10,17 @@ from k3mega.config.tree import as_tree, describe_settings, flatten
 INTRODUCTION = """# Settings
 
 Every setting is a Hydra override: `k3mega train optim.lr=1e-3 model.moe.experts=16`. Later values win, in this
-order: the defaults in `k3mega/config`, the groups, the recipe, the command line. `k3mega train --cfg job` prints
-the result. `NAME` is a name of your choice. The values below are those of the default recipe, `tiny`.
+order: the defaults in `k3mega/config`, the groups, the recipe, the command line, ablations. `k3mega train --cfg job`
+prints the result. `NAME` is a name of your choice. The values below are those of the default recipe, `tiny`.
 """
 
 
 def reference() -> str:
     values = flatten(as_tree(compose([])))
     lines = [INTRODUCTION, "| Group | Options |", "|---|---|"]
-    lines += [f"| `{group}=` | {', '.join(f'`{name}`' for name in options(group))} |" for group in GROUPS]
+    lines += [
+        f"| `{group}=` | {', '.join(f'`{name}`' for name in options(group))} |" for group in (*GROUPS, "ablation")
+    ]
     # A phase's parallel settings repeat the ones above them.
     settings = [setting for setting in describe_settings(Config) if not setting.key.startswith("parallel.phases.")]
     for section, members in groupby(

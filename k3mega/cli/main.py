@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from k3mega.cli import bench, doctor, documents, evaluate, export, generate, logits, plan, prepare, train
+from k3mega.cli import bench, compare, doctor, documents, evaluate, export, generate, logits, plan, prepare, train
 from k3mega.config.errors import ReportedError
 
 _COMMANDS = {
@@ -14,6 +14,7 @@ _COMMANDS = {
     "prepare": prepare,
     "plan": plan,
     "eval": evaluate,
+    "compare": compare,
     "documents": documents,
     "logits": logits,
     "export": export,

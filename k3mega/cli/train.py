@@ -5,16 +5,15 @@ Settings are Hydra overrides:
   k3mega train                                   a tiny K3 on the Python standard library
   k3mega train data.path=my_text/ optim=adamw    your own text, with AdamW alone
   k3mega train parallel.pp=2 parallel.ep=2       four ranks, started by k3mega
-  k3mega train -m optim.lr=1e-3,3e-3             one run for each value
+  k3mega train ablation=no_attn_res              without one of K3's mechanisms
+  k3mega train -m seed=1,2,3 run.dir=runs/seeds  one run for each value
   k3mega train recipe=k3 --cfg job               print every setting, and do not train
 
-The groups are recipe=, model=, optim= and curriculum=. docs/settings.md describes every setting.
+The groups are recipe=, model=, optim=, curriculum= and ablation=. docs/settings.md describes every setting.
 """
 
 import argparse
-import re
 import signal
-from pathlib import Path
 
 from k3mega.cli.arguments import positive
 from k3mega.runtime.signals import catch
@@ -30,43 +29,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--resolve", action="store_true", help="accepted for Hydra's sake: --cfg always resolves")
 
 
-def _sweep(overrides: list[str]) -> list[list[str]]:
-    """With a run.dir, each job gets a folder of its own inside it."""
-    from k3mega.config.compose import compose, expand_sweep, quoted
-
-    jobs = []
-    for marked in expand_sweep(overrides):
-        job = [text for text, _ in marked]
-        name = re.sub(r"[^\w=,.+-]", "_", ",".join(text for text, swept in marked if swept))
-        if name and "run.dir=" not in name and (parent := compose(job).run.dir):
-            job.append(quoted("run.dir", str(Path(parent, name))))
-        jobs.append(job)
-    return jobs
-
-
 def run(arguments: argparse.Namespace) -> None:
     # SLURM may send this at any moment, also while torch is being imported.
     catch(signal.SIGUSR1)
+    from k3mega.config.errors import UserError
     from k3mega.config.tree import as_yaml
     from k3mega.runtime.console import say
     from k3mega.train.job import load_config, load_job
+    from k3mega.train.sweep import check_sweep, members
 
-    sweep = _sweep(arguments.overrides) if arguments.multirun else [arguments.overrides]
+    if arguments.multirun and arguments.check:
+        raise UserError(
+            "-m cannot go with --check, which slurm/pretrain.sh uses. On SLURM, sweep with slurm/ablate.sh."
+        )
+    sweep = list(members(arguments.overrides)) if arguments.multirun else [(arguments.overrides, None)]
     if arguments.cfg:
-        say("---\n".join(as_yaml(load_config(overrides)[0]) for overrides in sweep).rstrip())
+        say("---\n".join(as_yaml(load_config(overrides)[0]) for overrides, _ in sweep).rstrip())
         return
-    jobs = [load_job(overrides, arguments.check) for overrides in sweep]
+    jobs = [load_job(overrides, arguments.check, folder) for overrides, folder in sweep]
     if arguments.check:
-        say("\n".join(str(job.folder.resolve()) for job in jobs))
+        say(str(jobs[0].folder.resolve()))
         return
+    if arguments.multirun:
+        check_sweep(jobs)
 
     from k3mega.runtime.process import prepare_process
 
     prepare_process()
     from k3mega.train.run import carry_out, check_machine
+    from k3mega.train.sweep_run import carry_out_all
 
     for job in jobs:
         check_machine(job)
-    for job in jobs:
-        if carry_out(job):
-            break
+    if arguments.multirun:
+        carry_out_all(jobs)
+    else:
+        carry_out(jobs[0])

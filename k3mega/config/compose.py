@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Sequence
 from importlib.resources import files
+from typing import Any
 
 import hydra
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
@@ -15,6 +16,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from k3mega.config import ablations
 from k3mega.config.base import Settings
 from k3mega.config.errors import UserError
 from k3mega.config.model import ModelConfig
@@ -37,7 +39,8 @@ def options(group: str) -> list[str]:
 def compose(overrides: Sequence[str], architecture: ModelConfig | None = None, **inherited: Settings) -> Config:
     """`architecture` takes the place of the recipe's model, and `inherited` of other groups. Overrides apply on top."""
     parsed = [_parse(text) for text in overrides]
-    lines = [_checked(override, architecture is not None) for override in parsed]
+    lines = [line for override in parsed if (line := _checked(override, architecture is not None))]
+    named = _ablations_in(parsed)
     try:
         with hydra.initialize_config_module(_RECIPES, version_base="1.3"):
             tree = hydra.compose("config", lines)
@@ -46,14 +49,36 @@ def compose(overrides: Sequence[str], architecture: ModelConfig | None = None, *
             for override in parsed:
                 if override.key_or_group.startswith(f"{group}."):
                     OmegaConf.update(tree, override.key_or_group, override.value(), force_add=True)
-        config = Config.model_validate(OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
+        tree.ablation = named
+        config = baseline = _validated(tree)
+        if named:
+            for key, value in ablations.combined(named).items():
+                OmegaConf.update(tree, key, value)
+            config = _validated(tree)
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(f"The overrides cannot be applied: {str(error).splitlines()[0]}") from None
     except ValidationError as error:
         raise UserError(explain(error)) from None
     for override in parsed:
         _check_it_applies(override.key_or_group, config)
+    if architecture is None:  # weights may come from a run that had the same ablation
+        ablations.check_each_has_an_effect(baseline)
     return config
+
+
+def _validated(tree: Any) -> Config:
+    return Config.model_validate(OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
+
+
+def _ablations_in(overrides: list[Override]) -> list[str]:
+    """Unlike Hydra's own groups they apply last, so that a sweep can set a block size and also ablate the blocks."""
+    values = [override.value() for override in overrides if override.key_or_group == "ablation"]
+    if len(values) > 1:
+        raise UserError("ablation= is given twice. To combine ablations, write ablation=[NAME,NAME].")
+    names = {str(name) for value in values for name in (value if isinstance(value, list) else [value])}
+    for name in sorted(names - set(options("ablation"))):
+        raise UserError(f"There is no ablation={name}. Choose from: {', '.join(options('ablation'))}.")
+    return sorted(names - {"none"})
 
 
 def expand_sweep(overrides: Sequence[str]) -> list[list[tuple[str, bool]]]:
@@ -112,11 +137,13 @@ def _no_such_setting(key: str) -> str:
     return f"There is no setting {key}. {hint}"
 
 
-def _checked(override: Override, fixed_architecture: bool) -> str:
-    """The override as Hydra should see it."""
+def _checked(override: Override, fixed_architecture: bool) -> str | None:
+    """The override as Hydra should see it, if at all."""
     key, line = override.key_or_group, str(override.input_line)
     if override.is_sweep_override():
         raise UserError(f"{line} has several values. Add -m to train with each, or write a list as [a,b].")
+    if key == "ablation":
+        return None
     if key in GROUPS:
         if key == "model" and fixed_architecture:
             raise UserError(f"{line} cannot apply: the architecture comes with the weights. Remove it.")

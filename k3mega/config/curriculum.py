@@ -44,12 +44,22 @@ def steps_left(phases: tuple[Phase, ...], seen: int) -> int:
     return steps
 
 
+def _phase_settings(config: Config) -> dict[str, PhaseConfig]:
+    curriculum = config.curriculum
+    constant = PhaseConfig(seq_len=curriculum.seq_len, batch_tokens=curriculum.batch_tokens, tokens=curriculum.tokens)
+    return curriculum.phases or {"constant": constant}
+
+
+def last_token(config: Config) -> int:
+    """Where the run ends. It needs no layout."""
+    return sum(_stretches(phase, 0)[-1].end for phase in _phase_settings(config).values())
+
+
 def resolve_phases(config: Config, ranks: int | None = None) -> tuple[Phase, ...]:
     """Checks every phase, so that a mistake in the last one shows before the first begins."""
     curriculum = config.curriculum
-    constant = PhaseConfig(seq_len=curriculum.seq_len, batch_tokens=curriculum.batch_tokens, tokens=curriculum.tokens)
     phases: list[Phase] = []
-    for name, settings in (curriculum.phases or {"constant": constant}).items():
+    for name, settings in _phase_settings(config).items():
         key = f"curriculum.phases.{name}" if curriculum.phases else "curriculum"
         _check_batch(settings, key)
         smallest = BatchShape((settings.ramp_from or settings.batch_tokens) // settings.seq_len, settings.seq_len)

@@ -38,6 +38,8 @@ class MlaConfig(Settings):
     """Key channels that are a head's own."""
     shared_key_dim: NonNegativeInt = 64
     """Key channels that all heads share. DeepSeek rotates these; K3 does not."""
+    rope_base: PositiveFloat | None = None
+    """The base of rotary positions on the shared key channels. null is K3's: no positions."""
     value_dim: PositiveInt = 128
     """Value channels of a head."""
     output_gate: bool = True
@@ -69,13 +71,15 @@ class MoeConfig(Settings):
     """Layers before this one have a dense FFN."""
     every: PositiveInt = 1
     """From `first_layer` on, layers whose number is a multiple of this have experts."""
-    balancing: Literal["quantile", "sign_bias", "none", "forced"] = "quantile"
-    """How the router's bias follows the load: Quantile Balancing, DeepSeek-V3's fixed steps, or not at all.
+    balancing: Literal["quantile", "sign_bias", "aux_loss", "none", "forced"] = "quantile"
+    """What evens out the load: Quantile Balancing, DeepSeek-V3's fixed steps of the bias, a balance loss, or nothing.
     `forced` routes at random, for measuring speed."""
     quantile_bins: PositiveInt = 1000
     """Bins of Quantile Balancing's histogram."""
     sign_step: PositiveFloat = 1e-3
     """Step of the `sign_bias` rule."""
+    aux_loss_weight: PositiveFloat = 1e-3
+    """Weight of each layer's balance loss, with `aux_loss`. The logged loss leaves it out."""
 
     @property
     def shared_width(self) -> int:
@@ -109,6 +113,8 @@ class ModelConfig(Settings):
     """The MLA layers, counted from 0, in place of that pattern."""
     attn_res_block: PositiveInt | None = 12
     """Layers in an Attention Residuals block. null gives ordinary residuals."""
+    attn_res_full: bool = False
+    """With blocks of one layer: whether its attention and its FFN are separate sources, as in Full AttnRes."""
     dense_width: PositiveInt = 33792
     """Inner width of a dense FFN."""
     norm_eps: PositiveFloat = 1e-5
@@ -138,6 +144,13 @@ class ModelConfig(Settings):
                 f"model.mla_layers names layer {max(self.mla_layers)}, but model.layers={self.layers} and "
                 f"layers count from 0. Use numbers up to {self.layers - 1}."
             )
+        if self.attn_res_full and self.attn_res_block != 1:
+            raise ValueError("model.attn_res_full=true needs model.attn_res_block=1. ablation=full_attn_res sets both.")
+        if self.mla.rope_base and (not self.mla.shared_key_dim or self.mla.shared_key_dim % 2):
+            raise ValueError(
+                f"Rotary positions turn pairs of shared key channels, and model.mla.shared_key_dim="
+                f"{self.mla.shared_key_dim}. Make it even, and at least 2."
+            )
         return self
 
     def is_mla(self, layer: int) -> bool:
@@ -165,4 +178,7 @@ class ModelConfig(Settings):
 
     def snapshots_before(self, layer: int) -> int:
         """How many sources the AttnRes bank holds on reaching `layer`."""
-        return -(-layer // self.attn_res_block) if self.attn_res_block else 0
+        return -(-layer // self.attn_res_block) * (1 + self.attn_res_full) if self.attn_res_block else 0
+
+    def snapshots_before_ffn(self, layer: int) -> int:
+        return self.snapshots_before(layer + 1) - self.attn_res_full

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
 from k3mega.config.compose import compose, options
 from k3mega.config.schema import Config
@@ -23,12 +24,16 @@ _OPERATIONAL = (
 )
 
 
+def experiment_differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    return {key: pair for key, pair in differences(old, new).items() if not key.startswith(_OPERATIONAL)}
+
+
 def run_dir(config: Config) -> Path:
     """The same experiment always gets the same folder, so that running it again resumes it."""
     if config.run.dir is not None:
         return Path(config.run.dir).expanduser()
     recipe = config.name
-    changes = differences(compose([f"recipe={recipe}"] if recipe in options("recipe") else []), config)
-    experiment = {key: new for key, (_, new) in changes.items() if not key.startswith(_OPERATIONAL)}
+    changes = experiment_differences(compose([f"recipe={recipe}"] if recipe in options("recipe") else []), config)
+    experiment = {key: new for key, (_, new) in changes.items()}
     digest = hashlib.sha256(json.dumps(experiment, sort_keys=True).encode()).hexdigest()[:8]
     return Path("runs", f"{recipe}-{digest}" if experiment else recipe)

@@ -255,6 +255,8 @@ class EvalConfig(Settings):
 class LoggingConfig(Settings):
     every: PositiveInt = 20
     """Steps between progress lines when the output is not a terminal."""
+    diagnostics_every: NonNegativeInt = 50
+    """Steps between looks inside the model, which the first step and a phase's last also get. 0 turns them off."""
     mlflow: bool = True
     """Whether metrics go to MLflow: to MLFLOW_TRACKING_URI, or else to SQLite in the run's folder."""
     experiment: Annotated[str, Field(min_length=1)] = "k3mega"
@@ -273,6 +275,8 @@ class KernelsConfig(Settings):
 class Config(Settings):
     name: Name = "run"
     """The recipe's name. It labels the run."""
+    ablation: tuple[Name, ...] = ()
+    """[Named changes](ablations.md), as `ablation=NAME` or `ablation=[NAME,NAME]`. They win over other settings."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 1
     """Seeds the initial weights and the order of the data."""
     precision: Literal["fp32", "bf16", "fp8"] | None = None

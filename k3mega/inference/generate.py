@@ -8,6 +8,7 @@ from torch import Tensor
 
 from k3mega.checkpoint.hf.config import text_config
 from k3mega.checkpoint.hf.inventory import inventory
+from k3mega.checkpoint.hf.layouts import check_modelling_file_has
 from k3mega.checkpoint.hf.modeling_k3 import KimiK3LinearForCausalLM, KimiK3TextConfig
 from k3mega.checkpoint.hf.names import FP32
 from k3mega.checkpoint.source import Source
@@ -27,6 +28,7 @@ class Sampling:
 
 def load_model(source: Source) -> KimiK3LinearForCausalLM:
     """In bf16 on a GPU, and fp32 on CPU."""
+    check_modelling_file_has(source.architecture, "generate")
     shapes, dtype = inventory(source.architecture), torch.bfloat16 if has_gpu() else torch.float32
     weights = open_weights(source, shapes, streaming=True)
     with torch.device("meta"):

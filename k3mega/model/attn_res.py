@@ -4,6 +4,7 @@ In place of one residual stream, a sublayer sees the embedding, the summed outpu
 the running sum of its own block. It mixes them by softmax attention over depth, with a learned query.
 """
 
+import torch
 from torch import Tensor, nn
 
 from k3mega.model.builder import Builder
@@ -27,6 +28,14 @@ class DepthAttention(nn.Module):
         """Each source and the result are [T, hidden]. `gain` stands in for the norm's own."""
         query = self.query[0].float() * self.key_gain
         return bank.mix_and_norm(running_sum, query, self.gain if gain is None else gain, self.eps)
+
+    def weights(self, bank: Bank, running_sum: Tensor) -> Tensor:
+        """[sources, T]: how the mix weighs them. Only diagnostics need these apart from the kernel."""
+        query, scores = self.query[0] * self.key_gain, []
+        for source in (*bank.blocks, running_sum):
+            mean_square = torch.linalg.vector_norm(source, dim=-1, dtype=torch.float32).square() / len(query)
+            scores.append((source @ query) * (mean_square + self.eps).rsqrt())
+        return torch.stack(scores).softmax(0)
 
 
 class PlainResidual(nn.Module):

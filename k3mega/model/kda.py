@@ -51,6 +51,11 @@ class KimiDeltaAttention(MegatronModule):
         self.dt_bias = make.parameter(Weight("dt_bias", (channels,), 0, "dt_bias"), fp32=True)
         self.output_gain = make.parameter(Weight("o_norm.weight", (kda.head_dim,), init="ones"), fp32=True)
 
+    def core_weights(self) -> KdaWeights:
+        model = self.config.k3
+        tensors = (self.conv[:, 0], self.a_log, self.dt_bias, self.output_gain)
+        return KdaWeights(*tensors, model.kda.gate_lower_bound, model.norm_eps)
+
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         """[T / tp, hidden] -> [T / tp, hidden]."""
         model = self.config.k3
@@ -63,13 +68,5 @@ class KimiDeltaAttention(MegatronModule):
         beta = gather_from_sequence_parallel_region(beta, group=self.tp_group)
         beta = beta.chunk(self.tp_group.size(), dim=-1)[self.tp_group.rank()]
 
-        weights = KdaWeights(
-            self.conv[:, 0],
-            self.a_log,
-            self.dt_bias,
-            self.output_gain,
-            model.kda.gate_lower_bound,
-            model.norm_eps,
-        )
-        selective = self.config.k3_recompute == "selective"
+        weights, selective = self.core_weights(), self.config.k3_recompute == "selective"
         return self.project_out(recompute.run(self.core, qkv, decay, beta, gate, weights, packing, recompute=selective))

@@ -13,6 +13,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from torch import Tensor, nn
 
 from k3mega.model import recompute
+from k3mega.model.balance_loss import WithLoss, balance_loss
 from k3mega.model.builder import Builder, matrix
 from k3mega.model.ffn import FeedForward
 from k3mega.model.router import Router
@@ -53,6 +54,9 @@ class LatentMoE(MoELayer):
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         """[T, hidden] -> [T, hidden]."""
         weights, chosen = self.route(x[:, None])
+        if (moe := self.config.k3.moe).balancing == "aux_loss" and self.training:
+            scores = self.router.gating(x).sigmoid()
+            weights = WithLoss.apply(weights, balance_loss(scores, chosen, moe, packing, self.router.tp_cp_group))
         experts = partial(recompute.run, self.experts, recompute=self.config.k3_recompute == "selective")
         routed, shared = (self.down(x), weights, chosen), self.shared
         if chunks := self.config.k3_dispatch_chunks:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from k3mega.model import recompute
 from k3mega.model.builder import Builder, matrix
+from k3mega.model.rope import rotate
 from k3mega.model.shards import Weight
 from k3mega.parallel.packing import Packing
 from k3mega.parallel.query_deal import QueryDeal
@@ -47,7 +48,7 @@ class GatedLatentAttention(MegatronModule):
             self.gate = make.column(matrix("g_proj", mla.heads * mla.value_dim, hidden))
         self.project_out = make.row(matrix("o_proj", hidden, mla.heads * mla.value_dim))
 
-        # For QK-clip: with a floor set, training records each head's largest logit above it.
+        # For QK-clip and diagnostics: with a floor set, a step records each head's largest logit above it.
         self.logit_floor: float | None = None
         self.largest_logits = torch.full((self.heads,), -torch.inf)
 
@@ -55,12 +56,13 @@ class GatedLatentAttention(MegatronModule):
         """[T / tp, hidden] -> [T / tp, hidden]."""
         mla, deal = self.mla, packing.query_deal
         queries = self.query_up(self.query_norm(self.query_down(x)) if mla.q_rank else x)
-        queries = deal.deal(queries).unflatten(-1, (self.heads, mla.query_dim))
+        queries = deal.deal(self._with_positions(queries.unflatten(-1, (self.heads, mla.query_dim)), packing))
 
         latent, shared_key = self.latent_down(x).split([mla.kv_rank, mla.shared_key_dim], dim=-1)
         # Only this narrow form of the keys and values travels between ranks.
         compressed = torch.cat([self.latent_norm(latent), shared_key], dim=-1)
-        compressed = gather_sequence(gather_sequence(compressed, group=self.tp_group), group=packing.cp_group)
+        compressed = self._with_positions(gather_sequence(compressed, group=self.tp_group), packing)
+        compressed = gather_sequence(compressed, group=packing.cp_group)
 
         # A rank expands cp times as many keys as it holds, so it takes a cp-th of its heads at a time.
         ranks = packing.cp_group.size()
@@ -72,6 +74,10 @@ class GatedLatentAttention(MegatronModule):
         ]
         out = deal.collect(torch.cat(outputs, dim=1).flatten(1))
         return self.project_out(out * self.gate(x).sigmoid() if mla.output_gate else out)
+
+    def _with_positions(self, x: Tensor, packing: Packing) -> Tensor:
+        mla = self.mla
+        return rotate(x, packing.positions, mla.shared_key_dim, mla.rope_base) if mla.rope_base else x
 
     def _attend(self, queries: Tensor, compressed: Tensor, heads: slice, deal: QueryDeal) -> Tensor:
         """queries: [Tq, h, query_dim] for these heads. compressed: [whole row, kv_rank + shared_key_dim]."""

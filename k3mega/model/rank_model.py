@@ -21,6 +21,7 @@ from k3mega.config.model import ModelConfig
 from k3mega.model.k3 import K3Model, Prediction
 from k3mega.model.megatron_config import megatron_config
 from k3mega.model.micro_batch import MicroBatch, Sequence, filler, lay_out
+from k3mega.model.mla import GatedLatentAttention
 from k3mega.model.router import Router
 from k3mega.model.shards import Box, declared_tensors, is_expert, shards_of
 from k3mega.model.specs import choose_leaves, stack_spec
@@ -64,7 +65,7 @@ class RankModel:
                 for stage in layout.stages[self.groups.pp.rank() :: layout.pp]
             )
         self.chunks: list[Any] = list(self.stages)
-        self.routers = self.modules(Router)
+        self.routers, self._attentions = self.modules(Router), self.modules(GatedLatentAttention)
         self._caching_weights: list[Any] = [each for each in self.stages.modules() if hasattr(each, "weights_changed")]
         self._gathers_late = self._update_is_pending = False
 
@@ -176,6 +177,8 @@ class RankModel:
 
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
+        for attention in self._attentions:
+            attention.largest_logits.fill_(-torch.inf)
         self._run(batches, objective, forward_only=False)
         self._update_is_pending = False
         return sums * self.reports_losses

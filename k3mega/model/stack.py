@@ -53,8 +53,9 @@ class Layer(MegatronModule):
     def __init__(self, make: Builder, specs: StackSubmodules, number: int) -> None:
         super().__init__(make.config)
         model = make.config.k3
-        block = model.attn_res_block
+        self.number, block = number, model.attn_res_block
         self.starts_block = block is not None and number < model.layers and number % block == 0
+        self.ffn_starts_block = self.starts_block and model.attn_res_full
 
         def sublayer(site: str, norm: str, body: ModuleSpec, name: str) -> Sublayer:
             reader = build_module(specs.reader, make, site, norm)
@@ -66,13 +67,11 @@ class Layer(MegatronModule):
         self.ffn = sublayer("mlp_res", "post_attention_layernorm", *ffn)
 
     def forward(self, bank: Bank, running_sum: Tensor, packing: Packing) -> tuple[Bank, Tensor]:
-        attended = self.attention(bank, running_sum, packing)
-        if self.starts_block:
-            # The finished sum is banked only now, after this layer's attention has read it.
-            bank, running_sum = bank.plus(running_sum), attended
-        else:
-            running_sum = running_sum + attended
-        return bank, running_sum + self.ffn(bank, running_sum, packing)
+        for sublayer, starts_block in ((self.attention, self.starts_block), (self.ffn, self.ffn_starts_block)):
+            out = sublayer(bank, running_sum, packing)
+            # A finished sum is banked only now, after the next block's first sublayer has read it.
+            bank, running_sum = (bank.plus(running_sum), out) if starts_block else (bank, running_sum + out)
+        return bank, running_sum
 
 
 class AttnResStack(MegatronModule):

@@ -28,14 +28,13 @@ class QkClip:
             layer.logit_floor = threshold
 
     def measure(self) -> Tensor:
-        """Ends the step's record of logits. Returns how many of this rank's heads are to be clipped."""
+        """Reads the step's record of logits. Returns how many of this rank's heads are to be clipped."""
         if not self._layers:
             return torch.zeros((), device=self._device)
         largest = torch.stack([layer.largest_logits for layer in self._layers])
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=self._group)
         gammas = self._threshold / largest.clamp(min=self._threshold)
         for layer, gamma in zip(self._layers, gammas[..., None], strict=True):
-            layer.largest_logits.fill_(-torch.inf)
             mla = layer.mla
             own = gamma.sqrt().expand(-1, mla.key_dim)
             self._row_scales[layer.query_up.get_parameter("weight")] = torch.cat(

@@ -93,9 +93,10 @@ def _walk(setup: Setup, stage: Stage, footprints: dict[str, Footprint]) -> tuple
     around = _bytes(pipeline=(sent + received * (setup.micro_batches > 1)) * stream)
     moments = [kept + around + _bytes(bank=received * stream, pipeline=received * stream)]
     for part, layer in setup.parts(stage):
-        own, blocks = footprints[part], model.snapshots_before(layer + (part in ("dense", "moe")))
-        blocks = min(blocks, model.snapshots_before(model.layers))
-        banked = part in ("kda", "mla") and layer < model.layers and model.snapshots_before(layer + 1) > blocks
+        counts = model.snapshots_before(layer), model.snapshots_before_ffn(layer), model.snapshots_before(layer + 1)
+        before, after = counts[1:] if part in ("dense", "moe") else counts[:2]
+        own, blocks = footprints[part], min(before, model.snapshots_before(model.layers))
+        banked = part in SUBLAYERS and layer < model.layers and after > before
         reads = part in SUBLAYERS or part == "head"
         kept += _bytes(**{"bank" if banked else "activations": reads * stream})
         waiting = _WAITING_SITES * bool(blocks) if setup.gpu else 0

@@ -13,7 +13,7 @@ from k3mega.runtime.console import is_first_rank, say
 from k3mega.runtime.launch import launch
 from k3mega.train import eval_report
 from k3mega.train.eval_job import EvalJob
-from k3mega.train.mlflow_sync import MlflowSync, how_to_open
+from k3mega.train.mlflow_sync import MlflowSync, brief, how_to_open
 
 
 def _evaluate(job: EvalJob, sources: list[PreparedSource]) -> eval_report.Report:
@@ -41,6 +41,6 @@ def run_evaluation(job: EvalJob, sources: list[PreparedSource]) -> None:
     try:
         MlflowSync(job.folder, job.config).send_evaluation(f"{job.folder.resolve().name} {path.stem}", report)
     except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and those of each HTTP library
-        say(f"Warning: MLflow did not take the plots ({str(error).strip().partition(chr(10))[0][:300]}).")
+        say(f"Warning: MLflow did not take the plots ({brief(error)}).")
     else:
         say(f"Plots, under the run's Artifacts: {how_to_open(job.folder)}")

@@ -3,9 +3,16 @@
 import shutil
 from collections import deque
 from contextlib import AbstractContextManager
+from pathlib import Path
 
+import yaml
+from omegaconf import OmegaConf
+from pydantic import ValidationError
+
+from k3mega.config.compose import explain
 from k3mega.config.errors import UserError
 from k3mega.config.files import locked, write_atomically
+from k3mega.config.schema import Config
 from k3mega.config.tree import as_yaml
 from k3mega.data.manifest import TOKENIZER_FOLDER
 from k3mega.data.sources import PreparedSource, prepare_sources
@@ -18,11 +25,22 @@ CONFIG = "config.yaml"
 _HEADER = "# k3mega run folder, format 1. These are the settings of its latest start.\n"
 
 
+def is_run_folder(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and (folder / CONFIG).read_bytes().startswith(b"# k3mega run folder")
+
+
+def stored_config(folder: Path) -> Config:
+    try:
+        return Config.model_validate(OmegaConf.to_container(OmegaConf.load(folder / CONFIG)))
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        reason = explain(error) if isinstance(error, ValidationError) else str(error).partition("\n")[0]
+        raise UserError(f"{folder / CONFIG} cannot be read: {reason} Restore it, or upgrade k3mega.") from None
+
+
 def hold_folder(job: Job) -> AbstractContextManager[None]:
     """Only one process of a job may call it."""
-    config = job.folder / CONFIG
-    is_ours = config.is_file() and config.read_bytes().startswith(b"# k3mega run folder")
-    if not is_ours and not job.store.paths() and (config.exists() or (job.folder / METRICS).exists()):
+    has_such_files = (job.folder / CONFIG).exists() or (job.folder / METRICS).exists()
+    if has_such_files and not is_run_folder(job.folder) and not job.store.paths():
         raise UserError(
             f"run.dir {job.folder} holds a {CONFIG} or {METRICS} that is not k3mega's. Choose another folder."
         )
@@ -60,5 +78,5 @@ def summary(job: Job, progress: Progress) -> str:
         )
     lines.append(f"  Run folder: {job.folder.resolve()}")
     if job.config.logging.mlflow:
-        lines.append(f"  MLflow: {how_to_open(job.folder)}")
+        lines.append(f"  MLflow: {how_to_open(job.sweep or job.folder)}")
     return "\n".join(lines)

@@ -25,6 +25,8 @@ class Job:
     phases: tuple[Phase, ...]
     initial_weights: Source | None
     """None once the run has a checkpoint of its own."""
+    sweep: Path | None = None
+    """The folder of the sweep that it is a part of, which holds their one MLflow database."""
 
     @property
     def store(self) -> CheckpointStore:
@@ -72,14 +74,14 @@ def load_config(overrides: Sequence[str]) -> tuple[Config, Path, Source | None]:
     return compose(overrides, architecture), folder, source
 
 
-def load_job(overrides: Sequence[str], ranks: int | None = None) -> Job:
+def load_job(overrides: Sequence[str], ranks: int | None = None, sweep: Path | None = None) -> Job:
     """`ranks` stands for a launcher's count, to check a job before it is launched."""
     config, folder, source = load_config(overrides)
     if config.run.needs_dir and config.run.dir is None:
         raise UserError(f"recipe={config.name} needs a folder that every node can reach. Add run.dir=PATH.")
     if config.init.branch and source and not source.is_checkpoint:
         raise UserError(f"init.branch=true needs a checkpoint, and {source.folder} has only weights. Remove it.")
-    job = Job(config, folder, resolve_phases(config, ranks or launched_ranks()), source)
+    job = Job(config, folder, resolve_phases(config, ranks or launched_ranks()), source, sweep)
     locate(config.data, folder)
     if config.data.loader == "dali" and not (find_spec("nvidia") and find_spec("nvidia.dali")):
         raise UserError("data.loader=dali needs NVIDIA DALI. Install k3mega's `dali` extra, or use data.loader=torch.")

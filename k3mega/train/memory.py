@@ -1,13 +1,16 @@
 """Sets the plan's memory beside this machine's: before a phase starts, and after its first steps."""
 
 import resource
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from k3mega.config.curriculum import Phase
 from k3mega.config.schema import Config
+from k3mega.optim.masters import Master
 from k3mega.plan.estimate import Estimate
 from k3mega.plan.fit import refuse_what_cannot_fit
 from k3mega.plan.memory import GIB
@@ -34,6 +37,35 @@ def _most_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
+def _of_the_fullest_rank(sizes: list[int]) -> list[float]:
+    """In GiB."""
+    most = torch.tensor(sizes, device=device())
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    return [size / GIB for size in most.tolist()]
+
+
+def memory_by_part(parameters: list[Tensor], masters: list[Master]) -> dict[str, float]:
+    """Between steps, in GiB. Every rank calls it, and each figure is the largest of any rank."""
+    seen: set[int] = set()
+
+    def bytes_behind(tensors: Iterable[Tensor]) -> int:
+        storages = {(storage := each.untyped_storage()).data_ptr(): storage.nbytes() for each in tensors}
+        size = sum(size for address, size in storages.items() if address not in seen)
+        seen.update(storages)
+        return size
+
+    state = (each for master in masters for each in (master.values, *master.optimiser.state[master.values].values()))
+    sizes = {
+        "weights": bytes_behind(parameters),
+        "gradients": bytes_behind(vars(parameter)["main_grad"] for parameter in parameters),
+        "optimiser": bytes_behind(state),
+        "peak": torch.cuda.max_memory_allocated() if has_gpu() else _most_resident_bytes(),
+    }
+    if has_gpu():
+        sizes["activations"] = sizes["peak"] - torch.cuda.memory_allocated()
+    return dict(zip(sizes, _of_the_fullest_rank(list(sizes.values())), strict=True))
+
+
 class MemoryGauge:
     """Make it before the model."""
 
@@ -50,9 +82,7 @@ class MemoryGauge:
             own = [torch.cuda.max_memory_allocated(), total - free]
         else:
             own = [_most_resident_bytes() - self._resident_before]
-        most = torch.tensor(own, device=device())
-        dist.all_reduce(most, dist.ReduceOp.MAX)
-        actual = [size / GIB for size in most.tolist()]
+        actual = _of_the_fullest_rank(own)
         worst = Estimate(replace(self._setup, batch_tokens=batch_tokens)).worst
         predicted = f"Peak memory: {worst.tensors / GIB:.3f} GiB of tensors predicted"
         if not has_gpu():

@@ -1,5 +1,6 @@
 """Copies a run's `metrics.jsonl` to MLflow. The file is the record, so whatever was missed can be sent later."""
 
+import hashlib
 import itertools
 import json
 import logging
@@ -7,27 +8,22 @@ import os
 import shlex
 import sys
 import time
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 from k3mega.config.files import read_json, write_atomically
 from k3mega.config.schema import Config
-from k3mega.config.tree import as_tree, flatten
+from k3mega.config.tree import as_tree, as_yaml, flatten
+from k3mega.runtime import versions
 from k3mega.train import eval_report, mlflow_database
 from k3mega.train.metrics_log import read_metrics
+from k3mega.train.mlflow_charts import GUIDE, chart_points
 
 _STATE = "mlflow.json"
 _STORE_EVERY_S = 600
 _LINES_AT_ONCE = 500
-# MLflow groups its charts by the part before the slash.
-_GROUPS = {
-    "loss": ("loss", "mtp_loss", "val_loss"),
-    "optimiser": ("lr", "grad_norm", "clipped_heads", "skipped"),
-    "experts": ("max_expert_load", "max_expert_load_20", "dead_experts", "dead_experts_20"),
-    "speed": ("tokens_per_s", "tflops_per_rank", "mfu"),
-    "data": ("tokens", "seq_len", "epoch"),
-}
-_GROUP_OF = {name: group for group, names in _GROUPS.items() for name in names}
+_DRAW_EVERY_S = 300  # drawing takes about a second
 
 
 def tracking_uri(folder: Path) -> str:
@@ -41,9 +37,18 @@ def how_to_open(folder: Path) -> str:
     return shlex.join([str(Path(sys.executable).with_name("mlflow")), "ui", "--backend-store-uri", uri])
 
 
-def _chart_name(key: str) -> str:
-    group = _GROUP_OF.get(key.partition("/")[0])
-    return f"{group}/{key.replace('/', '_')}" if group else key
+def brief(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300]
+
+
+def _log_pictures(client: Any, run_id: str, metrics: dict[str, Any]) -> None:
+    from PIL import Image
+
+    from k3mega.train.diagnostics.pictures import pictures
+
+    for name, figure in pictures(metrics):
+        figure.savefig(png := BytesIO(), format="png")
+        client.log_image(run_id, Image.open(png), key=name, step=metrics["step"])
 
 
 def _log_report(client: Any, run_id: str, report: eval_report.Report, folder: str) -> None:
@@ -55,15 +60,17 @@ def _log_report(client: Any, run_id: str, report: eval_report.Report, folder: st
 class MlflowSync:
     """`mlflow.json` keeps the run's id and the last step sent, for each tracking URI."""
 
-    def __init__(self, folder: Path, config: Config) -> None:
-        self._folder, self._config = folder, config
-        self._uri = tracking_uri(folder)
-        # A run folder may move, and takes its own database along.
-        self._key = "local" if "MLFLOW_TRACKING_URI" not in os.environ else self._uri.rpartition("@")[2]
+    def __init__(self, folder: Path, config: Config, sweep: Path | None = None) -> None:
+        self._folder, self._config, self._sweep = folder, config, sweep
+        self._home = sweep or folder
+        self._uri, self._is_local = tracking_uri(self._home), not os.environ.get("MLFLOW_TRACKING_URI")
+        # A folder may move, and takes its own database along.
+        self._key = ("sweep" if sweep else "local") if self._is_local else self._uri.rpartition("@")[2]
         self._runs = read_json(folder / _STATE) if (folder / _STATE).exists() else {}
         self._client: Any = None
         self._database: mlflow_database.Database | None = None
-        self._offset, self._stored_at = 0, time.monotonic()
+        self._offset, self._stored_at, self._drawn_at = 0, time.monotonic(), time.monotonic()
+        self._undrawn: dict[str, Any] | None = None
 
     def send(self, status: str = "RUNNING") -> None:
         """Sends every line that MLflow does not have yet."""
@@ -74,23 +81,29 @@ class MlflowSync:
         run = self._runs[self._key]
         lines = read_metrics(self._folder, self._offset)
         while batch := list(itertools.islice(lines, _LINES_AT_ONCE)):
-            now = int(time.time() * 1000)
-            points = [
-                Metric(_chart_name(key), float(value), now, metrics["step"])
-                for metrics, _ in batch
-                for key, value in metrics.items()
-                if metrics["step"] > run["step"] and key != "step" and isinstance(value, int | float)
-            ]
+            now, new = int(time.time() * 1000), [metrics for metrics, _ in batch if metrics["step"] > run["step"]]
+            points = [Metric(*point, now, metrics["step"]) for metrics in new for point in chart_points(metrics)]
             self._client.log_batch(run["id"], metrics=points)
-            for step in (metrics["step"] for metrics, _ in batch if metrics["step"] > run["step"]):
-                if (path := self._folder / eval_report.FOLDER / f"step_{step:08d}.json").exists():
+            for metrics in new:
+                if "by_layer/activation_rms" in metrics:
+                    self._undrawn = metrics
+                if (path := self._folder / eval_report.FOLDER / f"step_{metrics['step']:08d}.json").exists():
                     _log_report(self._client, run["id"], read_json(path), f"eval/{path.stem}")
             run["step"], self._offset = max(run["step"], batch[-1][0]["step"]), batch[-1][1]
             if not (self._database and self._database.is_a_copy) or time.monotonic() > self._stored_at + _STORE_EVERY_S:
                 self._save()
+        if self._undrawn and (status != "RUNNING" or time.monotonic() > self._drawn_at + _DRAW_EVERY_S):
+            _log_pictures(self._client, run["id"], self._undrawn)
+            self._undrawn, self._drawn_at = None, time.monotonic()
         if status != "RUNNING":
             self._client.set_terminated(run["id"], status)
             self._save()
+
+    def finish_if_behind(self) -> None:
+        """For a run that has finished."""
+        last = max((metrics["step"] for metrics, _ in read_metrics(self._folder)), default=0)
+        if self._runs.get(self._key, {}).get("step") != last:
+            self.send("FINISHED")
 
     def _save(self) -> None:
         """The record never runs ahead of the stored database, so a crash loses nothing that cannot be sent again."""
@@ -120,36 +133,65 @@ class MlflowSync:
         from mlflow import MlflowClient
 
         logging.getLogger("alembic").setLevel(logging.ERROR)
-        if self._key != "local":
+        if not self._is_local:
             return MlflowClient(self._uri)
-        self._database = mlflow_database.Database(self._folder)
+        self._database = mlflow_database.Database(self._home)
         client = MlflowClient(f"sqlite:///{self._database.live}")
         self._database.follow_a_move()
         return client
 
     def _connect(self) -> Any:
         client = self._open()
-        from mlflow.entities import Param
+        from mlflow.entities import RunTag
+
+        if not self._reopen(client):
+            self._create(client)
+        # Parameters cannot change, so these say what the latest start ran, and with which settings.
+        run, tags = self._runs[self._key], {f"version.{name}": n for name, n in versions.package_versions().items()}
+        if commit := versions.commit():
+            tags["mlflow.source.git.commit"] = tags["version.commit"] = commit
+        client.log_batch(run["id"], tags=[RunTag(*tag) for tag in tags.items()])
+        client.log_text(run["id"], as_yaml(self._config), f"config/from_step_{run['step']:08d}.yaml")
+        return client
+
+    def _reopen(self, client: Any) -> bool:
         from mlflow.exceptions import MlflowException
 
-        if self._key in self._runs:
-            try:
+        try:
+            if self._key in self._runs:
                 client.update_run(self._runs[self._key]["id"], "RUNNING")
-                return client
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                    raise
-        run = client.create_run(self._experiment(client), run_name=self._folder.resolve().name)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
+        return self._key in self._runs
+
+    def _create(self, client: Any) -> None:
+        from mlflow.entities import Param
+
+        experiment = self._experiment(client)
+        tags = {"mlflow.note.content": GUIDE, "ablation": "+".join(self._config.ablation) or "none"}
+        if self._sweep:
+            tags["mlflow.parentRunId"] = self._parent(client, experiment, self._sweep.resolve())
+        run = client.create_run(experiment, tags=tags, run_name=self._folder.resolve().name)
         self._runs[self._key], self._offset = {"id": run.info.run_id, "step": 0}, 0
         settings = flatten(as_tree(self._config))
         client.log_batch(run.info.run_id, params=[Param(key, str(value)) for key, value in settings.items()])
         self._save()
-        return client
+
+    def _parent(self, client: Any, experiment: str, sweep: Path) -> str:
+        """The empty run under which MLflow lists a sweep's. On a server, the sweep's folder tells it from others."""
+        identity = "own" if self._is_local else hashlib.sha256(bytes(sweep)).hexdigest()[:16]
+        if found := client.search_runs([experiment], f"tags.sweep = '{identity}'"):
+            return found[0].info.run_id
+        run_id = client.create_run(experiment, tags={"sweep": identity}, run_name=sweep.name).info.run_id
+        client.set_terminated(run_id)
+        return run_id
 
     def _experiment(self, client: Any) -> str:
         name = self._config.logging.experiment
         if experiment := client.get_experiment_by_name(name):
             return experiment.experiment_id
-        artifacts = (self._folder.resolve() / mlflow_database.ARTIFACTS).as_uri() if self._key == "local" else None
+        artifacts = (self._home.resolve() / mlflow_database.ARTIFACTS).as_uri() if self._is_local else None
         # Without this tag, MLflow's pages open on tracing, which has nothing to show.
         return client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})

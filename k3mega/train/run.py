@@ -25,6 +25,7 @@ from k3mega.runtime.watchdog import Watchdog
 from k3mega.train.callbacks.checkpoints import Checkpoints
 from k3mega.train.callbacks.clock import Clock
 from k3mega.train.callbacks.data_log import DataLog
+from k3mega.train.callbacks.diagnostics import LayerValues, TimeAndMemory
 from k3mega.train.callbacks.display import Display
 from k3mega.train.callbacks.epochs import Epochs
 from k3mega.train.callbacks.expert_load import ExpertLoad
@@ -46,7 +47,7 @@ def _callbacks(job: Job) -> list[type[Callback]]:
     reporting: list[type[Callback]] = [MetricsFile, DataLog, Display]
     if job.config.logging.mlflow:
         reporting.append(Tracking)
-    measuring = [Profiler, PeakMemory, ExpertLoad, Epochs, Validation, Clock]
+    measuring = [TimeAndMemory, LayerValues, Profiler, PeakMemory, ExpertLoad, Epochs, Validation, Clock]
     return [*measuring, *(reporting * is_first_rank()), SkipStreak, Checkpoints]
 
 
@@ -93,18 +94,18 @@ def check_machine(job: Job) -> None:
         raise UserError("parallel.dispatcher=deepep needs GPUs, and there are none here. Use alltoall.")
 
 
-def _train(job: Job, sources: list[PreparedSource], progress: Progress) -> tuple[Progress, bool]:
+def _train(job: Job, sources: list[PreparedSource], progress: Progress, isolate: bool) -> tuple[Progress, bool]:
     catch(*STOP_SIGNALS)
     stopped = False
     while not stopped and (phase := job.next_phase(progress)):
         one_phase = partial(train_phase, job, sources, phase, replace(progress))
-        progress, stopped = launch(one_phase, phase.layout.ranks, isolate=len(job.phases) > 1)
+        progress, stopped = launch(one_phase, phase.layout.ranks, isolate=isolate or len(job.phases) > 1)
         # Ranks that this process starts would not know of a signal that came between phases.
         stopped |= stop_was_requested() and launched_ranks() is None
     return progress, stopped
 
 
-def carry_out(job: Job) -> bool:
+def carry_out(job: Job, more_will_follow: bool = False) -> bool:
     """Starts or resumes a run. Every process of the job calls it. Returns whether it was told to stop."""
     model = job.config.model
     say(f"Run {job.folder}: {total_parameters(model):,} parameters, {active_parameters(model):,} active.")
@@ -116,7 +117,7 @@ def carry_out(job: Job) -> bool:
         sources, progress = on_first_rank(partial(open_run, job))
         if progress.step:
             say(f"Resuming from step {progress.step}.")
-        progress, stopped = _train(job, sources, progress)
+        progress, stopped = _train(job, sources, progress, isolate=more_will_follow)
         if is_first_rank():
             record_outcome(job, progress)
             say(summary(job, progress))

@@ -1,6 +1,7 @@
 """One optimiser step over one global batch."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +33,7 @@ def train_step(
     batch: LoadedBatch,
     lr: float,
     limits: tuple[float, float] = (math.inf, math.inf),
+    before_update: Callable[[], None] = lambda: None,
 ) -> StepResult:
     """The step is skipped if its loss or its gradient norm is not finite, or passes its limit."""
     routers = model.routers
@@ -54,6 +56,7 @@ def train_step(
     # The one place where the host waits for the device: it decides whether to take the update.
     loss, mtp_loss, clipped_heads, squared_norm, high, low = totals.tolist()
     grad_norm = math.sqrt(squared_norm)
+    before_update()
 
     skipped = not math.isfinite(loss + mtp_loss + grad_norm) or loss / targets > limits[0] or grad_norm > limits[1]
     if skipped:

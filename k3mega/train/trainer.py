@@ -45,6 +45,9 @@ class Callback:
     def before_step(self) -> None:
         """The step's clock has not started yet."""
 
+    def before_update(self) -> None:
+        """Backward has ended on the device, and the gradients are not clipped yet. A skipped step comes here too."""
+
     def after_step(self, metrics: Metrics) -> None:
         """May add to `metrics`, for the callbacks that follow."""
 
@@ -56,7 +59,9 @@ class Trainer:
     def __init__(self, job: Job, sources: list[PreparedSource], phase: Phase, progress: Progress) -> None:
         config = job.config
         self.job, self.config, self.phase, self.progress = job, config, phase, progress
-        self.stop_requested = self.save_requested = False
+        self.stop_requested = self.save_requested = self.step_is_diagnosed = False
+        self.waited_for_data_s = 0.0
+        self._callbacks: list[Callback] = []
         self.mixture = Mixture(config, sources, progress.data)
         self.memory = MemoryGauge(config, phase)
         self.model = RankModel(config.model, phase.layout, choose_backend(config), phase.seq_len)
@@ -94,21 +99,24 @@ class Trainer:
     def run(self, kinds: list[type[Callback]], made_progress: Callable[[], None]) -> None:
         self._peak_flops = peak_flops()
         with ExitStack() as stack:
-            callbacks = []
             for kind in kinds:
-                callbacks.append(kind(self))
-                stack.callback(callbacks[-1].close)
+                self._callbacks.append(kind(self))
+                stack.callback(self._callbacks[-1].close)
             batches = load_batches(self.mixture, self.phase, self.progress.tokens, self.model, self.config.data.loader)
             stack.enter_context(closing(batches))
-            while self._run_step(batches, callbacks):
+            while self._run_step(batches):
                 made_progress()
 
-    def _run_step(self, batches: Iterator[LoadedBatch], callbacks: list[Callback]) -> bool:
+    def _run_step(self, batches: Iterator[LoadedBatch]) -> bool:
         """Returns whether another is to follow."""
-        for callback in callbacks:
+        every, step, tokens = self.config.logging.diagnostics_every, self.progress.step + 1, self.progress.tokens
+        ends_phase = tokens + self.phase.batch_tokens(tokens) >= self.phase.end
+        self.step_is_diagnosed = bool(every) and (step == 1 or step % every == 0 or ends_phase)
+        for callback in self._callbacks:
             callback.before_step()
         started = time.perf_counter()
         batch = next(batches)
+        self.waited_for_data_s = time.perf_counter() - started
         metrics = self.step(batch)
         seconds = now() - started
         metrics["tokens_per_s"] = batch.tokens / seconds
@@ -116,16 +124,19 @@ class Trainer:
             training_flops(self.config.model, batch.tokens, batch.attended_pairs) / seconds / self.phase.layout.ranks
         )
         metrics |= {"tflops_per_rank": flops / 1e12, "mfu": flops / self._peak_flops}
-        for callback in callbacks:
+        for callback in self._callbacks:
             callback.after_step(metrics)
         return not self.is_last_step
+
+    def _before_update(self) -> None:
+        for callback in self._callbacks:
+            callback.before_update()
 
     def step(self, batch: LoadedBatch) -> Metrics:
         progress = self.progress
         lr = learning_rate(self.config.optim, progress.tokens + batch.tokens, self.job.phases[-1].end)
-        result = train_step(
-            self.model, self.optimiser, batch, lr, spikes.limits(self.config, progress, self.phase.name)
-        )
+        limits = spikes.limits(self.config, progress, self.phase.name)
+        result = train_step(self.model, self.optimiser, batch, lr, limits, self._before_update)
         if not result.skipped:
             spikes.remember(progress, self.phase.name, result.loss, result.grad_norm)
         progress.step += 1

@@ -26,5 +26,9 @@ def assert_matches_plain(architecture, rows, slow_decay=False, slack=1, **parall
     expected_loss, expected_mtp_loss = plain.losses([document for row in rows for document in row])
     assert abs(loss - expected_loss) <= 2e-5 * slack
     assert abs(mtp_loss - expected_mtp_loss) <= 2e-5 * slack
+    if architecture.moe.balancing == "aux_loss":
+        length = sum(map(len, rows[0]))
+        targets = sum(len(document) - 1 for row in rows for document in row)
+        expected_loss = expected_loss + plain.balance_loss(length) * length / targets
     expected = plain.gradients(expected_loss + architecture.mtp.loss_weight * expected_mtp_loss)
     assert_close(gradients, expected, 1e-3 * slack)

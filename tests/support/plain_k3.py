@@ -13,6 +13,8 @@ class PlainK3:
         self.w = {name: value.double().requires_grad_() for name, value in weights.items()}
         self.scores = defaultdict(list)  # the routers', by layer prefix
         self.largest_logits = defaultdict(list)  # by layer prefix
+        self.routes = defaultdict(list)  # by layer prefix: each document's scores and choices
+        self.seen = defaultdict(list)  # by what was seen and where: a tensor for each document
 
     def linear(self, name, x):
         return x @ self.w[f"{name}.weight"].T
@@ -34,6 +36,7 @@ class PlainK3:
         z = (self.linear(f"{p}.f_b_proj", self.linear(f"{p}.f_a_proj", x)) + self.w[f"{p}.dt_bias"]).view(shape)
         rate = self.w[f"{p}.A_log"].exp().view(-1, 1)
         g = -rate * F.softplus(z) if c.gate_lower_bound is None else c.gate_lower_bound * (rate * z).sigmoid()
+        self.seen["retention", p].append(g.detach().exp())
         state, outputs = x.new_zeros(c.heads, c.head_dim, c.head_dim), []
         for t in range(length):
             decayed = g[t, :, :, None].exp() * state
@@ -57,11 +60,19 @@ class PlainK3:
         up = self.linear(f"{p}.kv_b_proj", self.norm(f"{p}.kv_a_layernorm", down[:, : c.kv_rank], c.norm_eps))
         q, up = q.view(length, c.heads, -1), up.view(length, c.heads, -1)
         k = torch.cat([up[..., : c.key_dim], down[:, None, c.kv_rank :].expand(-1, c.heads, -1)], -1)
+        if c.rope_base:
+            q, k = (torch.cat([u[..., : c.key_dim], self.turned(u[..., c.key_dim :])], -1) for u in (q, k))
         logits = torch.einsum("ihd,jhd->hij", q, k) / (c.key_dim + c.shared_key_dim) ** 0.5
         logits = logits.masked_fill(torch.ones(length, length).triu(1).bool(), -torch.inf)
         self.largest_logits[p].append(logits.detach().amax((1, 2)))
         out = torch.einsum("hij,jhd->ihd", logits.softmax(-1), up[..., c.key_dim :]).flatten(1)
         return self.linear(f"{p}.o_proj", out * self.linear(f"{p}.g_proj", x).sigmoid() if c.output_gate else out)
+
+    def turned(self, u):
+        pairs = u.shape[-1] // 2
+        rates = self.m.mla.rope_base ** (-torch.arange(pairs).double() / pairs)
+        z = torch.complex(*u.chunk(2, -1)) * torch.exp(1j * torch.arange(len(u))[:, None, None] * rates)
+        return torch.cat([z.real, z.imag], -1)
 
     def ffn(self, p, x, names=("gate_proj", "up_proj", "down_proj")):
         a, b = self.linear(f"{p}.{names[0]}", x), self.linear(f"{p}.{names[1]}", x)
@@ -80,6 +91,7 @@ class PlainK3:
             chosen = self.choices[int(p.split(".")[2])][sum(map(len, self.scores[p])) :][: len(x)]
             assert (chosen.sum(1) == c.top_k).all() and (best.values.sum(1) - (biased * chosen).sum(1) < 1e-5).all()
         self.scores[p].append(scores.detach())
+        self.routes[p].append((scores, chosen))
         weights = scores * chosen
         if c.top_k > 1:  # Moonshot's code leaves a single weight as it is
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -96,6 +108,7 @@ class PlainK3:
             (only,) = sources
             return only
         scores = torch.stack([self.linear(f"{site}_proj", self.norm(f"{site}_norm", source)) for source in sources])
+        self.seen["mix", site].append(scores.detach().softmax(0)[..., 0].T)
         return (scores.softmax(0) * torch.stack(sources)).sum(0)
 
     def layer(self, number, bank, part):
@@ -106,7 +119,11 @@ class PlainK3:
         part = part + (self.mla if f"{p}.self_attn.kv_b_proj.weight" in self.w else self.kda)(f"{p}.self_attn", h)
         h = self.norm(f"{p}.post_attention_layernorm", self.mix(f"{p}.mlp_res", [*bank, part]))
         dense = f"{p}.mlp.up_proj.weight" in self.w
-        return bank, part + (self.ffn(f"{p}.mlp", h) if dense else self.moe(f"{p}.block_sparse_moe", h))
+        if self.m.attn_res_full and number < self.m.layers:
+            bank, part = [*bank, part], 0
+        part = part + (self.ffn(f"{p}.mlp", h) if dense else self.moe(f"{p}.block_sparse_moe", h))
+        self.seen["hidden", p].append(part.detach())
+        return bank, part
 
     def logits(self, ids, next_ids=None):
         """With `next_ids`, the MTP head's logits too."""
@@ -134,6 +151,15 @@ class PlainK3:
                 logits = self.logits(ids)
             main.append(F.cross_entropy(logits[:-1], ids[1:], reduction="none"))
         return torch.cat(main).mean(), torch.cat(mtp).mean() if mtp else torch.tensor(0.0)
+
+    def balance_loss(self, seq_len):
+        """DeepSeek-V3's equations 17 to 20, summed over the layers and over the sequences that `losses` took."""
+        c, total = self.m.moe, 0
+        for routes in self.routes.values():
+            scores, chosen = (torch.cat(each).view(-1, seq_len, c.experts) for each in zip(*routes, strict=True))
+            f = chosen.sum(1).double() * c.experts / (c.top_k * seq_len)
+            total = total + c.aux_loss_weight * (f * (scores / scores.sum(-1, keepdim=True)).mean(1)).sum()
+        return total
 
     def gradients(self, loss):
         found = torch.autograd.grad(loss, list(self.w.values()), allow_unused=True, materialize_grads=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
+from k3mega.runtime.versions import commit
 from k3mega.train.callbacks import tracking
 from tests.support.models import small_run
 from tests.support.program import Running, k3mega, metrics, steps_logged, wait_for
@@ -33,7 +34,13 @@ def test_a_resumed_and_moved_run_is_one_mlflow_run(corpus):
     run, losses = only_run(f"sqlite:///{Path('moved/mlflow.db').resolve()}")
     assert losses == logged("moved") and len(losses) == 8
     assert run.info.status == "FINISHED" and run.data.params["model.moe.top_k"] == "3"
-    assert "loss/val_loss" in run.data.metrics
+    sections = {name.partition("/")[0] for name in run.data.metrics}
+    assert sections == {"loss", "speed", "time", "memory", "optimiser", "experts", "attention", "depth", "data"}
+    assert run.data.tags["version.megatron-core"] == "0.21.0" and run.data.tags.get("version.commit") == commit()
+    (artifacts,) = Path("moved/mlflow-artifacts").glob("*/artifacts")
+    assert "dir: moved" in (artifacts / "config/from_step_00000003.yaml").read_text()
+    for name in ("attn_res_weights", "expert_load", "by_layer"):
+        assert len(list(artifacts.glob(f"images/{name}*.png"))) == 2, "one for each start"
 
 
 def test_the_tracking_uri_is_obeyed(corpus, monkeypatch):

@@ -32,7 +32,21 @@ def choose_layout(model: ModelConfig, asked: Layout | None, quantised: bool) -> 
     return asked or "nested"
 
 
+def check_modelling_file_has(model: ModelConfig, command: str) -> None:
+    """These need other mechanisms than Moonshot's, though their weights have the same names."""
+    lacking = {
+        "model.mla.rope_base (ablation=rope)": model.mla.rope_base,
+        "model.attn_res_full (ablation=full_attn_res)": model.attn_res_full,
+    }
+    if names := [name for name, is_set in lacking.items() if is_set]:
+        raise UserError(
+            f"Moonshot's format cannot express {' or '.join(names)}, so `k3mega {command}` cannot take this model. "
+            "`k3mega eval` and `k3mega logits` can."
+        )
+
+
 def check_expressible(model: ModelConfig, quantised: bool) -> None:
+    check_modelling_file_has(model, "export")
     activation, moe = model.activation, model.moe
     problems = []
     if activation.up_cap and not activation.gate_cap:

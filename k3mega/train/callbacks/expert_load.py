@@ -6,9 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from k3mega.train.diagnostics.by_layer import compact
 from k3mega.train.trainer import Callback, Metrics, Trainer
 
 WINDOW = 20
+_MOST_POINTS = 32
 
 
 class ExpertLoad(Callback):
@@ -31,9 +33,18 @@ class ExpertLoad(Callback):
             load[row] = router.load
         dist.all_reduce(load)
         self._recent.append(load.cpu().double())
-        for suffix, counts in (
-            ("", self._recent[-1]),
-            (f"_{WINDOW}", torch.stack(list(self._recent)).sum(0)),
-        ):
+        recent = torch.stack(list(self._recent)).sum(0)
+        for suffix, counts in (("", self._recent[-1]), (f"_{WINDOW}", recent)):
             metrics[f"max_expert_load{suffix}"] = (counts.amax(1) / counts.mean(1)).max().item()
             metrics[f"dead_experts{suffix}"] = int((counts == 0).sum())
+        if self.trainer.step_is_diagnosed:
+            metrics["expert_load"] = rows = self._profiles(recent)
+            metrics["by_layer/max_expert_load"] = [row and row[0] for row in rows]
+
+    def _profiles(self, counts: Tensor) -> list[list[float | None] | None]:
+        """For each layer: loads over the mean, at even intervals from the busiest expert to the idlest."""
+        architecture, experts = self.trainer.config.model, counts.shape[1]
+        ranked = (counts / counts.mean(1, keepdim=True)).sort(descending=True).values
+        points = ranked[:, torch.linspace(0, experts - 1, min(experts, _MOST_POINTS)).round().long()]
+        rows = dict(zip(architecture.moe_layers, points.tolist(), strict=True))
+        return [list(map(compact, rows[layer])) if layer in rows else None for layer in architecture.all_layers]

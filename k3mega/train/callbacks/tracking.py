@@ -3,7 +3,7 @@
 import threading
 
 from k3mega.runtime.console import say
-from k3mega.train.mlflow_sync import MlflowSync
+from k3mega.train.mlflow_sync import MlflowSync, brief
 from k3mega.train.trainer import Callback, Trainer
 
 INTERVAL_S = 10.0
@@ -12,7 +12,7 @@ INTERVAL_S = 10.0
 class Tracking(Callback):
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer)
-        self._sync = MlflowSync(trainer.job.folder, trainer.config)
+        self._sync = MlflowSync(trainer.job.folder, trainer.config, trainer.job.sweep)
         self._closing = threading.Event()
         self._failing = False
         self._thread = threading.Thread(target=self._follow, name="k3mega-mlflow", daemon=True)
@@ -28,7 +28,7 @@ class Tracking(Callback):
             self._sync.send(status)
         except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and those of each HTTP library
             if not self._failing:
-                reason = str(error).strip().partition("\n")[0][:300]
+                reason = brief(error)
                 say(f"Warning: MLflow is not taking metrics ({reason}). They stay in metrics.jsonl and will follow.")
             self._failing = True
         else:

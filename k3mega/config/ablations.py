@@ -1,0 +1,52 @@
+"""Named ablations: each is a few settings, in a file of `recipes/k3mega_recipes/ablation`."""
+
+from collections.abc import Iterable
+from importlib.resources import files
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from k3mega.config.errors import UserError
+from k3mega.config.schema import Config
+from k3mega.config.tree import as_tree, flatten
+
+
+def settings_of(name: str) -> dict[str, Any]:
+    text = files("k3mega_recipes").joinpath("ablation", f"{name}.yaml").read_text()
+    tree: Any = OmegaConf.to_container(OmegaConf.create(text))
+    return flatten(tree)
+
+
+def combined(names: Iterable[str]) -> dict[str, Any]:
+    """The settings of all of them, which must agree."""
+    found: dict[str, tuple[str, Any]] = {}
+    for name in names:
+        for key, value in settings_of(name).items():
+            other, theirs = found.setdefault(key, (name, value))
+            if theirs != value:
+                raise UserError(f"The ablations {other} and {name} both set {key}, so they cannot go together.")
+    return {key: value for key, (_, value) in found.items()}
+
+
+def _absent_parts(config: Config) -> dict[str, bool]:
+    """By the start of a setting's name: whether the run lacks the part that it belongs to."""
+    model = config.model
+    return {
+        "model.kda.": all(map(model.is_mla, model.all_layers)),
+        "model.mla.": not any(map(model.is_mla, model.all_layers)),
+        "model.moe.": not model.moe_layers,
+        "model.moe.latent_norm": not model.moe.latent_size,
+        "optim.per_head": config.optim.name != "muon",
+    }
+
+
+def check_each_has_an_effect(baseline: Config) -> None:
+    """Otherwise a comparison would show noise under the ablation's name."""
+    before = flatten(as_tree(baseline))
+    absent = tuple(prefix for prefix, is_absent in _absent_parts(baseline).items() if is_absent)
+    for name in baseline.ablation:
+        settings = settings_of(name)
+        if all(before[key] == value or key.startswith(absent) for key, value in settings.items()):
+            raise UserError(
+                f"ablation={name} would change nothing in this run. It sets {', '.join(settings)}. Leave it out."
+            )

@@ -1,0 +1,1 @@
+"""`k3mega compare`. It does not import torch."""

@@ -1,0 +1,134 @@
+"""Finds runs, and gathers those that differ only in their seed."""
+
+import difflib
+import json
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from k3mega.config import ablations
+from k3mega.config.curriculum import last_token
+from k3mega.config.errors import UserError
+from k3mega.config.files import read_json
+from k3mega.config.schema import Config
+from k3mega.config.tree import as_tree, flatten
+from k3mega.train import eval_report
+from k3mega.train.folder import is_run_folder, stored_config
+from k3mega.train.metrics_log import read_metrics
+
+EVAL = "eval"
+"""As a metric: the run's newest evaluation."""
+# These change neither the results nor the speed of a step.
+_IGNORED = ("seed", "name", "run.", "train.", "checkpoint.", "logging.", "cluster.", "eval.every", "eval.retrieval_")
+_GRIDS = ("attn_res_weights", "expert_load")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    config: Config
+    lines: list[dict[str, Any]]
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return {key: value for key, value in flatten(as_tree(self.config)).items() if not key.startswith(_IGNORED)}
+
+    @property
+    def is_finished(self) -> bool:
+        return self.lines[-1]["tokens"] >= last_token(self.config)
+
+    def history(self, metric: str) -> dict[int, Any]:
+        """By tokens. A value that was not finite is None."""
+        return {line["tokens"]: line[metric] for line in self.lines if metric in line}
+
+    @cached_property
+    def evaluation(self) -> eval_report.Report | None:
+        def age(path: Path) -> list[int]:
+            return [int(word) for word in path.stem.split("_") if word.isdigit()]
+
+        newest = max((self.folder / eval_report.FOLDER).glob("step_*.json"), key=age, default=None)
+        return read_json(newest) if newest else None
+
+
+@dataclass(frozen=True)
+class Variant:
+    label: str
+    runs: list[Run]
+
+
+def _run_folders(top: Path) -> Iterator[Path]:
+    for folder, inner, _ in os.walk(top):
+        inner[:] = sorted(name for name in inner if not name.startswith("."))
+        if is_run_folder(Path(folder)):
+            yield Path(folder)
+            # A sweep may lie inside a run, but not among these.
+            inner[:] = [name for name in inner if name not in ("checkpoints", "data", "mlflow-artifacts")]
+
+
+def find_runs(tops: list[Path]) -> list[Run]:
+    folders: dict[Path, Path] = {}
+    for top in tops:
+        if not (found := list(_run_folders(top))):
+            cause = "holds no run of k3mega" if top.is_dir() else "is not a folder"
+            raise UserError(f"{top} {cause}. Give the run.dir of a run or a sweep.")
+        folders |= {folder.resolve(): folder for folder in found}
+    runs = [Run(each, stored_config(each), [line for line, _ in read_metrics(each)]) for each in folders.values()]
+    for run in runs:
+        if not run.lines:
+            print(f"Warning: {run.folder} has taken no step, and is left out.", file=sys.stderr)
+    if not any(run.lines for run in runs):
+        raise UserError("No run has taken a step yet, so there is nothing to compare.")
+    return [run for run in runs if run.lines]
+
+
+def _differences(run: Run, everyone: list[Run]) -> dict[str, Any]:
+    """The settings that tell it from other runs, without those that an ablation explains."""
+    free = [(each.settings, ablations.combined(each.config.ablation)) for each in everyone]
+    own = ablations.combined(run.config.ablation)
+    return {
+        key: value
+        for key, value in run.settings.items()
+        if key != "ablation"
+        and key not in own
+        and any(settings.get(key) != value for settings, ablated in free if key not in ablated)
+    }
+
+
+def _label(run: Run, differences: dict[str, Any]) -> str:
+    words = ["+".join(run.config.ablation)] * bool(run.config.ablation)
+    words += [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in differences.items()]
+    if len(words) > 6:  # another recipe altogether
+        words = [run.folder.resolve().name]
+    return " ".join(words or ["baseline"]) + ("" if run.is_finished else f" (stopped at step {run.lines[-1]['step']})")
+
+
+def into_variants(runs: list[Run]) -> list[Variant]:
+    """Finished runs with no ablation come first. A run that stopped early is never averaged with one that did not."""
+    groups: dict[tuple[str, int], list[Run]] = defaultdict(list)
+    for run in runs:
+        groups[json.dumps(run.settings, sort_keys=True), run.lines[-1]["tokens"]].append(run)
+    firsts, variants = [group[0] for group in groups.values()], []
+    for group in sorted(groups.values(), key=lambda group: (not group[0].is_finished, bool(group[0].config.ablation))):
+        by_seed: dict[int, Run] = {}
+        for run in group:
+            if (twin := by_seed.setdefault(run.config.seed, run)) is not run:
+                print(f"Warning: {run.folder} repeats {twin.folder}, seed and all, and is left out.", file=sys.stderr)
+        variants.append(
+            Variant(_label(group[0], _differences(group[0], firsts)), [by_seed[n] for n in sorted(by_seed)])
+        )
+    return variants
+
+
+def check_metrics(variants: list[Variant], metrics: list[str]) -> None:
+    runs = [run for variant in variants for run in variant.runs]
+    known = {key for run in runs for line in run.lines for key, value in line.items() if not isinstance(value, str)}
+    known = (known - set(_GRIDS)) | ({EVAL} if any(run.evaluation for run in runs) else set())
+    for metric in metrics:
+        if metric not in known:
+            close = difflib.get_close_matches(metric, known, 3) or sorted(known)
+            raise UserError(f"No run has a --metric {metric} that can be drawn. Try {', '.join(close)}.")

@@ -1,0 +1,40 @@
+"""DeepSeek's auxiliary balance loss. K3 has none: it is here for `ablation=aux_loss`.
+
+    f = each expert's share of a sequence's choices, times the count of experts
+    a token's loss = weight * sum over experts of f * s / sum of all s
+
+It is taken over whole sequences, so that the layout cannot change it. megatron-core's needs a batch axis, and our
+sequences lie end to end.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from k3mega.config.model import MoeConfig
+from k3mega.parallel.packing import Packing
+
+
+def balance_loss(scores: Tensor, chosen: Tensor, moe: MoeConfig, packing: Packing, tp_cp: ProcessGroup) -> Tensor:
+    """Summed over this rank's tokens. scores, chosen: [T, experts]."""
+    length = len(scores) * tp_cp.size() // packing.sequences
+    sequence = (torch.arange(len(scores), device=scores.device) + tp_cp.rank() * len(scores)) // length
+    counts = chosen.new_zeros(packing.sequences, moe.experts, dtype=torch.int32).index_add_(0, sequence, chosen.int())
+    dist.all_reduce(counts, group=tp_cp)
+    shares = counts * (moe.experts / (moe.top_k * length))
+    return moe.aux_loss_weight * (shares[sequence] * scores / scores.sum(-1, keepdim=True)).sum()
+
+
+class WithLoss(torch.autograd.Function):
+    """Passes `x` on. When backward reaches it, `loss` joins the objective, on whichever pipeline stage this is."""
+
+    @staticmethod
+    def forward(_ctx: Any, x: Tensor, _loss: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(_ctx: Any, d_x: Tensor) -> tuple[Tensor, Tensor]:
+        return d_x, d_x.new_ones(())

@@ -1,0 +1,75 @@
+"""Looks inside a step now and then: at each layer's values on one step, and at time and memory on the next."""
+
+import time
+
+import torch
+import torch.distributed as dist
+
+from k3mega.runtime.ceilings import now
+from k3mega.train.diagnostics.by_layer import LayerWatch
+from k3mega.train.diagnostics.by_part import PartClock
+from k3mega.train.memory import memory_by_part
+from k3mega.train.trainer import Callback, Metrics, Trainer
+
+
+class LayerValues(Callback):
+    _watch: LayerWatch | None = None
+
+    def before_step(self) -> None:
+        if self.trainer.step_is_diagnosed:
+            self._watch = LayerWatch(self.trainer.model)
+
+    def before_update(self) -> None:
+        self._found = self._watch.report(self.trainer.optimiser.masters) if self._watch else {}
+        self.close()
+
+    def after_step(self, metrics: Metrics) -> None:
+        metrics |= self._found
+
+    def close(self) -> None:
+        if self._watch:
+            self._watch.close()
+        self._watch = None
+
+
+class TimeAndMemory(Callback):
+    """It takes the step after a diagnosed one, so that it does not time the diagnosis."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer)
+        self._clock: PartClock | None = None
+        self._is_due = False
+        self._step_ended: float | None = None
+        self._pauses: list[float] = []
+
+    def before_step(self) -> None:
+        if self._is_due:
+            self._clock = PartClock(self.trainer.model)
+        self._started = time.perf_counter()
+        if self._step_ended is not None and self.trainer.config.logging.diagnostics_every:
+            self._pauses.append(self._started - self._step_ended)
+
+    def before_update(self) -> None:
+        self._backward_ended = time.perf_counter()
+        self.close()
+
+    def after_step(self, metrics: Metrics) -> None:
+        self._step_ended, self._is_due = now(), self.trainer.step_is_diagnosed
+        if self._clock is None:
+            return
+        trainer, seconds = self.trainer, self._clock.seconds()
+        seconds["other"] = self._backward_ended - self._started - trainer.waited_for_data_s - sum(seconds.values())
+        seconds["data"] = trainer.waited_for_data_s
+        seconds["optimiser"] = self._step_ended - self._backward_ended
+        seconds["between_steps"] = sum(self._pauses) / len(self._pauses)
+        total = torch.tensor(list(seconds.values()), device=trainer.model.device)
+        dist.all_reduce(total)
+        means = zip(seconds, (total / dist.get_world_size()).tolist(), strict=True)
+        metrics |= {f"time/{part}_s": mean for part, mean in means if mean}
+        memory = memory_by_part(list(trainer.model.stages.parameters()), trainer.optimiser.masters)
+        metrics |= {f"memory/{part}_gib": size for part, size in memory.items()}
+        self._clock, self._pauses = None, []
+
+    def close(self) -> None:
+        if self._clock:
+            self._clock.close()

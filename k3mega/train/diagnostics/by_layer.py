@@ -1,0 +1,129 @@
+"""Watches one training step through hooks, and reports each layer's values over all ranks. It changes no result."""
+
+import math
+import re
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from k3mega.model import recompute
+from k3mega.model.attn_res import DepthAttention
+from k3mega.model.kda import KimiDeltaAttention
+from k3mega.model.kda_core import log_decay
+from k3mega.model.latent_moe import LatentMoE
+from k3mega.model.mla import GatedLatentAttention
+from k3mega.model.rank_model import RankModel
+from k3mega.model.shards import shards_of
+from k3mega.model.stack import Layer
+from k3mega.optim.masters import Master
+from k3mega_kernels.attn_res.bank import Bank
+
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+
+
+def compact(value: float) -> float | None:
+    """Four digits keep `metrics.jsonl` small. A layer that has no such value gets None."""
+    return float(f"{value:.4g}") if math.isfinite(value) else None
+
+
+class LayerWatch:
+    """Every rank makes one before the step, and calls `report` between backward and the update."""
+
+    def __init__(self, model: RankModel) -> None:
+        self._model, architecture = model, model.architecture
+        layers, zeros = len(architecture.all_layers), partial(torch.zeros, dtype=torch.float64, device=model.device)
+        self._squares, self._retention = zeros(layers, 2), zeros(layers, 2)  # a sum, and the count of its terms
+        self._mixes = zeros(2 * architecture.layers + 1, architecture.snapshots_before(architecture.layers) + 1)
+        self._layers = model.modules(Layer)
+        self._floors = {mla: mla.logit_floor for mla in model.modules(GatedLatentAttention)}
+        self._hooks: list[Any] = []
+        for mla in self._floors:
+            mla.logit_floor = -math.inf
+        for layer in self._layers:
+            self._watch(layer, self._note_size, self._squares[layer.number])
+            if isinstance(kda := layer.attention.body, KimiDeltaAttention):
+                self._watch(kda.decay_up, self._note_retention, self._retention[layer.number], kda)
+            if architecture.attn_res_block and layer.number < architecture.layers:
+                self._watch(layer.attention.reader, self._note_mix, self._mixes[2 * layer.number])
+                self._watch(layer.ffn.reader, self._note_mix, self._mixes[2 * layer.number + 1])
+        if architecture.attn_res_block and model.stages[-1].post_process:
+            self._watch(model.stages[-1].decoder.readout, self._note_mix, self._mixes[-1])
+
+    def _watch(self, module: nn.Module, note: Any, *leading: Any) -> None:
+        @torch.no_grad()
+        def hook(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+            if recompute.is_counted(module):
+                note(*leading, module, inputs, output)
+
+        self._hooks.append(module.register_forward_hook(hook))
+
+    @staticmethod
+    def _note_size(total: Tensor, _layer: Layer, _inputs: Any, output: tuple[Bank, Tensor]) -> None:
+        total[0] += torch.linalg.vector_norm(output[1], dtype=torch.float32).square()
+        total[1] += output[1].numel()
+
+    @staticmethod
+    def _note_retention(total: Tensor, kda: KimiDeltaAttention, _linear: Any, _inputs: Any, decay: Tensor) -> None:
+        total[0] += log_decay(decay, kda.core_weights()).exp_().sum()
+        total[1] += decay.numel()
+
+    @staticmethod
+    def _note_mix(total: Tensor, site: DepthAttention, inputs: tuple[Any, ...], _output: Tensor) -> None:
+        weights = site.weights(*inputs[:2])
+        total[: len(weights)] += weights.sum(1)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for mla, floor in self._floors.items():
+            mla.logit_floor = floor
+
+    def _squared_gradients(self, masters: list[Master]) -> Tensor:
+        squares = torch.zeros_like(self._squares[:, 0])
+        for master in masters:
+            if master.is_first_copy and (found := _LAYER.match(shards_of(master.parameter)[0].weight.name)):
+                squares[int(found[1])] += torch.linalg.vector_norm(master.values.grad).square()
+        return squares
+
+    def _largest(self) -> Tensor:
+        """[2, layers]: attention logits, and the range of the router's bias."""
+        largest = self._squares.new_full((2, len(self._squares)), -math.inf)
+        for layer in self._layers:
+            if isinstance(mla := layer.attention.body, GatedLatentAttention):
+                largest[0, layer.number] = mla.largest_logits.max()
+            if isinstance(moe := layer.ffn.body, LatentMoE):
+                largest[1, layer.number] = moe.router.expert_bias.max() - moe.router.expert_bias.min()
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        return largest
+
+    def report(self, masters: list[Master]) -> dict[str, Any]:
+        architecture, gradients = self._model.architecture, self._squared_gradients(masters)
+        for total in (self._squares, self._retention, self._mixes, gradients):
+            dist.all_reduce(total)
+        logits, bias_ranges = self._largest()
+        by_layer = {
+            "activation_rms": (self._squares[:, 0] / self._squares[:, 1]).sqrt(),
+            "gradient_norm": gradients.sqrt(),
+            "kda_retention": self._retention[:, 0] / self._retention[:, 1],
+            "max_attention_logit": logits,
+            "router_bias_range": bias_ranges,
+        }
+        overall = {
+            "kda_retention": by_layer["kda_retention"].nanmean(),
+            "max_attention_logit": logits.max(),
+            "router_bias_range": bias_ranges.max(),
+        }
+        found: dict[str, Any] = {name: value.item() for name, value in overall.items() if value.isfinite()}
+        for name, values in by_layer.items():
+            if values.isfinite().any():
+                found[f"by_layer/{name}"] = list(map(compact, values.tolist()))
+        if architecture.attn_res_block:
+            before = (architecture.snapshots_before, architecture.snapshots_before_ffn)
+            rows = (self._mixes / self._mixes.sum(1, keepdim=True)).tolist()
+            found["attn_res_weights"] = [
+                list(map(compact, row[: before[site % 2](site // 2) + 1])) for site, row in enumerate(rows)
+            ]
+        return found

@@ -1,0 +1,33 @@
+"""How a line of `metrics.jsonl` looks in MLflow, which makes a section of the part of a name before the slash."""
+
+from collections.abc import Iterator
+from typing import Any
+
+_SECTIONS = {
+    "loss": ("loss", "mtp_loss", "val_loss"),
+    "optimiser": ("lr", "grad_norm", "skipped"),
+    "attention": ("max_attention_logit", "clipped_heads", "kda_retention"),
+    "experts": ("max_expert_load", "max_expert_load_20", "dead_experts", "dead_experts_20", "router_bias_range"),
+    "speed": ("tokens_per_s", "tflops_per_rank", "mfu"),
+    "data": ("tokens", "seq_len", "epoch"),
+}
+_SECTION_OF = {name: section for section, names in _SECTIONS.items() for name in names}
+# A chart for every layer would bury the rest. The pictures have them all.
+_BY_DEPTH = {"by_layer/activation_rms": "activation_rms", "by_layer/gradient_norm": "gradient_norm"}
+_DEPTHS = 3
+
+GUIDE = """\
+Charts are under **Model metrics**: loss, speed, time and memory by part, experts, attention, and the first, middle
+and last layers' activations and gradients. So are the pictures: every layer, AttnRes weights and expert load.
+**Artifacts** has the settings of each start, and the evaluations.
+"""
+
+
+def chart_points(metrics: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    for key, value in metrics.items():
+        if key in _BY_DEPTH:
+            layers = {round(depth * (len(value) - 1) / (_DEPTHS - 1)) for depth in range(_DEPTHS)}
+            yield from ((f"depth/{_BY_DEPTH[key]}_layer_{n:02d}", value[n]) for n in layers if value[n] is not None)
+        elif key != "step" and isinstance(value, int | float):
+            section = _SECTION_OF.get(key.partition("/")[0])
+            yield f"{section}/{key.replace('/', '_')}" if section else key, float(value)

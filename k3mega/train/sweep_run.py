@@ -1,0 +1,50 @@
+"""Runs the jobs of a sweep, one after another."""
+
+import shlex
+from contextlib import ExitStack
+from functools import partial
+
+from k3mega.config.errors import DivergedError
+from k3mega.config.files import locked
+from k3mega.runtime.console import is_first_rank, say
+from k3mega.runtime.launch import on_first_rank
+from k3mega.train.job import Job
+from k3mega.train.mlflow_sync import MlflowSync, brief, how_to_open
+from k3mega.train.run import carry_out
+from k3mega.train.sweep import is_finished
+
+
+def _catch_up(finished: list[Job]) -> None:
+    """A run may have finished on its own, or while MLflow was away."""
+    try:
+        for job in finished:
+            MlflowSync(job.folder, job.config, job.sweep).finish_if_behind()
+    except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and those of each HTTP library
+        say(f"Warning: MLflow is not taking metrics ({brief(error)}). Run the sweep again to send them.")
+
+
+def carry_out_all(jobs: list[Job]) -> None:
+    """Finished runs are skipped. One that diverges is a result too, so the others still run."""
+    folder, diverged = jobs[0].sweep, []
+    with ExitStack() as stack:
+        if folder:
+            on_first_rank(lambda: stack.enter_context(locked(folder, "run.dir")))
+        for number, job in enumerate(jobs, 1):
+            if on_first_rank(partial(is_finished, job)):
+                say(f"Job {number} of {len(jobs)}: {job.folder} has finished, and is skipped.")
+                continue
+            say(f"Job {number} of {len(jobs)}.")
+            try:
+                if carry_out(job, more_will_follow=True):
+                    return
+            except DivergedError as error:
+                say(str(error))
+                diverged.append(str(job.folder))
+        if is_first_rank():
+            _catch_up([job for job in jobs if job.config.logging.mlflow and is_finished(job)])
+    folders = [folder] if folder else [job.folder for job in jobs]
+    say(f"To compare the runs: {shlex.join(['k3mega', 'compare', *map(str, folders)])}")
+    if folder and jobs[0].config.logging.mlflow:
+        say(f"MLflow has them all: {how_to_open(folder)}")
+    if diverged:
+        raise DivergedError(f"{len(diverged)} of {len(jobs)} runs diverged: {', '.join(diverged)}")

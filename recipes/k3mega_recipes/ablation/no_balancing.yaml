@@ -1,0 +1,3 @@
+# Nothing evens out the experts' load.
+model:
+  moe: {balancing: none}

@@ -1,0 +1,3 @@
+# Attention logits may grow without limit.
+optim:
+  qk_clip: null

@@ -1,0 +1,52 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+from tests.support.models import small_run
+from tests.support.program import Running, k3mega, metrics, refused
+
+BRIEF = ["model.layers=2", "curriculum.tokens=1024", "eval.retrieval_samples=0"]
+
+
+@pytest.mark.slow
+def test_a_sweep_skips_resumes_and_is_grouped_in_mlflow(corpus):
+    sweep = [*small_run(corpus, *BRIEF, "logging.mlflow=true", "ablation=none,[swiglu,no_attn_res]", "seed=1,2"), "-m"]
+    finished = Path("run/ablation=none,seed=2")
+    k3mega(*small_run(corpus, *BRIEF, "seed=2", f"run.dir='{finished}'"))
+    before = (finished / "metrics.jsonl").stat().st_mtime_ns
+    k3mega(*sweep, "train.stop_after=1")
+    shutil.move("run", "moved")
+    out = k3mega(*sweep, "run.dir=moved").out
+    assert out.count("is skipped") == 1 and out.count("Resuming from step 1") == 3
+    assert Path("moved", finished.name, "metrics.jsonl").stat().st_mtime_ns == before
+
+    client = MlflowClient(f"sqlite:///{Path('moved/mlflow.db').resolve()}")
+    runs = {
+        run.info.run_name: run for run in client.search_runs([client.get_experiment_by_name("k3mega").experiment_id])
+    }
+    parent = runs.pop("run").info.run_id
+    assert set(runs) == {f"ablation={name},seed={n}" for name in ("none", "swiglu+no_attn_res") for n in (1, 2)}
+    for name, run in runs.items():
+        assert run.data.tags["mlflow.parentRunId"] == parent and run.info.status == "FINISHED"
+        assert run.data.metrics["loss/val_loss"] == metrics(f"moved/{name}")[-1]["val_loss"]
+    rows = json.loads(k3mega("compare", "moved", "--json").out)["rows"]
+    assert [(row["run"], row["seeds"]) for row in rows] == [("baseline", [1, 2]), ("no_attn_res+swiglu", [1, 2])]
+
+
+def test_a_diverged_run_does_not_stop_the_sweep_and_a_changed_one_is_not_skipped(corpus):
+    sweep = [*small_run(corpus, *BRIEF, "optim.lr=1e30,1e-3", "optim.warmup=0", "train.max_skipped_steps=1"), "-m"]
+    outcome = Running(*sweep).wait()
+    assert outcome.code == 3 and "1 of 2 runs diverged" in outcome.err
+    assert "val_loss" in metrics("run/optim.lr=0.001")[-1]
+    assert "optim.momentum: was 0.95, is now 0.9" in refused(*sweep, "optim.momentum=0.9")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [("parallel.dp=1,2", "would share runs/tiny"), ("seed=1,1 run.dir=a", "only once"), ("--check 1", "ablate.sh")],
+)
+def test_a_sweep_that_cannot_work_is_refused(arguments, words):
+    assert words in refused("train", "-m", *arguments.split())
