@@ -1,6 +1,7 @@
 BIN := .venv/bin
 # Use the machine's uv if it has one, otherwise fetch a private copy with pip.
 UV := $(or $(shell command -v uv),.tools/bin/uv)
+WORKERS := --numprocesses=2 --dist=worksteal
 
 .PHONY: setup train test test-slow test-interpreter test-te test-slurm test-llama-cpp test-all lint
 
@@ -16,10 +17,10 @@ train: setup
 	$(BIN)/k3mega train $(ARGS)
 
 test: setup
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest $(WORKERS) -m "not slow" $(ARGS)
 
 test-slow: setup
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest $(WORKERS) -m slow $(ARGS)
 
 test-interpreter: setup
 	$(BIN)/pytest --on=interpreter $(ARGS)

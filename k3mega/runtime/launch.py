@@ -1,5 +1,6 @@
 """Runs a function on every rank: in the launcher's processes, or in ones that we start."""
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -114,6 +115,7 @@ def _join_launcher() -> None:
 
 def _rank_main(work: Callable[[], Any] | bytes, rank: int, ranks: int, rendezvous: Path, report: Any) -> None:
     die_with_parent()
+    gc.freeze()  # or the collector would touch, and so copy, every page that a forked rank shares with its parent
     # A terminal's Ctrl-C should arrive once, through the supervisor.
     os.setpgrp()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)

@@ -49,7 +49,7 @@ def test_every_shipped_option_is_valid(choice):
         ("+optim.lrr=1", ["optim.lrr", "Did you mean optim.lr?"]),
         ("lr=1", ["Did you mean optim.lr?"]),
         ("modle=k3", ["Did you mean model?"]),
-        ("model=k4", ["model=k4", "k3, kimi_linear_48b"]),
+        ("model=k4", ["model=k4", "kimi_linear_48b, narrow"]),
         ("optim=sgd", ["adamw, muon"]),
         ("fast", ["key=value"]),
         ("optim.lr=abc", ["optim.lr='abc'", "number"]),

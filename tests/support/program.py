@@ -1,5 +1,6 @@
 """Runs the real command line in a forked process, which spares each test the imports."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -29,6 +30,7 @@ class Running:
         self.process.start()
 
     def _main(self, arguments):
+        gc.freeze()
         for descriptor, file in enumerate(self._files, 1):
             os.dup2(file.fileno(), descriptor)
         sys.stdout, sys.stderr = (open(descriptor, "w", buffering=1, closefd=False) for descriptor in (1, 2))  # noqa: SIM115

@@ -61,7 +61,7 @@ class RoutingTape:
         finalise = model.config.finalize_model_grads_func
 
         def count_then_finalise(*args, **kwargs):
-            totals = [moe.router.qb_histogram.sum(1) for moe in model.modules(LatentMoE)]
+            totals = [router.qb_histogram.sum(1) for router in model.routers if router.qb_histogram is not None]
             for total in totals:
                 dist.all_reduce(total, group=model.groups.tp_dp_cp)
             self.histogram_totals += [count for total in totals for count in total.tolist()]

@@ -72,7 +72,7 @@ def test_values_by_layer_are_the_plain_references_in_any_layout(optimiser, chang
     weights, found = on_ranks(run, architecture, micro_batch_size=1, **parallel)
     by_layer, mixes = expected_of(PlainK3(architecture, weights), rows)
     for key, values in by_layer.items():
-        assert found[key] == pytest.approx(values, rel=1e-3), key
+        assert found[key] == [value and pytest.approx(value, rel=1e-3) for value in values], key
     assert found["attn_res_weights"] == [pytest.approx(row, rel=1e-3) for row in mixes]
 
 
