@@ -36,3 +36,13 @@ this_job=${this_job:-$SLURM_JOB_ID}
 
 # on_node NODE ARGUMENT... runs one k3mega there.
 on_node() { srun --nodelist="$1" --nodes=1 --ntasks=1 --ntasks-per-node=1 --cpu-bind=none "${container[@]}" "$k3mega" "${@:2}"; }
+
+nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+tasks_per_node=${SLURM_NTASKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
+ranks=$((SLURM_JOB_NUM_NODES * tasks_per_node))
+
+export_rendezvous() {
+    MASTER_ADDR=$(node_field "$(head -1 <<<"$nodes")" NodeAddr)
+    export MASTER_ADDR MASTER_PORT=$((20000 + (SLURM_JOB_ID * 16 + ${SLURM_RESTART_COUNT:-0}) % 10000))
+}
+every_rank=(srun --ntasks="$ranks" --ntasks-per-node="$tasks_per_node" --cpu-bind=none --kill-on-bad-exit=1 "${container[@]}")

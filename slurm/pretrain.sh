@@ -13,10 +13,6 @@ source "$scripts/common.sh"
 trap 'scancel --signal=USR1 "$this_job"' USR1
 trap : TERM
 
-nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
-tasks_per_node=${SLURM_NTASKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
-ranks=$((SLURM_JOB_NUM_NODES * tasks_per_node))
-
 # Any status but 2 comes from the node or the container, so the next node gets a try.
 for node in $(head -3 <<<"$nodes"); do
     run_dir=$(on_node "$node" train --check "$ranks" "$@")
@@ -29,16 +25,14 @@ run_dir=$(tail -1 <<<"$run_dir")
 export K3_ATTEMPT=$run_dir/slurm/$this_job.${SLURM_RESTART_COUNT:-0}
 mkdir -p "$K3_ATTEMPT" || exit 2
 
-MASTER_ADDR=$(node_field "$(head -1 <<<"$nodes")" NodeAddr)
-export MASTER_ADDR MASTER_PORT=$((20000 + (SLURM_JOB_ID * 16 + ${SLURM_RESTART_COUNT:-0}) % 10000))
+export_rendezvous
 # A job that reaches its time limit cannot requeue itself, so this script gives up on the tasks just before.
 last_moment=
 [[ $(job_field TimeLimit) == UNLIMITED ]] || last_moment=$(($(date -d "$(job_field EndTime)" +%s) - 5))
 
 newest_checkpoint() { find "$run_dir/checkpoints" -maxdepth 1 -regex '.*/step_[0-9]+' 2>/dev/null | sort | tail -1; }
 
-srun --ntasks="$ranks" --ntasks-per-node="$tasks_per_node" --cpu-bind=none --kill-on-bad-exit=1 "${container[@]}" \
-    bash "$scripts/task.sh" "$k3mega" train "$@" ${last_moment:+"train.deadline=$last_moment"} &
+"${every_rank[@]}" bash "$scripts/task.sh" "$k3mega" train "$@" ${last_moment:+"train.deadline=$last_moment"} &
 step=$!
 status=late
 while [[ -z $last_moment ]] || ((EPOCHSECONDS < last_moment)); do

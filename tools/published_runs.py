@@ -97,6 +97,7 @@ RUNS = [
         f"{_V3_SHORT} {_layout('full', pp=4, vpp=2, ep=16, dp=16)}",
         256 * 2048 / 2.839 / 64,
         60_378 * MIB,
+        fitted=True,
     ),
     # It gives 368 TFLOP/s. Bridge's 338 come with 1,297 tokens a second.
     Published("DeepSeek-V3, 1,024 H100, FP8, Megatron", "https://arxiv.org/abs/2603.07685", _V3_FP8, 1297 * 368 / 338),

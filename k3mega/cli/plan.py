@@ -6,15 +6,16 @@ It takes the overrides of `k3mega train`, and does not import torch unless you a
   k3mega plan recipe=k3 cluster=h200 --search --gpus 1024    the best layouts, as overrides
   k3mega plan recipe=k3 --build                          also construct the model, with no memory behind it
 
-It exits 0 whether or not the run fits. docs/planning.md explains the figures.
+Without --strict it exits 0 whether or not the run fits. docs/planning.md explains the figures.
 """
 
 import argparse
 import json
+from typing import Any
 
 from k3mega.cli.arguments import positive
 
-_SHOWN = 5
+_SHOWN, _MOST_GPUS = 5, 2**20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,22 +24,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gpus", type=positive, metavar="N", help="the job's GPUs (default: those that the layout needs)"
     )
+    parser.add_argument("--strict", action="store_true", help="exit 2 if a phase does not fit")
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--search", action="store_true", help="rank the layouts that fit, in place of the plan")
     action.add_argument("--build", action="store_true", help="construct one rank of each stage on the meta device")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from k3mega.config.curriculum import resolve_phases
+    from k3mega.config.errors import UserError
     from k3mega.plan.report import describe, describe_ranking
-    from k3mega.plan.summary import plan, ranking
+    from k3mega.plan.summary import ranking
     from k3mega.train.job import load_config
 
+    if (arguments.gpus or 1) > _MOST_GPUS:
+        raise UserError(f"--gpus {arguments.gpus} is more than the {_MOST_GPUS:,} that can be planned.")
     config, _, _ = load_config(arguments.overrides)
     if arguments.search:
         result = ranking(config, arguments.gpus, _SHOWN)
         print(json.dumps(result) if arguments.json else describe_ranking(result))
-        return
+        too_large = [phase["name"] for phase in result["phases"] if not phase["layouts"]]
+    else:
+        result = _plan(config, arguments)
+        print(json.dumps(result) if arguments.json else describe(result))
+        too_large = [phase["name"] for phase in result["phases"] if not phase["fits"]]
+    if arguments.strict and too_large:
+        raise UserError(f"These phases do not fit: {', '.join(too_large)}. Try --search, or more GPUs.")
+
+
+def _plan(config: Any, arguments: argparse.Namespace) -> dict[str, Any]:
+    from k3mega.config.curriculum import resolve_phases
+    from k3mega.plan.summary import plan
+
     phases = resolve_phases(config, arguments.gpus)
     result = plan(config, phases)
     if arguments.build:
@@ -49,4 +65,4 @@ def run(arguments: argparse.Namespace) -> None:
 
         planned = [phase["parameters_by_pipeline_rank"] for phase in result["phases"]]
         result["built_with"] = trial_build(config, phases, planned)
-    print(json.dumps(result) if arguments.json else describe(result))
+    return result

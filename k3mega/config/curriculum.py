@@ -64,7 +64,8 @@ def resolve_phases(config: Config, ranks: int | None = None) -> tuple[Phase, ...
         _check_batch(settings, key)
         smallest = BatchShape((settings.ramp_from or settings.batch_tokens) // settings.seq_len, settings.seq_len)
         try:
-            layout = check_layout(config, config.parallel.for_phase(name), smallest, ranks)
+            under = f"parallel.phases.{name}" if curriculum.phases else "parallel"
+            layout = check_layout(config, config.parallel.for_phase(name), smallest, ranks, under)
         except UserError as error:
             if not curriculum.phases:
                 raise
@@ -85,8 +86,10 @@ def resolve_phases(config: Config, ranks: int | None = None) -> tuple[Phase, ...
     return tuple(phases)
 
 
-def check_layout(config: Config, parallel: RankSettings, batch: BatchShape, ranks: int | None) -> Layout:
-    layout = resolve_layout(config.model, parallel, batch, ranks)
+def check_layout(
+    config: Config, parallel: RankSettings, batch: BatchShape, ranks: int | None, key: str = "parallel"
+) -> Layout:
+    layout = resolve_layout(config.model, parallel, batch, ranks, key)
     if config.precision == "fp8":
         check_fp8_shapes(config.model, layout, batch.seq_len)
     return layout

@@ -12,6 +12,7 @@ from k3mega.config.schema import RankSettings, Recompute
 from k3mega.config.stages import Stage, balanced_cuts, make_stages
 
 _MICRO_BATCH_TOKENS = 4096
+_MOST_DERIVED_STAGES = 256
 _DISPATCH_CHUNKS = {"alltoall": 2, "deepep": 0}
 _AXES = ("tp", "pp", "vpp", "cp", "ep", "dp")
 
@@ -74,12 +75,20 @@ def launched_ranks() -> int | None:
 
 
 def resolve_layout(
-    model: ModelConfig, parallel: RankSettings, batch: BatchShape | None, ranks: int | None = None
+    model: ModelConfig,
+    parallel: RankSettings,
+    batch: BatchShape | None,
+    ranks: int | None = None,
+    key: str = "parallel",
 ) -> Layout:
-    """`ranks` is the launcher's count. With `batch` None the caller pads its input to fit the layout."""
+    """`ranks` is the launcher's count. With `batch` None the caller pads its input to fit the layout.
+
+    Advice is given as overrides under `key`.
+    """
     if problems := list(_problems(model, parallel, batch, ranks)):
         nearest = _nearest(model, parallel, batch, ranks)
         advice = ["The nearest layouts that work:", *(f"  {line}" for line in nearest)] if nearest else []
+        advice = [line.replace("parallel.", f"{key}.") for line in advice]
         raise UserError("\n".join(problems + advice))
     dp = _data_parallel(parallel, ranks)
     count = parallel.pp * parallel.vpp
@@ -151,7 +160,7 @@ def _problems(model: ModelConfig, parallel: RankSettings, batch: BatchShape | No
     tp, pp, vpp, cp, ep = parallel.tp, parallel.pp, parallel.vpp, parallel.cp, parallel.ep
     dp = _data_parallel(parallel, ranks)
     if ranks is not None and tp * pp * cp * dp != ranks:
-        yield f"The launcher started {ranks} ranks, but tp x pp x cp x dp = {tp} x {pp} x {cp} x {dp}."
+        yield f"The job has {ranks} ranks, but tp x pp x cp x dp = {tp} x {pp} x {cp} x {dp}."
     if tp * cp * dp % ep:
         yield f"parallel.ep={ep} does not divide tp x cp x dp = {tp * cp * dp}, over which experts fold."
     if ep > 1 and not model.moe_layers:
@@ -168,6 +177,8 @@ def _problems(model: ModelConfig, parallel: RankSettings, batch: BatchShape | No
         yield f"parallel.vpp={vpp} interleaves a pipeline, so it needs parallel.pp of 2 or more."
     if pp * vpp > model.layers:
         yield f"parallel.pp x vpp = {pp * vpp} stages is more than model.layers={model.layers}."
+    elif parallel.cuts is None and pp * vpp > _MOST_DERIVED_STAGES:
+        yield f"More than {_MOST_DERIVED_STAGES} stages need parallel.cuts, and parallel.pp x vpp = {pp * vpp}."
     elif parallel.cuts is not None and (
         len(parallel.cuts) != pp * vpp - 1 or any(a >= b for a, b in pairwise((*parallel.cuts, model.layers)))
     ):

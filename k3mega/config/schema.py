@@ -17,6 +17,7 @@ from k3mega.config.model import ModelConfig
 
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
+BatchTokens = Annotated[int, Field(gt=0, le=2**40)]
 Recompute = Literal["none", "selective", "full"]
 Fp8Recipe = Literal["blockwise", "tensorwise"]
 
@@ -150,7 +151,7 @@ class DataConfig(Settings):
 class PhaseConfig(Settings):
     seq_len: Annotated[int, Field(ge=2)]
     """Tokens in a sequence."""
-    batch_tokens: PositiveInt
+    batch_tokens: BatchTokens
     """Tokens in an optimiser step, over all ranks."""
     tokens: PositiveInt
     """The phase's budget, rounded up to a whole step."""
@@ -167,7 +168,7 @@ class PhaseConfig(Settings):
 class CurriculumConfig(Settings):
     seq_len: Annotated[int, Field(ge=2)] = 256
     """With no phases: tokens in a sequence."""
-    batch_tokens: PositiveInt = 2048
+    batch_tokens: BatchTokens = 2048
     """With no phases: tokens in an optimiser step, over all ranks."""
     tokens: PositiveInt = 1_048_576
     """With no phases: tokens in the whole run, rounded up to a whole step."""
@@ -192,13 +193,15 @@ class ClusterConfig(Settings):
     """From one device to the rest of its node."""
     infiniband_gb_per_s: PositiveFloat = 50
     """From one device to other nodes."""
+    expert_imbalance: Annotated[float, Field(ge=1)] = 1.2
+    """The tokens that the plan allows the busiest expert-parallel rank, over the mean."""
 
 
 class RunConfig(Settings):
     dir: str | None = None
     """The run's folder. null derives one under `runs/` from the settings that define the experiment."""
     needs_dir: bool = False
-    """Whether training refuses to derive one. Cluster recipes set it, since their checkpoints are large."""
+    """Whether training refuses to derive one, or to take the default data. Cluster recipes set it."""
 
 
 class InitConfig(Settings):
@@ -222,7 +225,7 @@ class TrainConfig(Settings):
     deadline: PositiveFloat | None = None
     """Unix time by which the run must have saved and exited. `slurm/pretrain.sh` sets it."""
     hang_seconds: PositiveFloat = 1500
-    """A rank that finishes no step for this long writes its stack traces and exits."""
+    """A rank that takes this long over a step, an evaluation or a save writes its stack traces and exits."""
     check_memory: bool = True
     """Whether a run on GPUs is refused if the plan says that one of its phases does not fit."""
 
@@ -298,3 +301,11 @@ class Config(Settings):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     logging: LoggingConfig = LoggingConfig()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.precision == "fp8" and self.backend == "local":
+            raise ValueError("precision=fp8 runs on Transformer Engine, but backend=local. Remove one of them.")
+        if self.precision == "fp32" and self.backend == "te":
+            raise ValueError("backend=te has no fused attention in fp32. Use precision=bf16, or backend=local.")
+        return self

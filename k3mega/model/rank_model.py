@@ -52,11 +52,11 @@ class RankModel:
         self.device = on or device()
         self.groups = make_groups(layout)
         self.config = megatron_config(architecture, layout, backend)
-        if seq_len and layout.tp_overlap and backend.name == "te" and backend.fp8 != "blockwise":
-            from k3mega.model.te_leaves import start_tp_overlap
+        if seq_len and backend.name == "te":
+            from k3mega.model.te_leaves import set_up_tp_overlap
 
-            start_tp_overlap(self.config, layout.micro_batch_size * seq_len // layout.cp)
-            self.config.k3_tp_overlap = True
+            self.config.k3_tp_overlap = layout.tp_overlap and backend.fp8 != "blockwise"
+            set_up_tp_overlap(self.config, layout.micro_batch_size * seq_len // layout.cp)
         self.cache = BlockCache(layout.stages, layout.pp)
         spec = stack_spec(architecture, choose_leaves(backend))
         with self.device:

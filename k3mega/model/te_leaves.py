@@ -155,9 +155,11 @@ def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Te
     return out.view(len(q), *v.shape[1:])
 
 
-def start_tp_overlap(config: K3TransformerConfig, tokens: int) -> None:
-    """Sets up the buffers through which GEMMs exchange micro-batches of exactly `tokens`. Every rank calls it."""
-    destroy_ub()  # an earlier phase's
+def set_up_tp_overlap(config: K3TransformerConfig, tokens: int) -> None:
+    """Makes the buffers through which GEMMs exchange micro-batches of exactly `tokens`. Every rank calls it."""
+    destroy_ub()  # an earlier phase's, for which this one may have no room
+    if not config.k3_tp_overlap:
+        return
     mode = te.UserBufferQuantizationMode.FP8 if config.k3_fp8 else te.UserBufferQuantizationMode.NONE
     try:
         te.initialize_ub(

@@ -8,7 +8,7 @@ from functools import cache
 from k3mega.config.counts import head_parameters, layer_parameters, total_parameters
 from k3mega.config.model import ModelConfig
 from k3mega.config.stages import Stage
-from k3mega.plan.activations import FP32, Footprint, footprint
+from k3mega.plan.activations import FP32, INDEX, Footprint, footprint
 from k3mega.plan.buffers import Buffer
 from k3mega.plan.setup import SUBLAYERS, Setup
 
@@ -43,8 +43,9 @@ def _bytes(**by_kind: float) -> Bytes:
 
 
 def _lasting(setup: Setup, buffers: list[Buffer]) -> Bytes:
-    """What stays between steps."""
-    found: Bytes = Counter()
+    """What stays for a whole step."""
+    # With context parallelism each micro-batch keeps the list of the keys that its queries need.
+    found = _bytes(activations=setup.micro_batches * setup.keys * INDEX * (setup.layout.cp > 1))
     for buffer in buffers:
         # FP8 products keep the weight quantised twice, by rows and by columns.
         quantised = 2 * sum(each.size * count for each, count in buffer.kinds.items() if each.fp8)
@@ -140,7 +141,7 @@ def least_memory(setup: Setup) -> float:
 
 
 def _with_headroom(setup: Setup, tensors: float) -> float:
-    outside = _CUDA_AND_NCCL if setup.layout.ranks > 1 else _CUDA_ALONE
+    outside = (_CUDA_AND_NCCL if setup.layout.ranks > 1 else _CUDA_ALONE) + setup.tp_overlap_bytes
     return tensors * (1 + _FRAGMENTATION) + outside if setup.gpu else tensors
 
 

@@ -31,6 +31,8 @@ def _memory(phase: dict[str, Any], available: float) -> Iterator[str]:
         yield f"    {label:<30}{_number(phase['memory_gib'][kind]):>9}"
     if phase["padding_gib"] >= 1:
         yield f"    Of the weights and gradients, {_number(phase['padding_gib'])} GiB is padding between ranks' shares."
+    if phase["tp_overlap_gib"] >= 1:
+        yield f"    Of the headroom, {_number(phase['tp_overlap_gib'])} GiB is the buffers of parallel.tp_overlap."
 
 
 def _time(phase: dict[str, Any]) -> Iterator[str]:

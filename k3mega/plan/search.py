@@ -22,7 +22,7 @@ USABLE = 0.904
 _MOST_VPP, _MOST_TOKENS = 4, 32_768
 
 
-_PLAIN = {"cuts": None, "recompute": "none", "keep_fp8_weights": True}
+_PLAIN = {"cuts": None, "recompute": "none", "keep_fp8_weights": True, "tp_overlap": True}
 
 
 def _layouts(config: Config, phase: Phase, gpus: int) -> Iterator[Layout]:
@@ -43,6 +43,13 @@ def _layouts(config: Config, phase: Phase, gpus: int) -> Iterator[Layout]:
                     continue
 
 
+def _setups(config: Config, phase: Phase, gpus: int) -> Iterator[Setup]:
+    for layout in _layouts(config, phase, gpus):
+        yield (setup := set_up(config, replace(phase, layout=layout)))
+        if setup.tp_overlap_bytes > 2 * GIB:
+            yield set_up(config, replace(phase, layout=replace(layout, tp_overlap=False)))
+
+
 def _least_recomputation(setup: Setup, limit: float) -> Setup | None:
     """Recomputation only costs time, so the least that fits is the one to take."""
     fitting = [setup.recomputing(recompute) for recompute in get_args(Recompute)]
@@ -59,7 +66,7 @@ def _least_recomputation(setup: Setup, limit: float) -> Setup | None:
 def search(config: Config, phase: Phase, gpus: int, count: int) -> list[Estimate]:
     """The fastest `count` that fit, in order."""
     limit = USABLE * config.cluster.memory_gib * GIB
-    setups = (set_up(config, replace(phase, layout=layout)) for layout in _layouts(config, phase, gpus))
+    setups = _setups(config, phase, gpus)
     hopeful = [(least_seconds(setup), setup) for setup in setups if least_memory(setup) <= limit]
     best: list[Estimate] = []
     for bound, setup in sorted(hopeful, key=itemgetter(0)):
@@ -79,6 +86,8 @@ def overrides(config: Config, phase: Phase, layout: Layout) -> str:
     values = {key: getattr(layout, key) for key in keys}
     if config.precision == "fp8" or not config.parallel.for_phase(phase.name).keep_fp8_weights:
         values["keep_fp8_weights"] = str(layout.keep_fp8_weights).lower()
+    if layout.tp > 1 and layout.tp_overlap != config.parallel.for_phase(phase.name).tp_overlap:
+        values["tp_overlap"] = str(layout.tp_overlap).lower()
     if config.parallel.for_phase(phase.name).cuts is not None:
         values["cuts"] = "null"
     return " ".join(f"{prefix}.{key}={value}" for key, value in values.items())

@@ -14,9 +14,6 @@ Part = Literal["embedding", "kda", "mla", "dense", "moe", "mtp_merge", "head"]
 """What a stage is made of. The four sublayers include the AttnRes site before them."""
 SUBLAYERS: tuple[Part, ...] = ("kda", "mla", "dense", "moe")
 
-# The busiest expert-parallel rank's tokens over the mean. It is an allowance, not a measurement.
-EXPERT_IMBALANCE = 1.2
-
 
 @dataclass(frozen=True)
 class Setup:
@@ -32,6 +29,7 @@ class Setup:
     """Of a weight or an activation."""
     te: bool
     fp8: bool
+    blockwise: bool
     overlaps_tp: bool
     """Whether Transformer Engine hides tensor-parallel traffic inside its GEMMs."""
 
@@ -64,6 +62,11 @@ class Setup:
         return self.own_tokens * self.model.hidden_size * self.value_bytes
 
     @property
+    def tp_overlap_bytes(self) -> int:
+        """Transformer Engine's buffers, outside PyTorch's allocator: eight to gather in and four to scatter from."""
+        return self.overlaps_tp * self.tokens * self.model.hidden_size * (8 * (1 if self.fp8 else 2) + 4 * 2)
+
+    @property
     def keys(self) -> float:
         """Keys that a rank expands. Its two pieces of a document each need all the keys before them."""
         return self.row * (1 + 1 / (2 * self.layout.cp)) if self.layout.cp > 1 else self.row
@@ -74,7 +77,7 @@ class Setup:
 
     @property
     def imbalance(self) -> float:
-        return 1 if self.layout.ep == 1 or self.model.moe.balancing == "forced" else EXPERT_IMBALANCE
+        return 1 if self.layout.ep == 1 or self.model.moe.balancing == "forced" else self.cluster.expert_imbalance
 
     @property
     def expert_rows(self) -> float:
@@ -115,6 +118,7 @@ def set_up(config: Config, phase: Phase) -> Setup:
     precision = config.precision or ("bf16" if gpu else "fp32")
     te = gpu and config.backend != "local" and precision != "fp32"
     fp8 = te and precision == "fp8"
+    blockwise = fp8 and config.fp8_recipe == "blockwise"
     return Setup(
         model=config.model,
         optim=config.optim,
@@ -126,5 +130,6 @@ def set_up(config: Config, phase: Phase) -> Setup:
         value_bytes=4 if precision == "fp32" else 2,
         te=te,
         fp8=fp8,
-        overlaps_tp=te and phase.layout.tp_overlap and not (fp8 and config.fp8_recipe == "blockwise"),
+        blockwise=blockwise,
+        overlaps_tp=te and phase.layout.tp_overlap and not blockwise,
     )

@@ -1,5 +1,6 @@
 """A whole run's plan as plain data: what `k3mega plan --json` prints."""
 
+import sys
 from dataclasses import asdict
 from typing import Any
 
@@ -36,6 +37,7 @@ def _phase(config: Config, phase: Phase) -> dict[str, Any]:
         "worst_pipeline_rank": worst.pipeline_rank,
         "memory_gib": {kind: size / GIB for kind, size in worst.by_kind.items()},
         "padding_gib": estimate.padding_bytes(worst.pipeline_rank) / GIB,
+        "tp_overlap_gib": setup.tp_overlap_bytes / GIB,
         "fits": estimate.fits,
         "traffic": {kind: asdict(slowest.links[kind]) for kind in KINDS},
         "compute_s": slowest.compute_s,
@@ -64,6 +66,7 @@ def ranking(config: Config, gpus: int | None, count: int) -> dict[str, Any]:
     blank = config.model_copy(update={"parallel": ParallelConfig()})
     phases = []
     for phase in resolve_phases(blank if gpus else config):
+        print(f"Searching phase {phase.name}. It can take half a minute.", file=sys.stderr)
         found = search(config, phase, gpus or phase.layout.ranks, count)
         layouts = [
             {

@@ -131,7 +131,7 @@ def rank_time(setup: Setup, pipeline_rank: int, buffers: list[Buffer]) -> RankTi
 
     # Only the first stage has several buckets, of which all but one can hide behind a pass. Later stages finish
     # their gradients while the pipeline drains, but ask for their weights only when the first micro-batch arrives.
-    buckets = max(len(buffer.buckets) for buffer in buffers)
+    buckets = len(max(buffers, key=lambda buffer: buffer.size * (buffer.ranks > 1)).buckets)
     hiding = compute / layout.vpp * (1 - 1 / buckets)
     draining = compute / layout.vpp * (pipeline_rank + (layout.vpp - 1) * layout.pp)
     sums, gathers = zip(*map(buffer_messages, buffers), strict=True)

@@ -51,7 +51,8 @@ def _tensor(setup: Setup, part: Part) -> Iterator[Message]:
         else:
             yield from (
                 Message("tp", "scatter", scattered, repeats, inside),
-                Message("tp", "gather", gathered, 1, inside),
+                # In blockwise FP8 the gradient travels twice: quantised by rows, and by columns.
+                Message("tp", "gather", gathered, 1 + (parameter.fp8 and setup.blockwise), inside),
             )
     if part == "kda":
         yield from _both_ways("tp", setup.own_tokens * model.kda.heads * value, tp, repeats)

@@ -48,14 +48,10 @@ def missing_for_te(fp8: Fp8Recipe | None) -> list[str]:
 def choose_backend(config: Config) -> Backend:
     precision = config.precision or ("bf16" if has_gpu() else "fp32")
     fp8 = config.fp8_recipe if precision == "fp8" else None
-    if fp8 and config.backend == "local":
-        raise UserError("precision=fp8 runs on Transformer Engine, but backend=local. Remove one of them.")
     missing = missing_for_te(fp8)
     if missing and (fp8 or config.backend == "te"):
         asked, instead = ("precision=fp8", "precision=bf16") if fp8 else ("backend=te", "backend=local")
         raise UserError(f"{asked} cannot run here. Missing: {'; '.join(missing)}. Use {instead}, or supply that.")
-    if config.backend == "te" and precision == "fp32":
-        raise UserError("backend=te has no fused attention in fp32. Use precision=bf16, or backend=local.")
     if config.kernels.attn_res == "fla" and not has_gpu():
         raise UserError("kernels.attn_res=fla needs a GPU, and there is none here. Remove the setting.")
     return Backend(

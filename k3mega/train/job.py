@@ -82,6 +82,8 @@ def load_job(overrides: Sequence[str], ranks: int | None = None, sweep: Path | N
     if config.init.branch and source and not source.is_checkpoint:
         raise UserError(f"init.branch=true needs a checkpoint, and {source.folder} has only weights. Remove it.")
     job = Job(config, folder, resolve_phases(config, ranks or launched_ranks()), source, sweep)
+    if config.run.needs_dir and not (config.data.path or config.data.sources or config.data.mock):
+        raise UserError(f"recipe={config.name} needs data. Add data.path=PATH, or data.mock=true for random tokens.")
     locate(config.data, folder)
     if config.data.loader == "dali" and not (find_spec("nvidia") and find_spec("nvidia.dali")):
         raise UserError("data.loader=dali needs NVIDIA DALI. Install k3mega's `dali` extra, or use data.loader=torch.")

@@ -104,10 +104,10 @@ class Trainer:
                 stack.callback(self._callbacks[-1].close)
             batches = load_batches(self.mixture, self.phase, self.progress.tokens, self.model, self.config.data.loader)
             stack.enter_context(closing(batches))
-            while self._run_step(batches):
-                made_progress()
+            while self._run_step(batches, made_progress):
+                pass
 
-    def _run_step(self, batches: Iterator[LoadedBatch]) -> bool:
+    def _run_step(self, batches: Iterator[LoadedBatch], made_progress: Callable[[], None]) -> bool:
         """Returns whether another is to follow."""
         every, step, tokens = self.config.logging.diagnostics_every, self.progress.step + 1, self.progress.tokens
         ends_phase = tokens + self.phase.batch_tokens(tokens) >= self.phase.end
@@ -125,7 +125,9 @@ class Trainer:
         )
         metrics |= {"tflops_per_rank": flops / 1e12, "mfu": flops / self._peak_flops}
         for callback in self._callbacks:
+            made_progress()  # a step, an evaluation and a save may each take long
             callback.after_step(metrics)
+        made_progress()
         return not self.is_last_step
 
     def _before_update(self) -> None:

@@ -75,7 +75,23 @@ def test_the_report_says_what_does_not_fit():
     report = k3mega("plan", *overrides).out
     assert re.findall(r"which (fits|DOES NOT FIT) in 79.6 GiB", report) == ["fits", "fits", "DOES NOT FIT"]
     assert "needs parallel.recompute=full" in refused("plan", *overrides[:2])
-    assert "started 1024 ranks" in refused("plan", "recipe=k3", "--gpus", 1024)
+    assert "These phases do not fit: ctx_1m." in refused("plan", *overrides, "--strict")
+
+
+def test_advice_for_a_phase_can_be_pasted():
+    overrides = ["recipe=k3", "--gpus", 4096, "--json"]
+    for _ in range(3):
+        message = refused("plan", *overrides)
+        assert "has 4096 ranks" in message
+        overrides += message.partition("that work:\n")[2].splitlines()[0].split()
+    assert {phase["gpus"] for phase in json.loads(k3mega("plan", *overrides).out)["phases"]} == {4096}
+
+
+def test_the_buffers_of_tensor_parallel_overlap_count():
+    without, with_them = (
+        planned("recipe=k3_one_node", f"parallel.phases.ctx_1m.tp_overlap={choice}")[-1] for choice in (False, True)
+    )
+    assert with_them["peak_memory_gib"] - without["peak_memory_gib"] == pytest.approx(36) and not with_them["fits"]
 
 
 def test_bytes_are_shared_between_the_links_by_where_ranks_are():
@@ -159,4 +175,5 @@ def test_a_gpu_run_is_refused_if_a_later_phase_cannot_fit(corpus, monkeypatch):
 
 def test_cluster_recipes_need_a_folder_and_hardware_does_not_name_one():
     assert "Add run.dir=" in refused("train", "recipe=k3", "--check", 2048)
+    assert "needs data" in refused("train", "recipe=k3", "run.dir=a", "--check", 2048)
     assert run_dir(compose(["cluster=h200"])) == run_dir(compose([]))

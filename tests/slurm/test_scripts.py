@@ -143,13 +143,16 @@ def test_a_pre_empted_job_saves_and_carries_on(corpus):
     assert f"Resuming from step {stopped}." in job.log
 
 
-@pytest.mark.parametrize(
-    ("mistake", "words"), [("parallel.tp=4", "started 2 ranks"), ("model.vocab_size=128", "token id")]
-)
+@pytest.mark.parametrize(("mistake", "words"), [("parallel.tp=4", "has 2 ranks"), ("model.vocab_size=128", "token id")])
 def test_a_users_mistake_is_not_retried(mistake, words, corpus):
     """The first shows before any rank starts, and the second only once the data is open."""
     job = Job("pretrain", "-N2", *small_run(corpus, mistake)[1:])
     assert job.end() == ("FAILED", "2:0", "0") and words in job.log
+
+
+def test_the_doctor_runs_on_every_node():
+    job = Job("doctor", "-N2", *SMALL, "parallel.ep=2")
+    assert job.end() == ("COMPLETED", "0:0", "0") and "GB/s" in job.log
 
 
 def test_preparing_an_array_of_ablations_and_an_export():

@@ -2,10 +2,12 @@
 
 import random
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 import transformer_engine.pytorch as te
+from transformer_engine.pytorch.module import base
 
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases
@@ -147,6 +149,14 @@ def test_tensor_parallel_overlap_is_on_wherever_it_can_be(fp8, monkeypatch):
             tensor.data.normal_(0, 0.1)
         model.prepare_gradients()
         model.backward(as_batch(model, ROWS).micro_batches)
+        if fp8 != "blockwise":
+            config = compose([f"precision={'fp8' if fp8 else 'bf16'}", "parallel.tp=2"], MODEL)
+            config = config.model_copy(update={"fp8_recipe": "tensorwise"})
+            planned = set_up(config, replace(resolve_phases(config)[0], seq_len=64, layout=model.layout))
+            widths = [1 if buffer.is_fp8_ubuf() else 2 for buffer in base._ub_communicators.values()]
+            assert planned.tp_overlap_bytes == sum(widths) * 2 * 64 * MODEL.hidden_size
+        RankModel(MODEL, layout_of(MODEL, tp=2, tp_overlap=False), Backend("te", fp8=fp8), seq_len=64)
+        assert not base.is_ub_initialized(), "a phase without overlap frees the last one's buffers"
         return {shards_of(each.weight)[0].weight.name for each in model.modules(te.Linear) if each.ub_name}
 
     overlapped = {name.removesuffix(".weight") for name in launch(run, 2) if "layers.0." in name}

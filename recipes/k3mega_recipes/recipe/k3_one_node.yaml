@@ -12,9 +12,8 @@ parallel:
   ep: 8
   dp: 8
   phases:
-    ctx_8k: {micro_batch_size: 2}
     ctx_64k: {tp: 4, dp: 2}
-    ctx_1m: {tp: 8, dp: 1, recompute: full}
+    ctx_1m: {tp: 8, dp: 1, recompute: full, tp_overlap: false}  # its buffers would take 36 GiB
 checkpoint:
   every: 0
   every_minutes: 30

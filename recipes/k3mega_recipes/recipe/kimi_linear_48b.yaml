@@ -1,6 +1,6 @@
 # @package _global_
-# Kimi Linear 48B, on four nodes. The rate and its schedule are from the paper (arXiv 2510.26692), which trains at 4K;
-# this takes K3's lengths. The layouts are the planner's.
+# Kimi Linear 48B, on four nodes. The rate and its schedule are from the paper (arXiv 2510.26692), which trains at 4K
+# on batches of 32M tokens. This takes K3's lengths, and batches of 8M. The layouts are the planner's.
 defaults:
   - override /model: kimi_linear_48b
   - override /curriculum: k3_48b
