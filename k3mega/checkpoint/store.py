@@ -4,7 +4,8 @@ import json
 import re
 import shutil
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -15,6 +16,7 @@ from k3mega.config.files import flush_to_disk
 from k3mega.config.model import ModelConfig
 
 FORMAT = 1
+_READERS = 16  # where one process checks a whole checkpoint, which for K3 is 22 TB
 MANIFEST = "k3mega.json"
 TOKENIZER = "tokenizer"
 """The run's folder of tokenizer files. Each checkpoint has a copy, so that it can be exported on its own."""
@@ -40,14 +42,14 @@ class Checkpoint:
     seconds: float = 0.0
     """That it took to save."""
 
-    def damage(self, present: set[str], share: int, shares: int) -> list[str]:
+    def damage(self, present: set[str], share: int, shares: int, show: Callable[[int, str], None]) -> list[str]:
         """Reads one share of the files, so that ranks can split the work. A failed read is no sign of damage."""
         names = sorted(self.files)[share::shares]
-        found = {
-            name: checksum
-            for name in present.intersection(names)
-            for checksum in checksums([self.path / name]).values()
-        }
+        there, found = [name for name in names if name in present], {}
+        with ThreadPoolExecutor(_READERS if shares == 1 else 1) as pool:
+            for name, checksum in zip(there, pool.map(lambda name: checksums([self.path / name]), there), strict=True):
+                (found[name],) = checksum.values()
+                show(len(found), f"file {len(found):,} of {len(there):,}")
         return [f"{self.path / name} is damaged or missing" for name in names if found.get(name) != self.files[name]]
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from k3mega.checkpoint.store import TOKENIZER, CheckpointStore, DamagedError, open_checkpoint
 from k3mega.config.errors import RankError, UserError
-from k3mega.runtime.console import is_first_rank, say
+from k3mega.runtime.console import is_first_rank, progress_bar, say
 from k3mega.runtime.launch import on_first_rank
 
 
@@ -28,7 +28,8 @@ def _damage(path: Path) -> list[str]:
         return [str(error)]
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     try:
-        everyone: list[Any] = [checkpoint.damage(present, rank, ranks)] * ranks
+        with progress_bar(f"Checking {path.name}", -(-len(checkpoint.files) // ranks)) as show:
+            everyone: list[Any] = [checkpoint.damage(present, rank, ranks, show)] * ranks
     except OSError as error:
         raise RankError(f"{socket.gethostname()} cannot read a checkpoint: {error}") from None
     if ranks > 1:

@@ -90,13 +90,13 @@ def _load(name: str, trust_remote_code: bool) -> Any:
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError, ImportError, KeyError) as error:
+    except Exception as error:  # the `tokenizers` library raises a bare Exception for a malformed file
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"The tokenizer {name} runs code of its own. If you trust it, prepare the data with "
                 "`k3mega prepare --trust-remote-code`, and give `documents`, `export` and `generate` the same flag."
             ) from None
-        reason = str(error).strip().splitlines()[0]
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UserError(
             f"The tokenizer {name} cannot be loaded: {reason}\nGive `bytes`, a hub name, or a tokenizer's folder."
         ) from None

@@ -19,10 +19,12 @@ from k3mega.checkpoint.hf.writer import plan_entries, write_shards
 from k3mega.checkpoint.source import Source
 from k3mega.checkpoint.store import open_checkpoint
 from k3mega.checkpoint.weights import open_weights, read_whole
+from k3mega.config.files import read_json
 from k3mega.data.tokenizer import ByteTokenizer
 from k3mega.inference.source_tokenizer import SourceTokenizer
 from k3mega.runtime.console import say
 
+_GENERATION = "generation_config.json"
 _DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
 
 
@@ -51,13 +53,15 @@ def export(
     size = sum(entry.size for entry in entries)
 
     with staged(out, source.folder, overwrite, size) as folder:
-        say(f"Checking {source.folder}.")
+        say(f"Reading {source.folder}.")
         weights = open_weights(source, shapes, streaming=True)
         tokenizer.save(folder)
+        source.fetch((_GENERATION,))
         _write_json(
             folder / "config.json", folder_config(model, layout, _DTYPES[dtype], quantised, tokenizer.token_ids)
         )
-        _write_json(folder / "generation_config.json", tokenizer.token_ids)
+        own = source.folder / _GENERATION
+        _write_json(folder / _GENERATION, read_json(own) if own.exists() else tokenizer.token_ids)
         (folder / "README.md").write_text(model_card(model, layout, precision, tokens, notes))
         if layout != "kimi_linear":
             shutil.copyfile(modeling_k3.__file__, folder / MODELLING_FILE)

@@ -1,5 +1,6 @@
 """Samples text in one process. The model and its cache are those of the modelling file that exports carry."""
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from k3mega.checkpoint.hf.modeling_k3 import KimiK3LinearForCausalLM, KimiK3Text
 from k3mega.checkpoint.hf.names import FP32
 from k3mega.checkpoint.source import Source
 from k3mega.checkpoint.weights import open_weights, read_whole
+from k3mega.config.counts import total_parameters
+from k3mega.config.errors import UserError
 from k3mega.data.tokenizer import Tokenizer
 from k3mega.runtime.process import device, has_gpu
 
@@ -26,10 +29,22 @@ class Sampling:
     seed: int
 
 
+def _check_room(size: int) -> None:
+    """Before a terabyte is downloaded."""
+    room = torch.cuda.mem_get_info()[1] if has_gpu() else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > room:
+        raise UserError(
+            f"The model takes {size / 1e9:,.0f} GB, and this {'GPU' if has_gpu() else 'machine'} has {room / 1e9:,.0f}. "
+            "Export it, and serve it with an engine that spreads it over several GPUs."
+        )
+
+
 def load_model(source: Source) -> KimiK3LinearForCausalLM:
     """In bf16 on a GPU, and fp32 on CPU."""
     check_modelling_file_has(source.architecture, "generate")
-    shapes, dtype = inventory(source.architecture), torch.bfloat16 if has_gpu() else torch.float32
+    dtype = torch.bfloat16 if has_gpu() else torch.float32
+    _check_room(total_parameters(source.architecture) * dtype.itemsize)
+    shapes = inventory(source.architecture)
     weights = open_weights(source, shapes, streaming=True)
     with torch.device("meta"):
         model = KimiK3LinearForCausalLM(KimiK3TextConfig(**text_config(source.architecture)))
@@ -43,6 +58,8 @@ def load_model(source: Source) -> KimiK3LinearForCausalLM:
 
 def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
     """From the fewest likeliest tokens whose probabilities reach `top_p`."""
+    if not logits.isfinite().all():
+        raise UserError("The model's logits are not finite, so its weights are damaged. Use an earlier checkpoint.")
     if sampling.temperature == 0:
         return int(logits.argmax())
     scaled = (logits.double() - logits.max()) / sampling.temperature

@@ -11,6 +11,7 @@ from k3mega.checkpoint.source import Source
 from k3mega.checkpoint.store import TOKENIZER, open_checkpoint
 from k3mega.config.errors import UserError
 from k3mega.config.files import read_json
+from k3mega.data.manifest import TokenizerRecord
 from k3mega.data.tokenizer import BYTES, ByteTokenizer, Tokenizer, load_tokenizer
 
 _SETTINGS = "tokenizer_config.json"
@@ -27,9 +28,13 @@ class SourceTokenizer:
     def load(self, trust_remote_code: bool) -> Tokenizer | None:
         return load_tokenizer(str(self.origin), trust_remote_code) if isinstance(self.origin, Path) else self.origin
 
+    def load_unless_it_has_code(self) -> Tokenizer | None:
+        return None if isinstance(self.origin, Path) and _auto_map(self.origin) else self.load(trust_remote_code=False)
+
     def save(self, folder: Path) -> None:
         if isinstance(self.origin, Path):
             _copy_files(self.origin, folder)
+            self.load_unless_it_has_code()  # so that a broken one is not passed on
         elif isinstance(self.origin, ByteTokenizer):
             self.origin.save_for_transformers(folder)
         elif self.origin:
@@ -52,11 +57,15 @@ def _copy_files(origin: Path, folder: Path) -> None:
         shutil.copyfile(path, folder / path.name)
 
 
+def _auto_map(origin: Path) -> list[str]:
+    classes = read_json(origin / _SETTINGS).get("auto_map") if (origin / _SETTINGS).is_file() else None
+    references = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
+    return [each for each in references if isinstance(each, str)] if isinstance(references, list) else []
+
+
 def _own_code(origin: Path) -> list[str]:
     """References with `--` are to code in another repository."""
-    classes = read_json(origin / _SETTINGS).get("auto_map", {}) if (origin / _SETTINGS).is_file() else {}
-    references = classes.get("AutoTokenizer", []) if isinstance(classes, dict) else classes
-    return [reference for reference in references if reference and "--" not in reference]
+    return [reference for reference in _auto_map(origin) if "--" not in reference]
 
 
 def _allow_padding(path: Path) -> None:
@@ -81,6 +90,29 @@ def _named(source: Source, name: str, trust_remote_code: bool, record: dict[str,
             f"--tokenizer {name} has {tokenizer.vocab_size:,} tokens, and the model {rows:,}. Give its own."
         )
     return SourceTokenizer(tokenizer, _ending_with(tokenizer.end_of_document))
+
+
+def check_source_tokenizer(source: Source, data: TokenizerRecord) -> None:
+    """Refuses data whose ids the source shows that it was not trained on."""
+    if source.is_checkpoint:
+        record = open_checkpoint(source.folder).state["tokenizer"]
+        own, agrees = record and record["name"], record is None or record["identity"] == data.identity
+    else:
+        own, agrees = source.hub_name or source.folder, _folder_agrees(source, data)
+    if not agrees:
+        raise UserError(
+            f"{source.folder} was trained with the tokenizer {own}, and the data has {data.name}. Prepare it with the "
+            f"same tokenizer: `k3mega prepare --tokenizer {own}`, or for text, data.tokenizer={own}."
+        )
+
+
+def _folder_agrees(source: Source, data: TokenizerRecord) -> bool:
+    found = find_tokenizer(source, None, trust_remote_code=False)
+    if (own := found.load_unless_it_has_code()) is None:
+        return found.origin is None or data.identity != BYTES
+    if data.identity == BYTES:  # an export writes it as a BPE, which has another identity
+        return (own.vocab_size, own.end_of_document) == (data.vocab_size, data.end_of_document)
+    return own.identity == data.identity
 
 
 def find_tokenizer(source: Source, name: str | None, trust_remote_code: bool) -> SourceTokenizer:

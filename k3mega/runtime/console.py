@@ -44,7 +44,7 @@ def live_bar() -> Progress:
 def progress_bar(label: str, total: int) -> Iterator[Callable[[int, str], None]]:
     """Yields `show(done, detail)`: a bar on a terminal, and a line now and then elsewhere."""
     started = shown = time.monotonic()
-    on_terminal = sys.stdout.isatty()
+    on_terminal = sys.stdout.isatty() and is_first_rank()
     bar = live_bar()
     task = bar.add_task(label, total=total, detail="")
 

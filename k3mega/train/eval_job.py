@@ -14,6 +14,7 @@ from k3mega.config.fp8 import check_fp8_shapes
 from k3mega.config.layout import Layout, launched_ranks, resolve_layout
 from k3mega.config.schema import Config, DataConfig, ParallelConfig
 from k3mega.data.sources import PreparedSource, check_vocabulary, prepare_sources, shared_tokenizer
+from k3mega.inference.source_tokenizer import check_source_tokenizer
 from k3mega.train.data_log import record_before
 
 
@@ -33,12 +34,8 @@ class EvalJob:
         sources = prepare_sources(self.config.data, self.folder)
         check_vocabulary(sources, self.config.model.vocab_size)
         now = shared_tokenizer(self.config.data, sources)
-        then = open_checkpoint(self.source.folder).state["tokenizer"] if self.source.is_checkpoint else None
-        if now and then and now.identity != then["identity"]:
-            raise UserError(
-                f"{self.source.folder} was trained with the tokenizer {then['name']}, and the data has {now.name}. "
-                "Prepare it with the same tokenizer."
-            )
+        if now:
+            check_source_tokenizer(self.source, now)
         return sources
 
 

@@ -15,6 +15,7 @@ from k3mega.config.run_dir import run_dir
 from k3mega.config.schema import Config
 from k3mega.config.tree import differences
 from k3mega.data.sources import PreparedSource, check_resumable, check_vocabulary, locate, shared_tokenizer
+from k3mega.inference.source_tokenizer import check_source_tokenizer
 from k3mega.train.progress import Progress
 
 
@@ -110,6 +111,8 @@ def starting_progress(job: Job, sources: list[PreparedSource]) -> Progress:
     tokenizer = shared_tokenizer(job.config.data, sources)
     checkpoint = job.latest_checkpoint()
     if checkpoint is None:
+        if tokenizer and job.initial_weights:
+            check_source_tokenizer(job.initial_weights, tokenizer)
         return Progress(job.config.optim.name, tokenizer.model_dump() if tokenizer else None)
     progress = Progress(**checkpoint.state)
     if tokenizer and progress.tokenizer and progress.tokenizer["identity"] != tokenizer.identity:

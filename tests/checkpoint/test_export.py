@@ -6,6 +6,7 @@ import math
 import os
 import random
 import re
+import resource
 import shutil
 import signal
 from pathlib import Path
@@ -155,14 +156,17 @@ def test_a_checkpoint_alone_exports_the_trainers_model(trained):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["", "cp=2 ep=2"])
-def test_exports_from_different_layouts_are_identical(layout, trained, corpus):
-    """The run takes one step that it skips, and so saves the same weights from its own layout."""
+def test_exports_from_different_layouts_are_identical(corpus):
+    """A run takes one step that it skips, and so saves known weights from its own layout."""
+    weights, exports = write_folder(small_model(*TWO_LAYERS)), []
     batch = [each for each in small_run(corpus) if not each.startswith("model.")]
-    settings = [f"init.from={trained}", "data.skip_steps=[1]", "train.stop_after=1"]
-    k3mega(*batch, *settings, *(f"parallel.{setting}" for setting in layout.split()))
-    first, second = files_in(export(trained, "--dtype", "fp32")), files_in(export("run", "--dtype", "fp32", out="b"))
-    assert first | {"README.md": None} == second | {"README.md": None}  # the card counts each run's tokens
+    for layout in ("dp=1", "tp=2 pp=2 ep=2", "cp=2 ep=2"):
+        settings = ["init.from=source", "data.skip_steps=[1]", "train.stop_after=1", f"run.dir={len(exports)}"]
+        k3mega(*batch, *settings, *(f"parallel.{setting}" for setting in layout.split()))
+        out = export(len(exports), "--dtype", "fp32", "--layout", "flat", out=layout)
+        assert_identical(tensors_in(out), weights)
+        exports.append(files_in(out))
+    assert exports[0] == exports[1] == exports[2]
 
 
 @pytest.mark.slow
@@ -181,7 +185,7 @@ def test_stock_transformers_agrees_on_a_kimi_linear_trained_here(corpus):
         *((change, True) for change in ("mla.q_rank=9", "moe.top_k=1", "moe.first_layer=2", "kda.conv_width=1")),
         *((change, False) for change in ("attn_res_block=1", "activation.gate_cap=1", "kda.gate_lower_bound=-5")),
         *((change, False) for change in ("kda.full_rank_gate=true", "mla.output_gate=true", "mla.norm_eps=1e-5")),
-        *((change, False) for change in ("moe.latent_size=8", "moe.every=2", "moe.shared_experts=0")),
+        *((change, False) for change in ("moe.latent_size=8", "moe.every=2", "moe.shared_experts=0", "mla_layers=[]")),
     ],
 )
 def test_only_a_true_kimi_linear_goes_to_stock_transformers(change, is_stock):
@@ -271,9 +275,39 @@ def test_a_checkpoint_carries_its_tokenizer(monkeypatch):
     tokenizer = AutoTokenizer.from_pretrained(export("checkpoint"), trust_remote_code=False)
     assert tokenizer.get_vocab() == expected.get_vocab() and tokenizer.pad_token == "[EOS]"
     assert tokenizer(DOCUMENTS[:9]).input_ids == expected(DOCUMENTS[:9]).input_ids
+    more = [each for each in small_run("in.jsonl", "train.stop_after=1") if not each.startswith("model.")]
+    for source, own in (("checkpoint", "bpe"), ("out", "out")):
+        assert f"tokenizer {own}, and the data has bytes" in refused(*more, f"init.from={source}")
+    assert "the data has bytes" in refused("eval", "out", "data.path=in.jsonl")
+    k3mega(*more, "init.from=out", "data.tokenizer=out")
+    for content in ("", "{}"):
+        Path("out/tokenizer.json").write_text(content)
+        assert "cannot be loaded" in refused("export", "out", "other")
     assert "is not bpe" in refused("export", "checkpoint", "other", "--tokenizer", "bytes")
     os.truncate("checkpoint/tokenizer/tokenizer.json", 100)
     assert "tokenizer/tokenizer.json is damaged" in refused("export", "checkpoint", "other")
+
+
+def test_transformers_can_change_an_export_in_place_and_it_still_reads():
+    write_folder(small_model(*TWO_LAYERS))
+    model = in_transformers(export("source"))
+    model.resize_token_embeddings(280, mean_resizing=False)
+    model.generation_config.eos_token_id = [1, 2]
+    model.save_pretrained("out")
+    assert tensors_in(export("out", out="again"))["language_model.lm_head.weight"].shape == (280, 32)
+    assert json.loads(Path("again/generation_config.json").read_text())["eos_token_id"] == [1, 2]
+
+
+def test_more_shards_than_a_process_may_open(monkeypatch):
+    write_folder(small_model("layers=2", "moe.experts=40"))
+    monkeypatch.setattr(writer, "SHARD_BYTES", 1)
+    limits, shards = resource.getrlimit(resource.RLIMIT_NOFILE), len(list(export("source").glob("*.safetensors")))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + shards // 2, limits[1]))
+    try:
+        export("out", out="again")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert_identical(tensors_in("again"), tensors_in("out"))
 
 
 def test_a_tokenizers_own_code_is_copied_and_not_run():

@@ -113,4 +113,5 @@ def test_memory_follows_the_largest_tensor_and_not_the_model():
     peak = int(python("-c", MEASURE, "run out --dtype fp32", "out packed --quantize mxfp4").splitlines()[-1])
     size = json.loads(Path("out/model.safetensors.index.json").read_text())["metadata"]["total_size"]
     assert Path("packed/config.json").exists() and size > (4e9 if is_large else 1.5e8)
+    print(f"{size / 1e9:.2f} GB exported, at a peak of {peak / 1e9:.2f} GB above imports")
     assert peak < (1.5e9 if is_large else size / 2)

@@ -16,8 +16,13 @@ RECORD = "k3mega-export.json"
 def check_destination(out: Path, source: Path, overwrite: bool) -> None:
     if out.resolve().is_relative_to(source.resolve()):
         raise UserError(f"{out} is the source, or inside it. Choose another folder.")
-    if not out.exists():
-        return
+    if source.resolve().parent.name == "checkpoints" and out.resolve().is_relative_to(source.resolve().parent):
+        raise UserError(f"{out} is among the run's checkpoints, where training would trip over it. Choose another.")
+    try:
+        if not out.exists():
+            return
+    except OSError as error:
+        raise UserError(f"{out} cannot be written: {error.strerror}. Choose another folder.") from None
     if not out.is_dir():
         raise UserError(f"{out} is a file. Name a folder that does not exist yet.")
     if out.resolve().is_mount() or out.samefile("."):

@@ -21,6 +21,7 @@ def is_kimi_linear(model: ModelConfig) -> bool:
         not (model.attn_res_block or model.activation.gate_cap or model.activation.up_cap)
         and not (kda.gate_lower_bound or kda.full_rank_gate or mla.output_gate)
         and mla.norm_eps == MOONSHOT_MLA_EPS
+        and any(map(model.is_mla, range(model.layers)))  # or it could not generate
         and (plain_experts or moe.first_layer >= model.layers)
     )
 

@@ -352,6 +352,8 @@ def real_tokens(attention_mask: Tensor | None, x: Tensor, cache: Cache | None) -
     shape = (len(x), x.shape[1] + (0 if cache is None else int(cache.get_seq_length())))
     if attention_mask is None:
         return x.new_ones(shape, dtype=torch.bool)
+    if not isinstance(attention_mask, Tensor):
+        raise ValueError("This model has only the dynamic cache. Leave out cache_implementation.")
     real = attention_mask.bool()
     if real.shape != shape:
         raise ValueError(f"attention_mask is {list(real.shape)}. It must cover cached and new tokens: {list(shape)}.")
@@ -383,6 +385,15 @@ class KimiK3PreTrainedModel(PreTrainedModel):
 
     def get_input_embeddings(self) -> nn.Module:
         return self.text.model.embed_tokens
+
+    def set_input_embeddings(self, embedding: nn.Module) -> None:
+        self.text.model.embed_tokens = embedding
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.text.lm_head
+
+    def set_output_embeddings(self, head: nn.Module) -> None:
+        self.text.lm_head = head
 
     @can_return_tuple
     def forward(

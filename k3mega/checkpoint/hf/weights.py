@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,15 @@ from k3mega.config.files import read_json
 from k3mega.model.shards import Box
 
 INDEX = "model.safetensors.index.json"
+_WHOLE = "model.safetensors"
+_MOST_OPEN_FILES = 16  # K3 in bf16 has more shards than a process may hold open
 _FLOATS = ("BF16", "F16", "F32", "F64")
 
 
 def _file_names(folder: Path) -> list[str]:
-    if not (folder / INDEX).exists():
-        return ["model.safetensors"]
+    # As in transformers, which can leave an older index beside the one file that it saves.
+    if (folder / _WHOLE).exists() or not (folder / INDEX).exists():
+        return [_WHOLE]
     files = read_json(folder / INDEX).get("weight_map")
     if not isinstance(files, dict) or not files or not all(isinstance(name, str) for name in files.values()):
         raise UserError(f"{folder / INDEX} has no weight_map from tensors to files. Download or copy it again.")
@@ -29,11 +33,13 @@ def _file_names(folder: Path) -> list[str]:
 
 
 def _open(path: Path, backend: str) -> Any:
+    if not path.exists():
+        raise UserError(f"{path} is missing. Download or copy the whole folder again.")
     try:
         return safe_open(path, "pt", backend=backend)
-    except FileNotFoundError:
-        raise UserError(f"{path} is missing. Download or copy the whole folder again.") from None
-    except (SafetensorError, OSError) as error:
+    except OSError as error:
+        raise UserError(f"{path} cannot be opened ({error}). Check that it is a file that you may read.") from None
+    except SafetensorError as error:
         raise UserError(f"{path} is damaged ({error}). Download or copy it again.") from None
 
 
@@ -44,17 +50,18 @@ class HuggingFaceWeights:
         """Files are mapped, so that a slice costs only its own pages. With `streaming` no page stays in memory."""
         self.folder = folder
         self.set_aside: list[str] = []
-        self._stored: dict[str, tuple[Any, Place]] = {}
-        for file_name in _file_names(folder):
-            file = _open(folder / file_name, "pread" if streaming else "mmap")
-            for key in file.offset_keys():
+        self._stored: dict[str, tuple[Path, Place]] = {}
+        self._streaming, opener = streaming, partial(_open, backend="pread" if streaming else "mmap")
+        self._file = lru_cache(_MOST_OPEN_FILES if streaming else None)(opener)
+        for path in (folder / name for name in _file_names(folder)):
+            for key in self._file(path).offset_keys():
                 if key.startswith(VISION):
                     self.set_aside.append(key)
                 else:
-                    self._add(file, key)
+                    self._add(path, key)
 
-    def _add(self, file: Any, key: str) -> None:
-        header = file.get_slice(key)
+    def _add(self, path: Path, key: str) -> None:
+        header = self._file(path).get_slice(key)
         if header.get_dtype() not in (("U8",) if key.endswith((PACKED, SCALE)) else _FLOATS):
             raise UserError(
                 f"{key} in {self.folder} is {header.get_dtype()}. k3mega reads plain floats and MXFP4. "
@@ -63,7 +70,7 @@ class HuggingFaceWeights:
         for name, place in from_folder(key, tuple(header.get_shape())):
             if name in self._stored:
                 raise UserError(f"{self.folder} holds {name} twice. Keep only one model's files in the folder.")
-            self._stored[name] = file, place
+            self._stored[name] = path, place
 
     def shapes(self) -> dict[str, Shape]:
         """Of each text weight as it is stored, or for MXFP4 as it is once unpacked."""
@@ -104,7 +111,9 @@ class HuggingFaceWeights:
         return place.key.removesuffix(PACKED) if place.is_whole else name, values
 
     def _read(self, name: str, block: tuple[slice, ...] | None = None) -> Tensor:
-        file, place = self._stored[name]
+        path, place = self._stored[name]
         if block is None or (place.is_whole and block == tuple(slice(0, size) for size in place.shape)):
-            return file.get_tensor(place.key)
+            return self._file(path).get_tensor(place.key)
+        # Unless the file is mapped, safetensors reads all of a fused tensor for each expert in it.
+        file = _open(path, "mmap") if self._streaming else self._file(path)
         return file.get_slice(place.key)[place.index(block)]

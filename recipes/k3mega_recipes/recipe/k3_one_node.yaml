@@ -12,6 +12,7 @@ parallel:
   ep: 8
   dp: 8
   phases:
+    ctx_8k: {micro_batch_size: 2, recompute: selective}
     ctx_64k: {tp: 4, dp: 2}
     ctx_1m: {tp: 8, dp: 1, recompute: full, tp_overlap: false}  # its buffers would take 36 GiB
 checkpoint:
