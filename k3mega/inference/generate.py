@@ -34,7 +34,7 @@ def _check_room(size: int) -> None:
     room = torch.cuda.mem_get_info()[1] if has_gpu() else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if size > room:
         raise UserError(
-            f"The model takes {size / 1e9:,.0f} GB, and this {'GPU' if has_gpu() else 'machine'} has {room / 1e9:,.0f}. "
+            f"The model takes {size / 1e9:,.0f} GB, and there are {room / 1e9:,.0f} here. "
             "Export it, and serve it with an engine that spreads it over several GPUs."
         )
 

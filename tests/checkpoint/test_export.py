@@ -302,7 +302,7 @@ def test_more_shards_than_a_process_may_open(monkeypatch):
     write_folder(small_model("layers=2", "moe.experts=40"))
     monkeypatch.setattr(writer, "SHARD_BYTES", 1)
     limits, shards = resource.getrlimit(resource.RLIMIT_NOFILE), len(list(export("source").glob("*.safetensors")))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + shards // 2, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(list(Path("/proc/self/fd").iterdir())) + shards // 2, limits[1]))
     try:
         export("out", out="again")
     finally:
