@@ -8,6 +8,8 @@ import pytest
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the programs that tests start: threads that share a core spin
 pytest.register_assert_rewrite("tests.support")
 
 # The folders that only these run.
