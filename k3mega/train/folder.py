@@ -18,7 +18,7 @@ from k3mega.data.manifest import TOKENIZER_FOLDER
 from k3mega.data.sources import PreparedSource, prepare_sources
 from k3mega.train.job import Job, starting_progress
 from k3mega.train.metrics_log import METRICS, read_metrics
-from k3mega.train.mlflow_sync import how_to_open
+from k3mega.train.mlflow_sync import charts_page, how_to_open
 from k3mega.train.progress import Progress
 
 CONFIG = "config.yaml"
@@ -79,4 +79,6 @@ def summary(job: Job, progress: Progress) -> str:
     lines.append(f"  Run folder: {job.folder.resolve()}")
     if job.config.logging.mlflow:
         lines.append(f"  MLflow: {how_to_open(job.sweep or job.folder)}")
+        if page := charts_page(job.folder, job.sweep):
+            lines.append(f"  Its charts are then at {page}")
     return "\n".join(lines)

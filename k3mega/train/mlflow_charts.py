@@ -18,8 +18,8 @@ _DEPTHS = 3
 
 GUIDE = """\
 Charts are under **Model metrics**: loss, speed, time and memory by part, experts, attention, and the first, middle
-and last layers' activations and gradients. So are the pictures: every layer, AttnRes weights and expert load.
-**Artifacts** has the settings of each start, and the evaluations.
+and last layers' activations and gradients.
+**Artifacts** has pictures of every layer, of AttnRes weights and of expert load, with the evaluations and settings.
 """
 
 

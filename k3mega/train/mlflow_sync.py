@@ -7,8 +7,8 @@ import logging
 import os
 import shlex
 import sys
+import tempfile
 import time
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -37,18 +37,34 @@ def how_to_open(folder: Path) -> str:
     return shlex.join([str(Path(sys.executable).with_name("mlflow")), "ui", "--backend-store-uri", uri])
 
 
+def _key_of(folder: Path, sweep: Path | None) -> str:
+    """In `mlflow.json`. A folder may move, and takes its own database along."""
+    if os.environ.get("MLFLOW_TRACKING_URI"):
+        return tracking_uri(folder).rpartition("@")[2]
+    return "sweep" if sweep else "local"
+
+
+def charts_page(folder: Path, sweep: Path | None) -> str | None:
+    """MLflow's front page opens on tracing, where a run is not to be found."""
+    run = read_json(folder / _STATE).get(_key_of(folder, sweep)) if (folder / _STATE).exists() else None
+    server = tracking_uri(folder) if tracking_uri(folder).startswith("http") else "http://127.0.0.1:5000"
+    page = "#/experiments/{experiment}/runs/{id}/model-metrics?workflowType=machine_learning"
+    return f"{server.rstrip('/')}/{page.format(**run)}" if run else None
+
+
 def brief(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:300]
 
 
 def _log_pictures(client: Any, run_id: str, metrics: dict[str, Any]) -> None:
-    from PIL import Image
-
+    """As artifacts: among the charts, MLflow would hide each behind a list of every setting."""
     from k3mega.train.diagnostics.pictures import pictures
 
-    for name, figure in pictures(metrics):
-        figure.savefig(png := BytesIO(), format="png")
-        client.log_image(run_id, Image.open(png), key=name, step=metrics["step"])
+    with tempfile.TemporaryDirectory(prefix="k3mega-") as folder:
+        for name, figure in pictures(metrics):
+            figure.savefig(Path(folder, f"{name}.png"))
+        for place in (None, f"history/step_{metrics['step']:08d}"):
+            client.log_artifacts(run_id, folder, place)
 
 
 def _log_report(client: Any, run_id: str, report: eval_report.Report, folder: str) -> None:
@@ -64,8 +80,7 @@ class MlflowSync:
         self._folder, self._config, self._sweep = folder, config, sweep
         self._home = sweep or folder
         self._uri, self._is_local = tracking_uri(self._home), not os.environ.get("MLFLOW_TRACKING_URI")
-        # A folder may move, and takes its own database along.
-        self._key = ("sweep" if sweep else "local") if self._is_local else self._uri.rpartition("@")[2]
+        self._key = _key_of(folder, sweep)
         self._runs = read_json(folder / _STATE) if (folder / _STATE).exists() else {}
         self._client: Any = None
         self._database: mlflow_database.Database | None = None
@@ -174,7 +189,7 @@ class MlflowSync:
         if self._sweep:
             tags["mlflow.parentRunId"] = self._parent(client, experiment, self._sweep.resolve())
         run = client.create_run(experiment, tags=tags, run_name=self._folder.resolve().name)
-        self._runs[self._key], self._offset = {"id": run.info.run_id, "step": 0}, 0
+        self._runs[self._key], self._offset = {"experiment": experiment, "id": run.info.run_id, "step": 0}, 0
         settings = flatten(as_tree(self._config))
         client.log_batch(run.info.run_id, params=[Param(key, str(value)) for key, value in settings.items()])
         self._save()

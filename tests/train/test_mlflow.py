@@ -40,13 +40,15 @@ def test_a_resumed_and_moved_run_is_one_mlflow_run(corpus):
     (artifacts,) = Path("moved/mlflow-artifacts").glob("*/artifacts")
     assert "dir: moved" in (artifacts / "config/from_step_00000003.yaml").read_text()
     for name in ("attn_res_weights", "expert_load", "by_layer"):
-        assert len(list(artifacts.glob(f"images/{name}*.png"))) == 2, "one for each start"
+        first, last = (path.read_bytes() for path in sorted(artifacts.glob(f"history/*/{name}.png")))
+        assert first != last == (artifacts / f"{name}.png").read_bytes()
 
 
 def test_the_tracking_uri_is_obeyed(corpus, monkeypatch):
     uri = f"sqlite:///{Path('elsewhere.db').resolve()}"
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
-    assert uri in k3mega(*small_run(corpus, "logging.mlflow=true")).out
+    out = k3mega(*small_run(corpus, "logging.mlflow=true")).out
+    assert uri in out and f"/runs/{only_run(uri)[0].info.run_id}/model-metrics" in out
     assert only_run(uri)[1] == logged() and not Path("run/mlflow.db").exists()
 
 
