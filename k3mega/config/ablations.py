@@ -12,8 +12,10 @@ from k3mega.config.tree import as_tree, flatten
 
 
 def settings_of(name: str) -> dict[str, Any]:
-    text = files("k3mega_recipes").joinpath("ablation", f"{name}.yaml").read_text()
-    tree: Any = OmegaConf.to_container(OmegaConf.create(text))
+    file = files("k3mega_recipes").joinpath("ablation", f"{name}.yaml")
+    if not file.is_file():
+        raise UserError(f"This k3mega has no ablation={name}. Upgrade it.")
+    tree: Any = OmegaConf.to_container(OmegaConf.create(file.read_text()))
     return flatten(tree)
 
 

@@ -143,6 +143,8 @@ def _checked(override: Override, fixed_architecture: bool) -> str | None:
     if override.is_sweep_override():
         raise UserError(f"{line} has several values. Add -m to train with each, or write a list as [a,b].")
     if key == "ablation":
+        if override.is_delete():
+            raise UserError(f"{line} has nothing to delete. Leave it out, or write ablation=none.")
         return None
     if key in GROUPS:
         if key == "model" and fixed_architecture:

@@ -30,6 +30,10 @@ def differences(old: Settings, new: Settings, prefix: str = "") -> dict[str, tup
     return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
 
 
+def describe_changes(changes: dict[str, tuple[Any, Any]]) -> str:
+    return "\n".join(f"  {key}: was {old}, is now {new}" for key, (old, new) in changes.items())
+
+
 class Setting(NamedTuple):
     key: str
     """Dotted, with NAME where the user chooses a name."""

@@ -13,7 +13,7 @@ from k3mega.config.errors import UserError
 from k3mega.config.layout import launched_ranks
 from k3mega.config.run_dir import run_dir
 from k3mega.config.schema import Config
-from k3mega.config.tree import differences
+from k3mega.config.tree import describe_changes, differences
 from k3mega.data.sources import PreparedSource, check_resumable, check_vocabulary, locate, shared_tokenizer
 from k3mega.inference.source_tokenizer import check_source_tokenizer
 from k3mega.train.progress import Progress
@@ -100,9 +100,8 @@ def _check_same_model(config: Config, checkpoint: Checkpoint) -> None:
     if checkpoint.state["optimiser"] != config.optim.name:
         changes["optim"] = (checkpoint.state["optimiser"], config.optim.name)
     if changes:
-        lines = [f"  {key}: was {old}, is now {new}" for key, (old, new) in changes.items()]
         fix = "Change them back, or start from its weights with init.from= and another run.dir."
-        raise UserError("\n".join([f"{checkpoint.path} cannot resume with these changes:", *lines, fix]))
+        raise UserError(f"{checkpoint.path} cannot resume with these changes:\n{describe_changes(changes)}\n{fix}")
 
 
 def starting_progress(job: Job, sources: list[PreparedSource]) -> Progress:

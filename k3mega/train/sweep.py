@@ -1,24 +1,56 @@
 """The jobs of `k3mega train -m`, checked and ready to start. It does not import torch."""
 
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from k3mega.config.compose import compose, expand_sweep, quoted
 from k3mega.config.errors import UserError
 from k3mega.config.run_dir import experiment_differences
-from k3mega.train.folder import stored_config
+from k3mega.config.schema import Config
+from k3mega.config.tree import describe_changes, differences
+from k3mega.train.folder import is_run_folder, stored_config
 from k3mega.train.job import Job
+
+_LONGEST_NAME = 120
+_INCIDENTAL = ("run.", "train.", "checkpoint.", "logging.")
+
+
+def _folder_name(swept: list[str]) -> str:
+    words = (re.sub(r"[][']", "", text).replace(",", "+") for text in sorted(swept))
+    name = ",".join(re.sub(r"[^\w=.+-]", "_", word, flags=re.ASCII) for word in words)
+    if len(name) <= _LONGEST_NAME:
+        return name
+    return f"{name[:_LONGEST_NAME]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def _runs_in(parent: Path) -> dict[Path, Config]:
+    return {folder: stored_config(folder) for folder in sorted(parent.glob("*")) if is_run_folder(folder)}
+
+
+def _folder(parent: Path, earlier: dict[Path, Config], config: Config, swept: list[str]) -> Path:
+    """A sweep that has grown finds its earlier runs, though more settings now go into a name."""
+    own, keys = parent / _folder_name(swept), {text.partition("=")[0] for text in swept}
+    for folder, stored in earlier.items() if own not in earlier else []:
+        if all(key.startswith(_INCIDENTAL) and key not in keys for key in differences(stored, config)):
+            return folder
+    return own
 
 
 def members(overrides: Sequence[str]) -> Iterator[tuple[list[str], Path | None]]:
     """Each job's overrides, and the sweep's folder. With a run.dir, each job gets a folder of its own inside it."""
-    for marked in expand_sweep(overrides):
+    if not (jobs := expand_sweep(overrides)):
+        raise UserError("The sweep has no jobs, since one of its lists of values is empty.")
+    runs_in = cache(_runs_in)
+    for marked in jobs:
         job, swept = [text for text, _ in marked], [text for text, varies in marked if varies]
-        name = ",".join(re.sub(r"[^\w=.+-]", "_", re.sub(r"[][']", "", text).replace(",", "+")) for text in swept)
-        if name and "run.dir=" not in name and (parent := compose(job).run.dir):
-            yield [*job, quoted("run.dir", str(Path(parent, name)))], Path(parent).expanduser()
+        config = compose(job)
+        if swept and config.run.dir and not any(text.startswith("run.dir=") for text in swept):
+            parent = Path(config.run.dir).expanduser()
+            yield [*job, quoted("run.dir", str(_folder(parent, runs_in(parent), config, swept)))], parent
         else:
             yield job, None
 
@@ -29,14 +61,13 @@ def is_finished(job: Job) -> bool:
 
 
 def check_sweep(jobs: list[Job]) -> None:
-    """A run that is skipped must be the run that was asked for."""
+    """A single run may change its rate or budget on resume. In a sweep that would spoil the comparison."""
     for folder, count in Counter(job.folder for job in jobs).items():
         if count > 1:
             raise UserError(
                 f"{count} jobs of the sweep would share {folder}. Add run.dir=DIR, and give each value only once."
             )
-    for job in filter(is_finished, jobs):
-        if changes := experiment_differences(stored_config(job.folder), job.config):
-            lines = [f"  {key}: was {old}, is now {new}" for key, (old, new) in changes.items()]
+    for job in jobs:
+        if job.store.paths() and (changes := experiment_differences(stored_config(job.folder), job.config)):
             fix = "Change them back, or give this sweep another run.dir."
-            raise UserError("\n".join([f"{job.folder} has finished with other settings:", *lines, fix]))
+            raise UserError(f"{job.folder} was trained with other settings:\n{describe_changes(changes)}\n{fix}")

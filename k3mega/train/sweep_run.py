@@ -6,8 +6,10 @@ from functools import partial
 
 from k3mega.config.errors import DivergedError
 from k3mega.config.files import locked
+from k3mega.config.layout import launched_ranks
 from k3mega.runtime.console import is_first_rank, say
 from k3mega.runtime.launch import on_first_rank
+from k3mega.runtime.signals import stop_was_requested
 from k3mega.train.job import Job
 from k3mega.train.mlflow_sync import MlflowSync, brief, how_to_open
 from k3mega.train.run import carry_out
@@ -33,6 +35,8 @@ def carry_out_all(jobs: list[Job]) -> None:
             if on_first_rank(partial(is_finished, job)):
                 say(f"Job {number} of {len(jobs)}: {job.folder} has finished, and is skipped.")
                 continue
+            if stop_was_requested() and launched_ranks() is None:  # ranks that start now would not know
+                return
             say(f"Job {number} of {len(jobs)}.")
             try:
                 if carry_out(job, more_will_follow=True):

@@ -5,6 +5,7 @@ import pytest
 
 from k3mega.config.compose import compose
 from k3mega.config.tree import as_yaml
+from k3mega.train.eval_report import save_report
 from tests.support.program import k3mega, refused
 
 
@@ -59,6 +60,13 @@ def test_mistakes_are_named():
     write_run("a", 1.0)
     assert "Try val_loss" in refused("compare", "runs", "--metric", "valloss")
     assert "cannot be written" in refused("compare", "runs", "--out", "curves.what")
+    write_run("b", 1.0, "seed=2")
+    for name, length in (("a", 256), ("b", 2048)):
+        save_report(Path("runs", name, "eval/step_00000002.json"), {"seq_len": length, "loss": 1.0})
+    assert "runs/b at 2,048 tokens" in refused("compare", "runs", "--metric", "eval")
+    log = Path("runs/b/metrics.jsonl")
+    log.write_text(log.read_text().replace("\n", "\n\n", 1))
+    assert "Line 2 of runs/b/metrics.jsonl is damaged" in refused("compare", "runs")
     with Path("runs/a/config.yaml").open("a") as file:
         file.write("{")
     assert "config.yaml cannot be read" in refused("compare", "runs")

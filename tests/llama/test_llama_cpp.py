@@ -104,6 +104,7 @@ ABLATIONS = [
     "kimi_linear",
     "kimi_linear mla.q_rank=8",
     "kimi_linear moe.top_k=1",
+    "kimi_linear kda_per_mla=0",
 ]
 # In a process of its own, because llama.cpp aborts on some models.
 SCORE = """

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from mlflow import MlflowClient
 
+from k3mega.config.compose import compose
+from k3mega.train.sweep import members
 from tests.support.models import small_run
 from tests.support.program import Running, k3mega, metrics, refused
 
@@ -42,11 +44,25 @@ def test_a_diverged_run_does_not_stop_the_sweep_and_a_changed_one_is_not_skipped
     assert outcome.code == 3 and "1 of 2 runs diverged" in outcome.err
     assert "val_loss" in metrics("run/optim.lr=0.001")[-1]
     assert "optim.momentum: was 0.95, is now 0.9" in refused(*sweep, "optim.momentum=0.9")
+    assert "curriculum.tokens: was 1024, is now 2048" in refused(*sweep, "curriculum.tokens=2048")
+
+    grown = [*sweep[1:-1], "seed=1,2", "optim.lr=1e-3,1e-2", "checkpoint.keep=1"]
+    assert sorted(Path(compose(job).run.dir).name for job, _ in members(grown)) == [
+        "optim.lr=0.001",
+        "optim.lr=0.001,seed=2",
+        "optim.lr=0.01,seed=1",
+        "optim.lr=0.01,seed=2",
+    ]
 
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [("parallel.dp=1,2", "would share runs/tiny"), ("seed=1,1 run.dir=a", "only once"), ("--check 1", "ablate.sh")],
+    [
+        ("parallel.dp=1,2", "would share runs/tiny"),
+        ("seed=1,1 run.dir=a", "only once"),
+        ("--check 1", "ablate.sh"),
+        ("seed=range(0)", "no jobs"),
+    ],
 )
 def test_a_sweep_that_cannot_work_is_refused(arguments, words):
     assert words in refused("train", "-m", *arguments.split())

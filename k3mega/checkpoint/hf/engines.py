@@ -14,6 +14,8 @@ def _llama_cpp_refuses(model: ModelConfig, layout: Layout) -> Iterator[str]:
         "the flat layout": layout == "flat",
         "model.kda.heads other than model.mla.heads": kda.heads != model.mla.heads,
         "model.moe.every other than 1": moe.every != 1,
+        "a model with only one kind of attention": len(set(map(model.is_mla, range(model.layers)))) == 1,
+        "a Kimi Linear with model.mla.q_rank": layout == "kimi_linear" and bool(model.mla.q_rank),
         "more than 512 layers": model.layers > 512,
         "more than 1,024 experts": moe.experts > 1024,
     }
@@ -38,6 +40,8 @@ def engine_notes(model: ModelConfig, layout: Layout, quantised: bool, has_byte_t
             f"vLLM, SGLang and llama.cpp give MLA's latent norms model.norm_eps={eps:g}, not "
             f"model.mla.norm_eps={model.mla.norm_eps:g}, so their logits differ."
         )
+    if layout == "kimi_linear" and model.moe_layers and model.moe.top_k == 1:
+        yield "llama.cpp gives a Kimi Linear with model.moe.top_k=1 other logits."
     if quantised:
         yield "llama.cpp keeps MXFP4 weights exactly, but rounds the activations that meet them, so its logits differ."
     if bound is not None and bound < -5:

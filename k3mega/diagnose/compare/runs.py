@@ -19,12 +19,13 @@ from k3mega.config.schema import Config
 from k3mega.config.tree import as_tree, flatten
 from k3mega.train import eval_report
 from k3mega.train.folder import is_run_folder, stored_config
-from k3mega.train.metrics_log import read_metrics
+from k3mega.train.metrics_log import METRICS, read_metrics
 
 EVAL = "eval"
 """As a metric: the run's newest evaluation."""
 # These change neither the results nor the speed of a step.
 _IGNORED = ("seed", "name", "run.", "train.", "checkpoint.", "logging.", "cluster.", "eval.every", "eval.retrieval_")
+_ALWAYS = {"step", "tokens", "seq_len", "loss", "tokens_per_s"}
 _GRIDS = ("attn_res_weights", "expert_load")
 
 
@@ -70,6 +71,17 @@ def _run_folders(top: Path) -> Iterator[Path]:
             inner[:] = [name for name in inner if name not in ("checkpoints", "data", "mlflow-artifacts")]
 
 
+def _read_run(folder: Path) -> Run:
+    read = list(read_metrics(folder))
+    lines, end = [line for line, _ in read], read[-1][1] if read else 0
+    # Only the last line can be torn, and it then has no newline.
+    stopped_short = (folder / METRICS).exists() and b"\n" in (folder / METRICS).read_bytes()[end:].lstrip()
+    whole = [isinstance(line, dict) and line.keys() >= _ALWAYS for line in lines] + [not stopped_short]
+    if not all(whole):
+        raise UserError(f"Line {whole.index(False) + 1} of {folder / METRICS} is damaged. Restore it, or delete it.")
+    return Run(folder, stored_config(folder), lines)
+
+
 def find_runs(tops: list[Path]) -> list[Run]:
     folders: dict[Path, Path] = {}
     for top in tops:
@@ -77,7 +89,7 @@ def find_runs(tops: list[Path]) -> list[Run]:
             cause = "holds no run of k3mega" if top.is_dir() else "is not a folder"
             raise UserError(f"{top} {cause}. Give the run.dir of a run or a sweep.")
         folders |= {folder.resolve(): folder for folder in found}
-    runs = [Run(each, stored_config(each), [line for line, _ in read_metrics(each)]) for each in folders.values()]
+    runs = list(map(_read_run, folders.values()))
     for run in runs:
         if not run.lines:
             print(f"Warning: {run.folder} has taken no step, and is left out.", file=sys.stderr)
@@ -128,6 +140,10 @@ def check_metrics(variants: list[Variant], metrics: list[str]) -> None:
     runs = [run for variant in variants for run in variant.runs]
     known = {key for run in runs for line in run.lines for key, value in line.items() if not isinstance(value, str)}
     known = (known - set(_GRIDS)) | ({EVAL} if any(run.evaluation for run in runs) else set())
+    lengths = {run.evaluation["seq_len"]: run.folder for run in runs if EVAL in metrics and run.evaluation}
+    if len(lengths) > 1:
+        listed = ", ".join(f"{folder} at {length:,} tokens" for length, folder in lengths.items())
+        raise UserError(f"The newest evaluations differ: {listed}. Run `k3mega eval` on each with one eval.seq_len.")
     for metric in metrics:
         if metric not in known:
             close = difflib.get_close_matches(metric, known, 3) or sorted(known)
