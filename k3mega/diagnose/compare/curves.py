@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
 from k3mega.config.errors import UserError
 from k3mega.diagnose.compare.runs import EVAL, Run, Variant
@@ -47,6 +47,9 @@ def _panel(axes: Axes, variants: list[Variant], metric: str) -> None:
     values = np.concatenate([y.ravel() for _, y in curves])
     if len(values) and 0 < 20 * values.min() < values.max():
         axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
     axes.grid(alpha=0.3)
     if metric == EVAL:
         axes.set_xscale("log", base=2)
