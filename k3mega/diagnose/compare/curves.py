@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 from k3mega.config.errors import UserError
 from k3mega.diagnose.compare.runs import EVAL, Run, Variant
 
-_MOST_POINTS = 100
+_MOST_POINTS, _LETTERS_UNDER_A_PANEL = 100, 52
 _DASHES = ("-", "--", ":", "-.")
 
 
@@ -71,7 +71,8 @@ def draw(variants: list[Variant], metrics: list[str], out: Path) -> None:
     figure = Figure(figsize=(max(7, 4.6 * columns), 3.6 * rows + 0.2 * len(variants)), layout="constrained")
     for index, metric in enumerate(metrics, 1):
         _panel(figure.add_subplot(rows, columns, index), variants, metric)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=min(2, columns))
+    side_by_side = max(1, _LETTERS_UNDER_A_PANEL * columns // max(len(variant.label) + 8 for variant in variants))
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=side_by_side)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(out, dpi=90, format=out.suffix[1:] or "png")
