@@ -1,5 +1,5 @@
 # @package _global_
-# A whole K3 in miniature, on bytes. It trains in about three minutes on two CPU cores.
+# A whole K3 in miniature, on bytes. It trains in a few minutes on two CPU cores.
 defaults:
   - override /model: tiny
 
