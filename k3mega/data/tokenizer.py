@@ -86,6 +86,7 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
 
 
 def _load(name: str, trust_remote_code: bool) -> Any:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it warns of a model type that it does not know
     from transformers import AutoTokenizer
 
     try:
