@@ -3,7 +3,7 @@ BIN := .venv/bin
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 WORKERS := --numprocesses=2 --dist=worksteal
 
-.PHONY: setup train test test-slow test-interpreter test-te test-slurm test-llama-cpp test-all lint
+.PHONY: setup train test test-slow test-long test-interpreter test-te test-slurm test-llama-cpp test-all lint
 
 setup: .venv/.ready
 
@@ -20,7 +20,10 @@ test: setup
 	$(BIN)/pytest $(WORKERS) -m "not slow" $(ARGS)
 
 test-slow: setup
-	$(BIN)/pytest $(WORKERS) -m slow $(ARGS)
+	$(BIN)/pytest $(WORKERS) -m "slow and not long" $(ARGS)
+
+test-long: setup
+	$(BIN)/pytest -m long $(ARGS)
 
 test-interpreter: setup
 	$(BIN)/pytest --on=interpreter $(ARGS)
@@ -53,7 +56,7 @@ test-llama-cpp: .venv/llama.cpp/.ready
 		"$(UV)" pip install --python $(BIN)/python --target $(@D)/python --no-deps ./$(@D) diskcache sentencepiece
 	touch $@
 
-test-all: test test-slow test-interpreter test-te
+test-all: test test-slow test-long test-interpreter test-te
 
 lint: setup
 	$(BIN)/ruff check .

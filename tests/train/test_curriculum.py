@@ -10,7 +10,7 @@ import torch
 from k3mega.data.loader import load_batches
 from k3mega.inference.logits import gather_whole
 from tests.support.models import SMALL
-from tests.support.program import k3mega, metrics, refused
+from tests.support.program import Running, k3mega, metrics, refused
 from tests.support.text import prepare_documents, short_documents
 from tests.support.training import optimiser_state, with_trainer
 
@@ -104,13 +104,15 @@ def test_dali_gives_the_torch_loaders_batches(train):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1500)
+@pytest.mark.long
+@pytest.mark.timeout(1800)
 def test_the_tiny_1m_recipe_learns_at_every_length():
     """With one of its two steps at 1M. Every phase validates on the same text."""
-    out = k3mega("train", "recipe=tiny_1m", "run.dir=run", "curriculum.phases.ctx_1m.tokens=1").out
+    outcome = Running("train", "recipe=tiny_1m", "run.dir=run", "curriculum.phases.ctx_1m.tokens=1").wait(1700)
+    assert outcome.code == 0, outcome.err
     lines = metrics()
     ends = [line for line in lines if "val_loss" in line]
-    assert [line["seq_len"] for line in ends] == [8192, 65536, 1048576] and "on 2 ranks (cp=2)" in out
+    assert [line["seq_len"] for line in ends] == [8192, 65536, 1048576] and "on 2 ranks (cp=2)" in outcome.out
     assert lines[0]["loss"] - 2 > ends[0]["val_loss"] > ends[1]["val_loss"] > ends[2]["val_loss"]
     assert not any(line["skipped"] for line in lines)
     assert 2 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 < 16e9  # two ranks
