@@ -18,7 +18,7 @@ from pydantic import ValidationError
 
 from k3mega.config import ablations
 from k3mega.config.base import Settings
-from k3mega.config.errors import UserError
+from k3mega.config.errors import UserError, first_line
 from k3mega.config.model import ModelConfig
 from k3mega.config.schema import Config
 from k3mega.config.tree import as_tree, describe_settings
@@ -56,12 +56,12 @@ def compose(overrides: Sequence[str], architecture: ModelConfig | None = None, *
                 OmegaConf.update(tree, key, value)
             config = _validated(tree)
     except (HydraException, OmegaConfBaseException) as error:
-        raise UserError(f"The overrides cannot be applied: {str(error).splitlines()[0]}") from None
+        raise UserError(f"The overrides cannot be applied: {first_line(error)}") from None
     except ValidationError as error:
         raise UserError(explain(error)) from None
     for override in parsed:
         _check_it_applies(override.key_or_group, config)
-    if architecture is None:  # weights may come from a run that had the same ablation
+    if named and architecture is None:  # weights may come from a run that had the same ablation
         ablations.check_each_has_an_effect(baseline)
     return config
 

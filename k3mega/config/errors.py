@@ -25,3 +25,8 @@ class HangError(RankError):
     """The watchdog ended a rank."""
 
     exit_code = 4
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, to quote inside one of ours."""
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

@@ -18,3 +18,8 @@ def training_flops(model: ModelConfig, tokens: int, attended_pairs: int) -> int:
     states = (len(model.all_layers) - mla_layers) * KDA_PASSES * model.kda.heads * model.kda.head_dim**2
     in_a_pair = mla_layers * model.mla.heads * (model.mla.query_dim + model.mla.value_dim)
     return _FLOPS_IN_A_PRODUCT * (tokens * (weights + states) + attended_pairs * in_a_pair)
+
+
+def flops_per_token(model: ModelConfig, document: int) -> float:
+    """The mean over a document of that many tokens, in which a token attends to (document + 1) / 2."""
+    return training_flops(model, document, document * (document + 1) // 2) / document

@@ -3,29 +3,10 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
 
 from k3mega.config.compose import compose, options
+from k3mega.config.effects import experiment_differences
 from k3mega.config.schema import Config
-from k3mega.config.tree import differences
-
-# These change how a run is carried out, never what it learns.
-_OPERATIONAL = (
-    "parallel.",
-    "cluster.",
-    "run.",
-    "train.",
-    "checkpoint.",
-    "eval.",
-    "logging.",
-    "backend",
-    "kernels.",
-    "data.loader",
-)
-
-
-def experiment_differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
-    return {key: pair for key, pair in differences(old, new).items() if not key.startswith(_OPERATIONAL)}
 
 
 def run_dir(config: Config) -> Path:

@@ -147,6 +147,9 @@ class DataConfig(Settings):
         """By source name."""
         return {name: source.path for name, source in self.sources.items()} or {"main": self.path}
 
+    def longest_document(self, seq_len: int) -> int:
+        return seq_len if self.mock else min(seq_len, self.max_document_tokens or seq_len)
+
 
 class PhaseConfig(Settings):
     seq_len: Annotated[int, Field(ge=2)]

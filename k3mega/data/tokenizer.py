@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from k3mega.config.errors import UserError
+from k3mega.config.errors import UserError, first_line
 
 BYTES = "bytes"
 _PROBE = "Tokenizers that share a vocabulary can still differ:  café, 12345, 你好!\n"
@@ -97,7 +97,7 @@ def _load(name: str, trust_remote_code: bool) -> Any:
                 f"The tokenizer {name} runs code of its own. If you trust it, prepare the data with "
                 "`k3mega prepare --trust-remote-code`, and give `documents`, `export` and `generate` the same flag."
             ) from None
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        reason = first_line(error)
         raise UserError(
             f"The tokenizer {name} cannot be loaded: {reason}\nGive `bytes`, a hub name, or a tokenizer's folder."
         ) from None

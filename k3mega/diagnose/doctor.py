@@ -1,6 +1,5 @@
 """Checks a machine or an allocation before a run is trusted to it."""
 
-import importlib.metadata
 import platform
 import socket
 from collections.abc import Iterable
@@ -25,8 +24,8 @@ from k3mega.model.rank_model import RankModel
 from k3mega.runtime.backend import Backend, choose_backend, missing_for_te
 from k3mega.runtime.console import say
 from k3mega.runtime.process import has_gpu
+from k3mega.runtime.versions import PACKAGES, package_versions
 
-_PACKAGES = ("k3mega", "torch", "triton", "megatron-core", "fla-core", "transformer-engine", "apex")
 # The head sizes are K3's.
 _STEP_MODEL = (
     "model.hidden_size=512 model.kda.head_dim=128 model.mla.key_dim=128 model.mla.shared_key_dim=64 "
@@ -34,16 +33,9 @@ _STEP_MODEL = (
 )
 
 
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
-
-
 def _versions() -> dict[str, str]:
     versions = {"device": machine(), "Python": platform.python_version()}
-    versions |= {package: _version(package) for package in _PACKAGES}
+    versions |= dict.fromkeys(PACKAGES, "not installed") | package_versions()
     if has_gpu():
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
         versions |= {"CUDA": str(torch.version.cuda), "cuDNN": str(torch.backends.cudnn.version()), "NCCL": nccl}

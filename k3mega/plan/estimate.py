@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from k3mega.config.curriculum import Phase
-from k3mega.config.flops import training_flops
+from k3mega.config.flops import flops_per_token
 from k3mega.plan.activations import FP32
 from k3mega.plan.buffers import Buffer, rank_buffers
 from k3mega.plan.memory import GIB, Memory, rank_memory
@@ -54,7 +54,7 @@ class Estimate:
     def flops_per_gpu(self) -> float:
         """The model's, each second, as training logs them."""
         setup = self.setup
-        flops = training_flops(setup.model, setup.batch_tokens, setup.batch_tokens * (setup.document + 1) // 2)
+        flops = setup.batch_tokens * flops_per_token(setup.model, setup.document)
         return flops / self.step_seconds / setup.layout.ranks
 
     @property

@@ -112,11 +112,17 @@ class Setup:
         return [*parts, ("head", model.layers)] if last else parts
 
 
-def set_up(config: Config, phase: Phase) -> Setup:
-    """At the phase's full batch. On GPUs, `backend=auto` is taken to find Transformer Engine."""
+def precision_and_backend(config: Config) -> tuple[str, str]:
+    """On GPUs, `backend=auto` is taken to find Transformer Engine."""
     gpu = config.cluster.device == "gpu"
     precision = config.precision or ("bf16" if gpu else "fp32")
-    te = gpu and config.backend != "local" and precision != "fp32"
+    return precision, "te" if gpu and config.backend != "local" and precision != "fp32" else "local"
+
+
+def set_up(config: Config, phase: Phase) -> Setup:
+    """At the phase's full batch."""
+    precision, backend = precision_and_backend(config)
+    te = backend == "te"
     fp8 = te and precision == "fp8"
     blockwise = fp8 and config.fp8_recipe == "blockwise"
     return Setup(
@@ -126,7 +132,7 @@ def set_up(config: Config, phase: Phase) -> Setup:
         layout=phase.layout,
         seq_len=phase.seq_len,
         batch_tokens=phase.stretches[-1].batch_tokens,
-        document=phase.seq_len if config.data.mock else min(phase.seq_len, config.data.max_document_tokens or 1 << 62),
+        document=config.data.longest_document(phase.seq_len),
         value_bytes=4 if precision == "fp32" else 2,
         te=te,
         fp8=fp8,

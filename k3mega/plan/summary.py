@@ -11,7 +11,7 @@ from k3mega.config.stages import describe_stages
 from k3mega.plan.estimate import Estimate, phase_seconds
 from k3mega.plan.memory import GIB
 from k3mega.plan.search import USABLE, overrides, search
-from k3mega.plan.setup import set_up
+from k3mega.plan.setup import precision_and_backend, set_up
 from k3mega.plan.timing import KINDS, bubble_seconds
 
 _DAY_S = 86_400
@@ -82,7 +82,7 @@ def ranking(config: Config, gpus: int | None, count: int) -> dict[str, Any]:
 
 
 def _device(config: Config) -> str:
+    precision, backend = precision_and_backend(config)
     if config.cluster.device == "cpu":
-        return f"CPU ranks in {config.precision or 'fp32'}"
-    te = config.backend != "local" and config.precision != "fp32"
-    return f"GPUs in {config.precision or 'bf16'}, on the {'te' if te else 'local'} back end"
+        return f"CPU ranks in {precision}"
+    return f"GPUs in {precision}, on the {backend} back end"

@@ -5,13 +5,14 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-_PACKAGES = ("k3mega", "torch", "megatron-core", "fla-core", "transformer-engine")
+PACKAGES = ("k3mega", "torch", "triton", "megatron-core", "fla-core", "transformer-engine", "apex")
 _CHECKOUT = Path(__file__).parents[2]
 
 
 def package_versions() -> dict[str, str]:
+    """Of those that are installed."""
     found = {}
-    for name in _PACKAGES:
+    for name in PACKAGES:
         with suppress(PackageNotFoundError):
             found[name] = version(name)
     return found

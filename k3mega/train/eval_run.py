@@ -4,6 +4,7 @@ from functools import partial
 from itertools import count
 
 from k3mega.checkpoint.weights import load_weights
+from k3mega.config.errors import first_line
 from k3mega.data.sources import PreparedSource
 from k3mega.data.split import open_split
 from k3mega.inference.evaluation import evaluate
@@ -13,7 +14,7 @@ from k3mega.runtime.console import is_first_rank, say
 from k3mega.runtime.launch import launch
 from k3mega.train import eval_report
 from k3mega.train.eval_job import EvalJob
-from k3mega.train.mlflow_sync import MlflowSync, brief, how_to_open
+from k3mega.train.mlflow_sync import MlflowSync, how_to_open
 
 
 def _evaluate(job: EvalJob, sources: list[PreparedSource]) -> eval_report.Report:
@@ -41,6 +42,6 @@ def run_evaluation(job: EvalJob, sources: list[PreparedSource]) -> None:
     try:
         MlflowSync(job.folder, job.config).send_evaluation(f"{job.folder.resolve().name} {path.stem}", report)
     except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and those of each HTTP library
-        say(f"Warning: MLflow did not take the plots ({brief(error)}).")
+        say(f"Warning: MLflow did not take the plots ({first_line(error)}).")
     else:
         say(f"Plots, under the run's Artifacts: {how_to_open(job.folder)}")

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from pydantic import ValidationError
 
 from k3mega.config.compose import explain
-from k3mega.config.errors import UserError
+from k3mega.config.errors import UserError, first_line
 from k3mega.config.files import locked, write_atomically
 from k3mega.config.schema import Config
 from k3mega.config.tree import as_yaml
@@ -33,7 +33,7 @@ def stored_config(folder: Path) -> Config:
     try:
         return Config.model_validate(OmegaConf.to_container(OmegaConf.load(folder / CONFIG)))
     except (OSError, ValueError, yaml.YAMLError) as error:
-        reason = explain(error) if isinstance(error, ValidationError) else str(error).partition("\n")[0]
+        reason = explain(error) if isinstance(error, ValidationError) else first_line(error)
         raise UserError(f"{folder / CONFIG} cannot be read: {reason} Restore it, or upgrade k3mega.") from None
 
 

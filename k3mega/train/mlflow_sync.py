@@ -44,16 +44,16 @@ def _key_of(folder: Path, sweep: Path | None) -> str:
     return "sweep" if sweep else "local"
 
 
+def _known_runs(folder: Path) -> dict[str, Any]:
+    return read_json(folder / _STATE) if (folder / _STATE).exists() else {}
+
+
 def charts_page(folder: Path, sweep: Path | None) -> str | None:
     """MLflow's front page opens on tracing, where a run is not to be found."""
-    run = read_json(folder / _STATE).get(_key_of(folder, sweep)) if (folder / _STATE).exists() else None
+    run = _known_runs(folder).get(_key_of(folder, sweep))
     server = tracking_uri(folder) if tracking_uri(folder).startswith("http") else "http://127.0.0.1:5000"
     page = "#/experiments/{experiment}/runs/{id}/model-metrics?workflowType=machine_learning"
     return f"{server.rstrip('/')}/{page.format(**run)}" if run else None
-
-
-def brief(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300]
 
 
 def _log_pictures(client: Any, run_id: str, metrics: dict[str, Any]) -> None:
@@ -81,7 +81,7 @@ class MlflowSync:
         self._home = sweep or folder
         self._uri, self._is_local = tracking_uri(self._home), not os.environ.get("MLFLOW_TRACKING_URI")
         self._key = _key_of(folder, sweep)
-        self._runs = read_json(folder / _STATE) if (folder / _STATE).exists() else {}
+        self._runs = _known_runs(folder)
         self._client: Any = None
         self._database: mlflow_database.Database | None = None
         self._offset, self._stored_at, self._drawn_at = 0, time.monotonic(), time.monotonic()

@@ -8,15 +8,14 @@ from functools import cache
 from pathlib import Path
 
 from k3mega.config.compose import compose, expand_sweep, quoted
+from k3mega.config.effects import BOOKKEEPING, experiment_differences
 from k3mega.config.errors import UserError
-from k3mega.config.run_dir import experiment_differences
 from k3mega.config.schema import Config
 from k3mega.config.tree import describe_changes, differences
 from k3mega.train.folder import is_run_folder, stored_config
 from k3mega.train.job import Job
 
 _LONGEST_NAME = 120
-_INCIDENTAL = ("run.", "train.", "checkpoint.", "logging.")
 
 
 def _folder_name(swept: list[str]) -> str:
@@ -35,7 +34,7 @@ def _folder(parent: Path, earlier: dict[Path, Config], config: Config, swept: li
     """A sweep that has grown finds its earlier runs, though more settings now go into a name."""
     own, keys = parent / _folder_name(swept), {text.partition("=")[0] for text in swept}
     for folder, stored in earlier.items() if own not in earlier else []:
-        if all(key.startswith(_INCIDENTAL) and key not in keys for key in differences(stored, config)):
+        if all(key.startswith(BOOKKEEPING) and key not in keys for key in differences(stored, config)):
             return folder
     return own
 

@@ -4,14 +4,14 @@ import shlex
 from contextlib import ExitStack
 from functools import partial
 
-from k3mega.config.errors import DivergedError
+from k3mega.config.errors import DivergedError, first_line
 from k3mega.config.files import locked
 from k3mega.config.layout import launched_ranks
 from k3mega.runtime.console import is_first_rank, say
 from k3mega.runtime.launch import on_first_rank
 from k3mega.runtime.signals import stop_was_requested
 from k3mega.train.job import Job
-from k3mega.train.mlflow_sync import MlflowSync, brief, how_to_open
+from k3mega.train.mlflow_sync import MlflowSync, how_to_open
 from k3mega.train.run import carry_out
 from k3mega.train.sweep import is_finished
 
@@ -22,7 +22,7 @@ def _catch_up(finished: list[Job]) -> None:
         for job in finished:
             MlflowSync(job.folder, job.config, job.sweep).finish_if_behind()
     except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and those of each HTTP library
-        say(f"Warning: MLflow is not taking metrics ({brief(error)}). Run the sweep again to send them.")
+        say(f"Warning: MLflow is not taking metrics ({first_line(error)}). Run the sweep again to send them.")
 
 
 def carry_out_all(jobs: list[Job]) -> None:

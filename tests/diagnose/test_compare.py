@@ -54,6 +54,17 @@ def test_rows_are_named_by_what_differs_and_a_diverged_seed_is_not_averaged_away
     assert rows["no_attn_res"]["val_loss"] is None
 
 
+def test_a_balancing_rules_setting_names_only_the_runs_that_use_it():
+    write_run("a", 1.0)
+    write_run("a again", 2.0, "seed=2", "model.moe.sign_step=0.01")
+    write_run("b", 1.0, "ablation=aux_loss")
+    for step in (0.001, 0.01):
+        write_run(f"c{step}", 1.0, "ablation=sign_bias", f"model.moe.sign_step={step}")
+    rows = compared("runs")
+    assert list(rows) == ["baseline", "aux_loss", *(f"sign_bias model.moe.sign_step={n}" for n in (0.001, 0.01))]
+    assert rows["baseline"]["val_loss"]["mean"] == 1.5
+
+
 def test_mistakes_are_named():
     assert "nowhere is not a folder" in refused("compare", "nowhere")
     assert "holds no run" in refused("compare", ".")

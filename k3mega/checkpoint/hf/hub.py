@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from k3mega.config.errors import UserError
+from k3mega.config.errors import UserError, first_line
 
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 TOKENIZER_FILES = (
@@ -30,8 +30,7 @@ def download(name: str, patterns: tuple[str, ...], commit: str | None = None) ->
     try:
         return Path(snapshot_download(name, revision=commit, allow_patterns=list(patterns)))
     except Exception as error:  # the hub's own errors, the disk's, and those of its HTTP and transfer libraries
-        reason = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"{name} does not exist here, and cannot be fetched from the Hugging Face hub: {reason}\n"
+            f"{name} does not exist here, and cannot be fetched from the Hugging Face hub: {first_line(error)}\n"
             "Check the name, the network and HF_TOKEN, or give a folder."
         ) from None

@@ -13,6 +13,7 @@ from typing import Any
 
 from k3mega.config import ablations
 from k3mega.config.curriculum import last_token
+from k3mega.config.effects import NOT_COMPARED, unread
 from k3mega.config.errors import UserError
 from k3mega.config.files import read_json
 from k3mega.config.schema import Config
@@ -23,8 +24,6 @@ from k3mega.train.metrics_log import METRICS, read_metrics
 
 EVAL = "eval"
 """As a metric: the run's newest evaluation."""
-# These change neither the results nor the speed of a step.
-_IGNORED = ("seed", "name", "run.", "train.", "checkpoint.", "logging.", "cluster.", "eval.every", "eval.retrieval_")
 _ALWAYS = {"step", "tokens", "seq_len", "loss", "tokens_per_s"}
 _GRIDS = ("attn_res_weights", "expert_load")
 
@@ -37,7 +36,13 @@ class Run:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        return {key: value for key, value in flatten(as_tree(self.config)).items() if not key.startswith(_IGNORED)}
+        ignored = (*NOT_COMPARED, *unread(self.config))
+        return {key: value for key, value in flatten(as_tree(self.config)).items() if not key.startswith(ignored)}
+
+    @cached_property
+    def implied(self) -> set[str]:
+        """Settings that its name need not give: an ablation sets them, or nothing reads them."""
+        return {"ablation", *ablations.combined(self.config.ablation), *unread(self.config)}
 
     @property
     def is_finished(self) -> bool:
@@ -99,15 +104,12 @@ def find_runs(tops: list[Path]) -> list[Run]:
 
 
 def _differences(run: Run, everyone: list[Run]) -> dict[str, Any]:
-    """The settings that tell it from other runs, without those that an ablation explains."""
-    free = [(each.settings, ablations.combined(each.config.ablation)) for each in everyone]
-    own = ablations.combined(run.config.ablation)
+    """The settings that tell it from other runs."""
     return {
         key: value
         for key, value in run.settings.items()
-        if key != "ablation"
-        and key not in own
-        and any(settings.get(key) != value for settings, ablated in free if key not in ablated)
+        if key not in run.implied
+        and any(other.settings.get(key) != value for other in everyone if key not in other.implied)
     }
 
 

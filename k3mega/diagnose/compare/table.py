@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from k3mega.config.counts import active_parameters, total_parameters
-from k3mega.config.flops import training_flops
+from k3mega.config.flops import flops_per_token
 from k3mega.diagnose.compare.runs import EVAL, Run, Variant
 
 Spread = dict[str, float | None] | None
@@ -45,17 +45,12 @@ def _against(variant: Variant, first: Variant) -> Spread:
     return _spread(None if ours is None or other is None else ours - other for ours, other in pairs)
 
 
-def _flops_a_token(run: Run) -> float:
-    length = run.lines[-1]["seq_len"]
-    document = length if run.config.data.mock else min(length, run.config.data.max_document_tokens or length)
-    return training_flops(run.config.model, 2, document + 1) / 2
-
-
 def tabulate(variants: list[Variant], metrics: list[str]) -> list[dict[str, Any]]:
     extra = [name for name in metrics if name not in ("loss", "val_loss") and not name.startswith("by_layer/")]
     rows = []
     for variant in variants:
         runs, model = variant.runs, variant.runs[0].config.model
+        document = runs[0].config.data.longest_document(runs[0].lines[-1]["seq_len"])
         rows.append(
             {
                 "run": variant.label,
@@ -67,7 +62,7 @@ def tabulate(variants: list[Variant], metrics: list[str]) -> list[dict[str, Any]
                 "train_loss": _spread(map(_late_loss, runs)),
                 "metrics": {name: _spread(_last(run, name) for run in runs) for name in extra},
                 "parameters": {"total": total_parameters(model), "active": active_parameters(model)},
-                "flops_per_token": _flops_a_token(runs[0]),
+                "flops_per_token": flops_per_token(model, document),
                 "tokens_per_s": statistics.median(line["tokens_per_s"] for run in runs for line in run.lines),
             }
         )

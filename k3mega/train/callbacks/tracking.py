@@ -2,8 +2,9 @@
 
 import threading
 
+from k3mega.config.errors import first_line
 from k3mega.runtime.console import say
-from k3mega.train.mlflow_sync import MlflowSync, brief
+from k3mega.train.mlflow_sync import MlflowSync
 from k3mega.train.trainer import Callback, Trainer
 
 INTERVAL_S = 10.0
@@ -28,7 +29,7 @@ class Tracking(Callback):
             self._sync.send(status)
         except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and those of each HTTP library
             if not self._failing:
-                reason = brief(error)
+                reason = first_line(error)
                 say(f"Warning: MLflow is not taking metrics ({reason}). They stay in metrics.jsonl and will follow.")
             self._failing = True
         else:
