@@ -1,7 +1,7 @@
 """Print the documents of one training step.
 
-  k3mega documents 1200 run.dir=DIR    the step on which the loss spiked
-  k3mega documents 1 data.path=text    what a run that has not started will see
+  k3mega documents 120 run.dir=runs/tiny    the step on which the loss spiked
+  k3mega documents 1 data.path=my_text/     what a run that has not started will see
 
 Give the overrides of `k3mega train`. Once a run has started, `run.dir` is enough: its own recorded settings are used.
 """
