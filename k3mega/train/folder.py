@@ -74,7 +74,7 @@ def summary(job: Job, progress: Progress) -> str:
     if "max_expert_load_20" in last:
         lines.append(
             f"  Experts, last 20 steps: the busiest has {last['max_expert_load_20']:.2f} times the mean load, "
-            f"{last['dead_experts_20']} are dead"
+            f"and {last['dead_experts_20']} got no token"
         )
     lines.append(f"  Run folder: {job.folder.resolve()}")
     if job.config.logging.mlflow:
