@@ -9,7 +9,9 @@ import yaml
 from omegaconf import OmegaConf
 from pydantic import ValidationError
 
+from k3mega.checkpoint.store import TOKENIZER
 from k3mega.config.compose import explain
+from k3mega.config.effects import experiment_differences
 from k3mega.config.errors import UserError, first_line
 from k3mega.config.files import locked, write_atomically
 from k3mega.config.schema import Config
@@ -18,7 +20,7 @@ from k3mega.data.manifest import TOKENIZER_FOLDER
 from k3mega.data.sources import PreparedSource, prepare_sources
 from k3mega.train.job import Job, starting_progress
 from k3mega.train.metrics_log import METRICS, read_metrics
-from k3mega.train.mlflow_sync import charts_page, how_to_open
+from k3mega.train.mlflow_sync import abandon_stale_runs, charts_page, how_to_open
 from k3mega.train.progress import Progress
 
 CONFIG = "config.yaml"
@@ -47,15 +49,23 @@ def hold_folder(job: Job) -> AbstractContextManager[None]:
     return locked(job.folder, "run.dir")
 
 
+def _settings_changed(job: Job) -> bool:
+    try:
+        return bool(experiment_differences(stored_config(job.folder), job.config))
+    except UserError:  # a new run, or a file that is about to be replaced anyway
+        return True
+
+
 def open_run(job: Job) -> tuple[list[PreparedSource], Progress]:
     """For the process that holds the folder."""
     sources = prepare_sources(job.config.data, job.folder)
     progress = starting_progress(job, sources)
+    abandon_stale_runs(job.folder, progress.step, _settings_changed(job))
     write_atomically(job.folder / CONFIG, _HEADER + as_yaml(job.config))
     saved = (source.folder / TOKENIZER_FOLDER for source in sources if source.manifest)
     tokenizer = next((path for path in saved if path.is_dir()), None)
     if tokenizer and not job.store.paths():
-        shutil.copytree(tokenizer, job.folder / TOKENIZER_FOLDER, dirs_exist_ok=True)
+        shutil.copytree(tokenizer, job.folder / TOKENIZER, dirs_exist_ok=True)
     return sources, progress
 
 

@@ -48,6 +48,17 @@ def _known_runs(folder: Path) -> dict[str, Any]:
     return read_json(folder / _STATE) if (folder / _STATE).exists() else {}
 
 
+def abandon_stale_runs(folder: Path, step: int, settings_changed: bool) -> None:
+    """Training starts again after `step`. MLflow cannot forget a point or a parameter, so where it holds some that
+    will not be repeated, that run is set aside and a new one gets the whole record."""
+    runs = _known_runs(folder)
+    for run in runs.values():
+        is_ahead = run["step"] > step
+        if (is_ahead and settings_changed) if step else (is_ahead or settings_changed):
+            run["abandoned"] = True
+            write_atomically(folder / _STATE, json.dumps(runs))
+
+
 def charts_page(folder: Path, sweep: Path | None) -> str | None:
     """MLflow's front page opens on tracing, where a run is not to be found."""
     run = _known_runs(folder).get(_key_of(folder, sweep))
@@ -117,7 +128,8 @@ class MlflowSync:
     def finish_if_behind(self) -> None:
         """For a run that has finished."""
         last = max((metrics["step"] for metrics, _ in read_metrics(self._folder)), default=0)
-        if self._runs.get(self._key, {}).get("step") != last:
+        run = self._runs.get(self._key, {})
+        if run.get("step") != last or run.get("abandoned"):
             self.send("FINISHED")
 
     def _save(self) -> None:
@@ -172,14 +184,19 @@ class MlflowSync:
     def _reopen(self, client: Any) -> bool:
         from mlflow.exceptions import MlflowException
 
+        if not (run := self._runs.get(self._key)):
+            return False
         try:
-            if self._key in self._runs:
-                client.update_run(self._runs[self._key]["id"], "RUNNING")
+            if run.get("abandoned"):
+                name = f"{self._folder.resolve().name} (abandoned at step {run['step']})"
+                client.update_run(run["id"], "KILLED", name)
+                return False
+            client.update_run(run["id"], "RUNNING")
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
             return False
-        return self._key in self._runs
+        return True
 
     def _create(self, client: Any) -> None:
         from mlflow.entities import Param

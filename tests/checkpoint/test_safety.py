@@ -16,7 +16,7 @@ import torch
 from k3mega.checkpoint import saver, store
 from k3mega.inference.logits import gather_whole
 from tests.support.models import small_run
-from tests.support.program import Running, k3mega, metrics, refused, steps_logged, wait_for
+from tests.support.program import Running, k3mega, losses, metrics, refused, steps_logged, wait_for
 from tests.support.training import optimiser_state, with_trainer
 
 NEWEST = Path("run/checkpoints/step_00000004")
@@ -29,10 +29,6 @@ def train(corpus):
 
 def names():
     return sorted(path.name.removeprefix("step_0000000") for path in Path("run/checkpoints").iterdir())
-
-
-def losses(run="run"):
-    return [(line["step"], line["loss"]) for line in metrics(run)]
 
 
 def flip_a_bit(path):

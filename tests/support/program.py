@@ -66,6 +66,10 @@ def metrics(run="run"):
     return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 
 
+def losses(run="run"):
+    return [(line["step"], line["loss"]) for line in metrics(run)]
+
+
 def wait_for(condition, timeout=120):
     deadline = time.monotonic() + timeout
     while not condition():

@@ -6,33 +6,38 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from mlflow import MlflowClient
 
 from k3mega.runtime.versions import commit
 from k3mega.train.callbacks import tracking
+from k3mega.train.folder import open_run
+from k3mega.train.job import load_job
+from k3mega.train.metrics_log import encode
+from k3mega.train.mlflow_sync import MlflowSync
+from k3mega.train.progress import Progress
 from tests.support.models import small_run
-from tests.support.program import Running, k3mega, metrics, steps_logged, wait_for
+from tests.support.program import Running, k3mega, losses, metrics, steps_logged, wait_for
+
+
+def curve(client, run):
+    return sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, "loss/loss"))
 
 
 def only_run(uri):
     client = MlflowClient(uri)
     (run,) = client.search_runs([client.get_experiment_by_name("k3mega").experiment_id])
-    points = client.get_metric_history(run.info.run_id, "loss/loss")
-    return run, sorted((point.step, point.value) for point in points)
-
-
-def logged(run="run"):
-    return [(line["step"], line["loss"]) for line in metrics(run)]
+    return run, curve(client, run)
 
 
 def test_a_resumed_and_moved_run_is_one_mlflow_run(corpus):
     k3mega(*small_run(corpus, "logging.mlflow=true", "train.stop_after=3"))
     shutil.move("run", "moved")
     k3mega(*small_run(corpus, "logging.mlflow=true", "run.dir=moved"))
-    run, losses = only_run(f"sqlite:///{Path('moved/mlflow.db').resolve()}")
-    assert losses == logged("moved") and len(losses) == 8
+    run, points = only_run(f"sqlite:///{Path('moved/mlflow.db').resolve()}")
+    assert points == losses("moved") and len(points) == 8
     assert run.info.status == "FINISHED" and run.data.params["model.moe.top_k"] == "3"
     sections = {name.partition("/")[0] for name in run.data.metrics}
     assert sections == {"loss", "speed", "time", "memory", "optimiser", "experts", "attention", "depth", "data"}
@@ -49,7 +54,34 @@ def test_the_tracking_uri_is_obeyed(corpus, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     out = k3mega(*small_run(corpus, "logging.mlflow=true")).out
     assert uri in out and f"/runs/{only_run(uri)[0].info.run_id}/model-metrics" in out
-    assert only_run(uri)[1] == logged() and not Path("run/mlflow.db").exists()
+    assert only_run(uri)[1] == losses() and not Path("run/mlflow.db").exists()
+
+
+def test_steps_that_are_taken_anew_never_share_a_curve_with_the_old_ones(corpus):
+    def attempt(first, last, loss, *overrides):
+        """Starts after step `first`, as from a checkpoint, and dies after step `last`."""
+        job = load_job(small_run(corpus, *overrides)[1:])
+        job.folder.mkdir(exist_ok=True)
+        with mock.patch("k3mega.train.folder.starting_progress", return_value=Progress("muon", None, step=first)):
+            open_run(job)
+        kept = [line for line in (metrics() if first else []) if line["step"] <= first]
+        lines = kept + [{"step": step, "loss": loss} for step in range(first + 1, last + 1)]
+        Path("run/metrics.jsonl").write_text("".join(map(encode, lines)))
+        MlflowSync(job.folder, job.config).send("FAILED")
+
+    attempt(0, 3, 9.0)
+    attempt(0, 4, 5.0)  # from nothing, perhaps with mended code
+    attempt(2, 5, 5.0)  # a plain resume repeats itself
+    attempt(5, 6, 4.0, "optim.lr=1e-4")  # nothing is taken anew
+    attempt(2, 4, 2.0, "optim.lr=1e-5")
+    client = MlflowClient(f"sqlite:///{Path('run/mlflow.db').resolve()}")
+    runs = client.search_runs([client.get_experiment_by_name("k3mega").experiment_id])
+    assert {run.info.run_name: [loss for _, loss in curve(client, run)] for run in runs} == {
+        "run (abandoned at step 3)": [9, 9, 9],
+        "run (abandoned at step 6)": [5, 5, 5, 5, 5, 4],
+        "run": [5, 5, 2, 2],
+    }
+    assert [run.data.params["optim.lr"] for run in runs if run.info.status != "KILLED"] == ["1e-05"]
 
 
 def is_listening(port):
@@ -88,4 +120,4 @@ def test_an_outage_does_not_stop_training_and_the_metrics_catch_up(corpus, monke
     assert outcome.code == 0 and outcome.out.count("MLflow is not taking metrics") == 1
     with mlflow_server(port):
         k3mega(*arguments, f"train.stop_after={steps_logged() + 2}")
-    assert sorted(set(only_run(f"sqlite:///{Path('server.db').resolve()}")[1])) == logged()
+    assert sorted(set(only_run(f"sqlite:///{Path('server.db').resolve()}")[1])) == losses()
