@@ -3,21 +3,26 @@
 from typing import Any
 
 from k3mega.config.schema import Config
-from k3mega.config.tree import differences
+from k3mega.config.tree import as_tree, differences, flatten
 
-BOOKKEEPING = ("run.", "train.", "checkpoint.", "logging.")
+_BOOKKEEPING = ("run.", "train.", "checkpoint.", "logging.")
 """Where a run is kept, when it stops and what it records."""
 _EXECUTION = ("parallel.", "cluster.", "eval.", "backend", "kernels.", "data.loader")
 """How a run is carried out and measured, never what it learns."""
-NOT_COMPARED = (*BOOKKEEPING, "seed", "name", "cluster.", "eval.every", "eval.retrieval_")
+NOT_COMPARED = (*_BOOKKEEPING, "seed", "name", "cluster.", "eval.every", "eval.retrieval_")
 """Runs that differ only in these have the same final loss, up to the seed's noise, and the same speed."""
 _OF_A_BALANCING = {"model.moe.sign_step": "sign_bias", "model.moe.aux_loss_weight": "aux_loss"}
 
 
 def experiment_differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
-    return {key: pair for key, pair in differences(old, new).items() if not key.startswith(BOOKKEEPING + _EXECUTION)}
+    return {key: pair for key, pair in differences(old, new).items() if not key.startswith(_BOOKKEEPING + _EXECUTION)}
 
 
 def unread(config: Config) -> set[str]:
     """The settings of the balancing rules that this run does not use."""
     return {key for key, rule in _OF_A_BALANCING.items() if config.model.moe.balancing != rule}
+
+
+def settings_in_use(config: Config, without: tuple[str, ...] = ()) -> dict[str, Any]:
+    ignored = (*without, *unread(config))
+    return {key: value for key, value in flatten(as_tree(config)).items() if not key.startswith(ignored)}

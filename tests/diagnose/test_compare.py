@@ -65,6 +65,14 @@ def test_a_balancing_rules_setting_names_only_the_runs_that_use_it():
     assert rows["baseline"]["val_loss"]["mean"] == 1.5
 
 
+def test_rows_that_differ_in_much_are_named_by_a_folder_of_their_own():
+    for seed in (1, 2):
+        write_run(f"a/seed={seed}", 1.0, f"seed={seed}")
+        write_run(f"b/seed={seed}", 1.0, f"seed={seed}", "model=narrow")
+        write_run(f"b/half {seed}", 1.0, f"seed={seed}", "model=half_tiny")
+    assert list(compared("runs")) == ["runs/a", "runs/b/half 1", "runs/b/seed=1"]
+
+
 def test_mistakes_are_named():
     assert "nowhere is not a folder" in refused("compare", "nowhere")
     assert "holds no run" in refused("compare", ".")

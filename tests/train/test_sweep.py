@@ -6,9 +6,11 @@ import pytest
 from mlflow import MlflowClient
 
 from k3mega.config.compose import compose
+from k3mega.config.tree import as_yaml
+from k3mega.train.job import load_config
 from k3mega.train.sweep import members
 from tests.support.models import small_run
-from tests.support.program import Running, k3mega, metrics, refused
+from tests.support.program import REPOSITORY, Running, k3mega, metrics, refused
 
 BRIEF = ["model.layers=2", "curriculum.tokens=1024", "eval.retrieval_samples=0"]
 
@@ -43,6 +45,7 @@ def test_a_diverged_run_does_not_stop_the_sweep_and_a_changed_one_is_not_skipped
     outcome = Running(*sweep).wait()
     assert outcome.code == 3 and "1 of 2 runs diverged" in outcome.err
     assert "val_loss" in metrics("run/optim.lr=0.001")[-1]
+    assert "optim.lr=1e+30 (diverged at step" in k3mega("compare", "run").out
     assert "optim.momentum: was 0.95, is now 0.9" in refused(*sweep, "optim.momentum=0.9")
     assert "curriculum.tokens: was 1024, is now 2048" in refused(*sweep, "curriculum.tokens=2048")
 
@@ -53,6 +56,42 @@ def test_a_diverged_run_does_not_stop_the_sweep_and_a_changed_one_is_not_skipped
         "optim.lr=0.01,seed=1",
         "optim.lr=0.01,seed=2",
     ]
+
+
+def folders_of(sweep):
+    """Of its jobs, which are then made to look started."""
+    jobs = [load_config(job)[:2] for job, _ in members([*sweep.split(), "run.dir=d"])]
+    for config, folder in jobs:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "config.yaml").write_text("# k3mega run folder, format 1.\n" + as_yaml(config))
+    return [str(folder.relative_to("d")) for _, folder in jobs]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("optim.lr=1,2", "optim.lr=1 seed=1,2 eval.every=7 parallel.dp=2", ["optim.lr=1", "seed=2"]),
+        ("optim.lr=1,2", "optim.lr=1 parallel.dp=1,2", ["parallel.dp=1", "parallel.dp=2"]),
+        ("init.from={} optim.lr=1,2", "init.from={} optim.lr=2 seed=1,2", ["optim.lr=2", "seed=2"]),
+        ("ablation=none,swiglu", "ablation=swiglu", ["ablation=swiglu"]),
+        ("seed=2,3", "seed=4", ["seed=4"]),
+        ("seed=2,3", "", ["baseline"]),
+        (
+            "ablation=none,no_attn_res",
+            "ablation=none,no_attn_res model.attn_res_block=1,3",
+            [*(f"ablation=none,model.attn_res_block={size}" for size in (1, 3)), "ablation=no_attn_res"],
+        ),
+        (
+            "seed=1,2",
+            "ablation=none,sign_bias model.moe.sign_step=0.001,0.1",
+            ["seed=1", *(f"ablation=sign_bias,model.moe.sign_step={step}" for step in (0.001, 0.1))],
+        ),
+    ],
+)
+def test_a_changed_sweep_trains_only_what_is_new(before, after, expected):
+    source = REPOSITORY / "tests/fixtures/k3-small"
+    folders_of(before.format(source))
+    assert folders_of(after.format(source)) == expected
 
 
 @pytest.mark.parametrize(

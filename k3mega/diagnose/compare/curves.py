@@ -66,7 +66,7 @@ def _panel(axes: Axes, variants: list[Variant], metric: str) -> None:
 
 
 def draw(variants: list[Variant], metrics: list[str], out: Path) -> None:
-    columns = min(3, len(metrics))
+    columns = 2 if len(metrics) == 4 else min(3, len(metrics))
     rows = math.ceil(len(metrics) / columns)
     figure = Figure(figsize=(max(7, 4.6 * columns), 3.6 * rows + 0.2 * len(variants)), layout="constrained")
     for index, metric in enumerate(metrics, 1):

@@ -13,11 +13,10 @@ from typing import Any
 
 from k3mega.config import ablations
 from k3mega.config.curriculum import last_token
-from k3mega.config.effects import NOT_COMPARED, unread
+from k3mega.config.effects import NOT_COMPARED, settings_in_use, unread
 from k3mega.config.errors import UserError
 from k3mega.config.files import read_json
 from k3mega.config.schema import Config
-from k3mega.config.tree import as_tree, flatten
 from k3mega.train import eval_report
 from k3mega.train.folder import is_run_folder, stored_config
 from k3mega.train.metrics_log import METRICS, read_metrics
@@ -36,8 +35,7 @@ class Run:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        ignored = (*NOT_COMPARED, *unread(self.config))
-        return {key: value for key, value in flatten(as_tree(self.config)).items() if not key.startswith(ignored)}
+        return settings_in_use(self.config, without=NOT_COMPARED)
 
     @cached_property
     def implied(self) -> set[str]:
@@ -45,8 +43,19 @@ class Run:
         return {"ablation", *ablations.combined(self.config.ablation), *unread(self.config)}
 
     @property
+    def has_diverged(self) -> bool:
+        streak = self.config.train.max_skipped_steps
+        return sum(bool(line.get("skipped")) for line in self.lines[-streak:]) == streak
+
+    @property
     def is_finished(self) -> bool:
-        return self.lines[-1]["tokens"] >= last_token(self.config)
+        return self.lines[-1]["tokens"] >= last_token(self.config) and not self.has_diverged
+
+    @property
+    def ending(self) -> str:
+        if self.is_finished:
+            return ""
+        return f" ({'diverged' if self.has_diverged else 'stopped'} at step {self.lines[-1]['step']})"
 
     def history(self, metric: str) -> dict[int, Any]:
         """By tokens. A value that was not finite is None."""
@@ -113,28 +122,35 @@ def _differences(run: Run, everyone: list[Run]) -> dict[str, Any]:
     }
 
 
-def _label(run: Run, differences: dict[str, Any]) -> str:
+def _place(group: list[Run], everyone: list[Run]) -> str:
+    """The folder that holds these runs and no others, or else the first of them."""
+    shared = Path(os.path.commonpath([run.folder.absolute() for run in group]))
+    is_theirs = sum(run.folder.absolute().is_relative_to(shared) for run in everyone) == len(group)
+    return os.path.relpath(shared if is_theirs else group[0].folder)
+
+
+def _label(group: list[Run], everyone: list[Run]) -> str:
+    run = group[0]
+    differences = _differences(run, everyone)
     words = ["+".join(run.config.ablation)] * bool(run.config.ablation)
     words += [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in differences.items()]
     if len(words) > 6:  # another recipe altogether
-        words = [run.folder.resolve().name]
-    return " ".join(words or ["baseline"]) + ("" if run.is_finished else f" (stopped at step {run.lines[-1]['step']})")
+        words = [_place(group, everyone)]
+    return " ".join(words or ["baseline"]) + run.ending
 
 
 def into_variants(runs: list[Run]) -> list[Variant]:
     """Finished runs with no ablation come first. A run that stopped early is never averaged with one that did not."""
-    groups: dict[tuple[str, int], list[Run]] = defaultdict(list)
+    groups: dict[tuple[str, str], list[Run]] = defaultdict(list)
     for run in runs:
-        groups[json.dumps(run.settings, sort_keys=True), run.lines[-1]["tokens"]].append(run)
-    firsts, variants = [group[0] for group in groups.values()], []
+        groups[json.dumps(run.settings, sort_keys=True), run.ending].append(run)
+    variants = []
     for group in sorted(groups.values(), key=lambda group: (not group[0].is_finished, bool(group[0].config.ablation))):
         by_seed: dict[int, Run] = {}
         for run in group:
             if (twin := by_seed.setdefault(run.config.seed, run)) is not run:
                 print(f"Warning: {run.folder} repeats {twin.folder}, seed and all, and is left out.", file=sys.stderr)
-        variants.append(
-            Variant(_label(group[0], _differences(group[0], firsts)), [by_seed[n] for n in sorted(by_seed)])
-        )
+        variants.append(Variant(_label(group, runs), [by_seed[n] for n in sorted(by_seed)]))
     return variants
 
 

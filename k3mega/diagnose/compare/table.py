@@ -12,7 +12,7 @@ Spread = dict[str, float | None] | None
 
 
 def _spread(values: Iterable[float | None]) -> Spread:
-    """None unless every seed has a value: a mean that left out a diverged seed would flatter."""
+    """None unless every seed has a value: a mean that quietly left out a loss that was not finite would flatter."""
     found = list(values)
     numbers = [value for value in found if value is not None]
     if not numbers or len(numbers) < len(found):
