@@ -1,4 +1,4 @@
-"""Runs every GPU test and benchmark on one GPU, within ten minutes, and writes a report in Markdown.
+"""Runs the GPU tests and the benchmarks of kernels and steps on one GPU, within ten minutes, and writes a report.
 
     python tools/gpu_report.py --pack wheels                       where there is a network, after `make setup`
     python tools/gpu_report.py --wheels wheels --out report.md     on a machine with only PyTorch, Triton and NumPy

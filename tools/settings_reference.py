@@ -11,7 +11,8 @@ INTRODUCTION = """# Settings
 
 Every setting is a Hydra override: `k3mega train optim.lr=1e-3 model.moe.experts=16`. Later values win, in this
 order: the defaults in `k3mega/config`, the groups, the recipe, the command line, ablations. `k3mega train --cfg job`
-prints the result. `NAME` is a name of your choice. The values below are those of the default recipe, `tiny`.
+prints the result. `NAME` is a name of your choice. The values below are those of the default recipe, `tiny`. Where it
+has none, they are the defaults.
 """
 
 
@@ -28,7 +29,8 @@ def reference() -> str:
     ):
         lines += ["", f"## {section}", "", "| Setting | Value | Meaning |", "|---|---|---|"]
         for setting in members:
-            value = f"`{json.dumps(values[setting.key])}`" if setting.key in values else ""
+            found = values.get(setting.key, setting.default)
+            value = "" if found is ... else f"`{json.dumps(found)}`"
             choices = f" One of {', '.join(f'`{choice}`' for choice in setting.choices)}." if setting.choices else ""
             lines.append(f"| `{setting.key}` | {value} | {setting.description}{choices} |")
         if section == "parallel":

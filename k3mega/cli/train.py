@@ -4,12 +4,12 @@ Settings are Hydra overrides:
 
   k3mega train                                   a tiny K3 on the Python standard library
   k3mega train data.path=my_text/ optim=adamw    your own text, with AdamW alone
-  k3mega train parallel.pp=2 parallel.ep=2       four ranks, started by k3mega
+  k3mega train parallel.pp=2 run.dir=runs/pp     two ranks, started by k3mega
   k3mega train ablation=no_attn_res              without one of K3's mechanisms
   k3mega train -m seed=1,2,3 run.dir=runs/seeds  one run for each value
   k3mega train recipe=k3 --cfg job               print every setting, and do not train
 
-The groups are recipe=, model=, optim=, curriculum= and ablation=. docs/settings.md describes every setting.
+The groups are recipe=, model=, optim=, curriculum=, cluster= and ablation=. docs/settings.md describes every setting.
 """
 
 import argparse

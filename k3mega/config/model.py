@@ -13,6 +13,9 @@ from pydantic import (
 
 from k3mega.config.base import Settings
 
+L2_EPS = 1e-6
+"""Of the norm of KDA's queries and keys."""
+
 
 class KdaConfig(Settings):
     heads: PositiveInt = 96

@@ -204,7 +204,7 @@ class RunConfig(Settings):
     dir: str | None = None
     """The run's folder. null derives one under `runs/` from the settings that define the experiment."""
     needs_dir: bool = False
-    """Whether training refuses to derive one, or to take the default data. Cluster recipes set it."""
+    """Whether training refuses to derive one, or to take the default data. Recipes for several nodes set it."""
 
 
 class InitConfig(Settings):
@@ -235,7 +235,7 @@ class TrainConfig(Settings):
 
 class CheckpointConfig(Settings):
     every: NonNegativeInt = 200
-    """Steps between checkpoints. 0 saves only when the run ends or stops."""
+    """Steps between checkpoints. 0 turns these off; a phase's end, a stop and `every_minutes` still save."""
     every_minutes: PositiveFloat | None = None
     """Also save when this long has passed since the last checkpoint."""
     keep: PositiveInt = 3

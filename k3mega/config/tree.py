@@ -39,6 +39,8 @@ class Setting(NamedTuple):
     """Dotted, with NAME where the user chooses a name."""
     choices: tuple[str, ...]
     description: str
+    default: Any
+    """The schema's, before any recipe. `...` if it has none."""
 
 
 def describe_settings(kind: type[Settings], prefix: str = "") -> Iterator[Setting]:
@@ -50,4 +52,5 @@ def describe_settings(kind: type[Settings], prefix: str = "") -> Iterator[Settin
             yield from describe_settings(annotation, f"{key}.")
         else:
             literals = (kind for kind in (annotation, *get_args(annotation)) if get_origin(kind) is Literal)
-            yield Setting(key, get_args(next(literals, None)), field.description or "")
+            default = ... if field.is_required() or field.default_factory else field.default
+            yield Setting(key, get_args(next(literals, None)), " ".join((field.description or "").split()), default)

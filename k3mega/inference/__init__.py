@@ -1,1 +1,1 @@
-"""Running a model without training it: logits and validation loss."""
+"""Using a model without training it: logits, losses, retrieval, generation and export."""

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from k3mega.config.model import L2_EPS
 from k3mega.parallel.packing import Packing
 from k3mega.parallel.state_exchange import incoming_state, previous_rows
 from k3mega_kernels.kda import reference as plain_kda
@@ -18,8 +19,6 @@ from k3mega_kernels.rms_norm import reference as plain_norm
 from k3mega_kernels.rms_norm.eager import l2_norm, rms_norm
 from k3mega_kernels.short_conv import reference as plain_conv
 from k3mega_kernels.short_conv.eager import short_conv
-
-L2_EPS = 1e-6
 
 
 class KdaWeights(NamedTuple):

@@ -1,1 +1,1 @@
-"""The training loop, one step, and callbacks."""
+"""The training loop and its callbacks, and all that writes to a run's folder: sweeps, evaluations and MLflow."""

@@ -3,6 +3,7 @@ import shlex
 
 from k3mega.cli.main import _parse
 from k3mega.config.compose import compose, expand_sweep
+from k3mega.config.curriculum import resolve_phases
 from tests.support.program import REPOSITORY
 from tools.settings_reference import reference
 
@@ -13,6 +14,7 @@ def test_the_settings_reference_is_true():
     page = (REPOSITORY / "docs/settings.md").read_text()
     assert page == reference(), "run: .venv/bin/python tools/settings_reference.py > docs/settings.md"
     assert "|  |\n" not in page, "a setting has no description"
+    assert all(line.endswith("|") for line in page.splitlines() if line.startswith("|")), "a row is broken in two"
 
 
 def test_every_link_in_the_docs_leads_somewhere():
@@ -24,24 +26,27 @@ def test_every_link_in_the_docs_leads_somewhere():
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor
 
 
-def documented_commands():
-    """The arguments of each k3mega command in the docs' shell blocks and in `--help`."""
+def documented_lines():
+    """Of the docs' shell blocks and the examples in `--help`, with braces expanded."""
     blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)]
     lines = [line for block in blocks for line in block.replace("\\\n", "").splitlines()]
     for module in REPOSITORY.glob("k3mega/cli/*.py"):
         lines += re.findall(r"^  (k3mega .*?)(?:  |$)", module.read_text(), re.MULTILINE)
-    for line in sorted(set(lines)):
-        line = re.sub(r"slurm/(?!site)(\w+)\.sh", lambda found: "k3mega " + found[1].replace("pretrain", "train"), line)
-        line = re.sub(r"ablate \S+ \S+", "train", line)
-        line = re.sub(
-            r"(\S*)\{([\w,]+)\}(\S*)", lambda m: " ".join(m[1] + each + m[3] for each in m[2].split(",")), line
-        )
-        if "k3mega" in (words := shlex.split(line, comments=True)):
-            yield tuple(words[words.index("k3mega") + 1 :])
+    braces = re.compile(r"(\S*)\{([\w,]+)\}(\S*)")
+    return {braces.sub(lambda m: " ".join(m[1] + each + m[3] for each in m[2].split(",")), line) for line in lines}
 
 
-def test_documented_commands_have_only_flags_and_settings_that_exist():
-    parsed = [_parse(words) for words in set(documented_commands())]
-    assert len(parsed) > 40
-    for overrides in {tuple(getattr(arguments, "overrides", ())) for arguments in parsed}:
-        compose([text for text, _ in expand_sweep(overrides)[-1]])
+def test_documented_commands_have_only_settings_that_exist_and_fit_the_nodes_that_they_ask_for():
+    commands = jobs = 0
+    for line in documented_lines():
+        nodes = re.search(r"-N (\d+)", line)
+        line = re.sub(r"slurm/(pretrain\.sh|ablate\.sh \S+ \S+)", "k3mega train", line)
+        words = shlex.split(re.sub(r"slurm/(?!site)(\w+)\.sh", r"k3mega \1", line), comments=True)
+        if "k3mega" not in words:
+            continue
+        arguments = _parse(words[words.index("k3mega") + 1 :])
+        config = compose([text for text, _ in expand_sweep(getattr(arguments, "overrides", []))[-1]])
+        if nodes:
+            assert resolve_phases(config, 8 * int(nodes[1])), line
+        commands, jobs = commands + 1, jobs + bool(nodes)
+    assert commands > 40 and jobs > 5

@@ -55,6 +55,10 @@ def test_norms():
     assert_same_function(*(partial(module.l2_norm, eps=1e-2, scale=0.3) for module in (norm, norm_reference)), x)
 
 
+def looped(counts):
+    return lambda x, weight: torch.cat([rows @ each.T for rows, each in zip(x.split(counts), weight, strict=True)])
+
+
 @pytest.mark.parametrize("widths", [(8, 12), (7, 5)])
 @pytest.mark.parametrize("counts", [[3, 0, 5], [0, 0, 4]])
 def test_grouped_linear_writes_every_row_in_dirty_memory(widths, counts):
@@ -65,10 +69,7 @@ def test_grouped_linear_writes_every_row_in_dirty_memory(widths, counts):
             _ = [torch.full((size,), torch.nan) for _ in range(8)]
         return grouped_linear(x, weight, torch.tensor(counts).cumsum(0, dtype=torch.int32))
 
-    def looped(x, weight):
-        return torch.cat([rows @ matrix.T for rows, matrix in zip(x.split(counts), weight, strict=True)])
-
-    assert_same_function(grouped, looped, x, weight)
+    assert_same_function(grouped, looped(counts), x, weight)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
@@ -77,12 +78,9 @@ def test_onednns_products(monkeypatch):
     monkeypatch.setattr(matmul, "_LEAST_MULTIPLICATIONS", 0)
     counts = [70, 0, 5, 32]
 
-    def looped(x, weight):
-        return torch.cat([rows @ matrix.T for rows, matrix in zip(x.split(counts), weight, strict=True)])
-
     x, weight = torch.randn(sum(counts), 7), torch.randn(4, 5, 7)
     fast = partial(grouped_linear, ends=torch.tensor(counts).cumsum(0))
-    assert_same_function(fast, looped, x, weight)
+    assert_same_function(fast, looped(counts), x, weight)
     assert_same_function(
         lambda x, w: matmul.linear(x[:, :6], w[0, :, :6]), lambda x, w: x[:, :6] @ w[0, :, :6].T, x, weight
     )

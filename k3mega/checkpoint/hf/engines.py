@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 
 from k3mega.checkpoint.hf.names import Layout
-from k3mega.config.model import ModelConfig
-
-_L2_EPS = 1e-6
+from k3mega.config.model import L2_EPS, ModelConfig
 
 
 def _llama_cpp_refuses(model: ModelConfig, layout: Layout) -> Iterator[str]:
@@ -33,7 +31,7 @@ def engine_notes(model: ModelConfig, layout: Layout, quantised: bool, has_byte_t
     eps, bound = model.norm_eps, model.kda.gate_lower_bound
     if refused:
         yield f"llama.cpp refuses {'; '.join(refused)}."
-    if eps != _L2_EPS:
+    if eps != L2_EPS:
         yield f"llama.cpp gives KDA's query and key norms model.norm_eps={eps:g}, not 1e-06, so its logits differ."
     if eps != model.mla.norm_eps:
         yield (
