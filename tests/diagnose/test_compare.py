@@ -84,8 +84,10 @@ def test_mistakes_are_named():
         save_report(Path("runs", name, "eval/step_00000002.json"), {"seq_len": length, "loss": 1.0})
     assert "runs/b at 2,048 tokens" in refused("compare", "runs", "--metric", "eval")
     log = Path("runs/b/metrics.jsonl")
-    log.write_text(log.read_text().replace("\n", "\n\n", 1))
-    assert "Line 2 of runs/b/metrics.jsonl is damaged" in refused("compare", "runs")
+    whole = log.read_text()
+    for old, new in (("\n", "\n\n"), ("4096", '"4096"')):
+        log.write_text(whole.replace(old, new, 1))
+        assert "Line 2 of runs/b/metrics.jsonl is damaged" in refused("compare", "runs")
     with Path("runs/a/config.yaml").open("a") as file:
         file.write("{")
     assert "config.yaml cannot be read" in refused("compare", "runs")

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from k3mega.train.metrics_log import METRICS, read_metrics
 
 EVAL = "eval"
 """As a metric: the run's newest evaluation."""
-_ALWAYS = {"step", "tokens", "seq_len", "loss", "tokens_per_s"}
+_ALWAYS: dict[str, Any] = {"step": int, "tokens": int, "seq_len": int, "loss": Real | None, "tokens_per_s": Real}
 _GRIDS = ("attn_res_weights", "expert_load")
 
 
@@ -85,12 +86,16 @@ def _run_folders(top: Path) -> Iterator[Path]:
             inner[:] = [name for name in inner if name not in ("checkpoints", "data", "mlflow-artifacts")]
 
 
+def _is_a_step(line: Any) -> bool:
+    return isinstance(line, dict) and all(key in line and isinstance(line[key], kind) for key, kind in _ALWAYS.items())
+
+
 def _read_run(folder: Path) -> Run:
     read = list(read_metrics(folder))
     lines, end = [line for line, _ in read], read[-1][1] if read else 0
     # Only the last line can be torn, and it then has no newline.
     stopped_short = (folder / METRICS).exists() and b"\n" in (folder / METRICS).read_bytes()[end:].lstrip()
-    whole = [isinstance(line, dict) and line.keys() >= _ALWAYS for line in lines] + [not stopped_short]
+    whole = [*map(_is_a_step, lines), not stopped_short]
     if not all(whole):
         raise UserError(f"Line {whole.index(False) + 1} of {folder / METRICS} is damaged. Restore it, or delete it.")
     return Run(folder, stored_config(folder), lines)
