@@ -58,7 +58,7 @@ def test_the_tracking_uri_is_obeyed(corpus, monkeypatch):
 
 
 def test_steps_that_are_taken_anew_never_share_a_curve_with_the_old_ones(corpus):
-    def attempt(first, last, loss, *overrides):
+    def attempt(first, last, loss, *overrides, send=lambda sync: sync.send("FAILED")):
         """Starts after step `first`, as from a checkpoint, and dies after step `last`."""
         job = load_job(small_run(corpus, *overrides)[1:])
         job.folder.mkdir(exist_ok=True)
@@ -67,19 +67,19 @@ def test_steps_that_are_taken_anew_never_share_a_curve_with_the_old_ones(corpus)
         kept = [line for line in (metrics() if first else []) if line["step"] <= first]
         lines = kept + [{"step": step, "loss": loss} for step in range(first + 1, last + 1)]
         Path("run/metrics.jsonl").write_text("".join(map(encode, lines)))
-        MlflowSync(job.folder, job.config).send("FAILED")
+        send(MlflowSync(job.folder, job.config))
 
     attempt(0, 3, 9.0)
     attempt(0, 4, 5.0)  # from nothing, perhaps with mended code
     attempt(2, 5, 5.0)  # a plain resume repeats itself
     attempt(5, 6, 4.0, "optim.lr=1e-4")  # nothing is taken anew
-    attempt(2, 4, 2.0, "optim.lr=1e-5")
+    attempt(2, 6, 2.0, "optim.lr=1e-5", send=MlflowSync.finish_if_behind)  # it ends at the step that MLflow has
     client = MlflowClient(f"sqlite:///{Path('run/mlflow.db').resolve()}")
     runs = client.search_runs([client.get_experiment_by_name("k3mega").experiment_id])
     assert {run.info.run_name: [loss for _, loss in curve(client, run)] for run in runs} == {
         "run (abandoned at step 3)": [9, 9, 9],
         "run (abandoned at step 6)": [5, 5, 5, 5, 5, 4],
-        "run": [5, 5, 2, 2],
+        "run": [5, 5, 2, 2, 2, 2],
     }
     assert [run.data.params["optim.lr"] for run in runs if run.info.status != "KILLED"] == ["1e-05"]
 
