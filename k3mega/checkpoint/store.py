@@ -120,10 +120,9 @@ class CheckpointStore:
         return self.path(step).with_suffix(_PARTIAL)
 
     def begin(self, step: int) -> None:
+        """The folder stays empty: megatron-core would warn that anything in it is a corrupted checkpoint."""
         self.discard_partial()
         self.staging(step).mkdir(parents=True)
-        if (tokenizer := self.folder.parent / TOKENIZER).is_dir():
-            shutil.copytree(tokenizer, self.staging(step) / TOKENIZER)
 
     def discard_partial(self) -> None:
         for leftover in self.folder.glob(f"*{_PARTIAL}"):
@@ -136,6 +135,8 @@ class CheckpointStore:
 
     def commit(self, step: int, checkpoint: Checkpoint, keep: int) -> None:
         staging = self.staging(step)
+        if (original := self.folder.parent / TOKENIZER).is_dir():
+            shutil.copytree(original, staging / TOKENIZER)
         tokenizer = sorted(path for path in (staging / TOKENIZER).glob("*") if path.is_file())
         manifest = {
             "format": FORMAT,

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging
 import multiprocessing
 import os
 import sys
@@ -34,6 +35,7 @@ class Running:
         for descriptor, file in enumerate(self._files, 1):
             os.dup2(file.fileno(), descriptor)
         sys.stdout, sys.stderr = (open(descriptor, "w", buffering=1, closefd=False) for descriptor in (1, 2))  # noqa: SIM115
+        logging.basicConfig(force=True)  # pytest's handlers would keep the libraries' warnings from stderr
         sys.exit(main([str(argument) for argument in arguments]))
 
     def wait(self, timeout=300):
@@ -51,6 +53,7 @@ class Running:
 def k3mega(*arguments):
     outcome = Running(*arguments).wait()
     assert outcome.code == 0, outcome.out + outcome.err
+    assert "WARNING:megatron" not in outcome.err
     return outcome
 
 
