@@ -108,7 +108,9 @@ def test_three_updates_equal_the_local_back_ends(parallel):
             train_step(model, steps, as_batch(model, ROWS), 1e-3)
         return optimiser_state(steps) | gather_whole(model.boxes())
 
-    assert_close(on_ranks(run, MODEL, backend=BLOCKWISE, **parallel), on_ranks(run, MODEL, **parallel), 1e-3)
+    # With the default epsilon, norms of nearly zero vectors magnify rounding to 1e-3, even within one back end.
+    smooth = MODEL.model_copy(update={"norm_eps": 1e-3})
+    assert_close(on_ranks(run, smooth, backend=BLOCKWISE, **parallel), on_ranks(run, smooth, **parallel), 5e-4)
 
 
 def test_a_rank_whose_experts_get_no_tokens():
