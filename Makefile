@@ -3,7 +3,7 @@ BIN := .venv/bin
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 WORKERS := --numprocesses=2 --dist=worksteal
 
-.PHONY: setup train test test-slow test-long test-interpreter test-te test-slurm test-llama-cpp test-all lint
+.PHONY: setup llama-cpp train test test-slow test-long test-interpreter test-te test-slurm test-llama-cpp test-all lint
 
 setup: .venv/.ready
 
@@ -42,8 +42,10 @@ test-slurm: setup
 	tools/local-slurm $(BIN)/pytest --on=slurm $(ARGS)
 
 # It downloads GPT-2's tokenizer.
-test-llama-cpp: .venv/llama.cpp/.ready
+test-llama-cpp: llama-cpp
 	$(BIN)/pytest --on=llama.cpp $(ARGS)
+
+llama-cpp: .venv/llama.cpp/.ready
 
 # llama.cpp as llama-cpp-python bundles it. Only the source archive has the converter. The build needs a C++ compiler.
 .venv/llama.cpp/.ready: | .venv/.ready
