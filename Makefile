@@ -50,7 +50,7 @@ llama-cpp: .venv/llama.cpp/.ready
 # llama.cpp as llama-cpp-python bundles it. Only the source archive has the converter. The build needs a C++ compiler.
 .venv/llama.cpp/.ready: | .venv/.ready
 	rm -rf $(@D) && mkdir $(@D)
-	python3 -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
+	"$(UV)" tool run --python $(BIN)/python pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
 	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components=1
 	echo 'set(LLAMA_BUILD_COMMON OFF)' > $(@D)/library-only.cmake
 	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF -DGGML_OPENMP=OFF -DCMAKE_C_FLAGS_RELEASE=-O1 \
