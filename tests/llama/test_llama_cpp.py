@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -33,10 +34,9 @@ def _on_the_path(monkeypatch):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpt2")
-    data = [
-        f"data.path={write_jsonl(folder / 'in.jsonl', short_documents(2000))}",
-        "data.tokenizer=openai-community/gpt2",
-    ]
+    # After short documents the likeliest token is the end, which would leave no text to compare.
+    documents = [" ".join(parts) for parts in batched(short_documents(4000), 20)]
+    data = [f"data.path={write_jsonl(folder / 'in.jsonl', documents)}", "data.tokenizer=openai-community/gpt2"]
     batch = ["curriculum.seq_len=64", "curriculum.batch_tokens=256", "curriculum.tokens=15360", "eval.tokens=256"]
     model = ["model.vocab_size=50304", "model.norm_eps=1e-6"]
     k3mega("train", *data, *batch, *model, "logging.mlflow=false", f"run.dir={folder}/run")
