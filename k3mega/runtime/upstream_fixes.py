@@ -73,9 +73,11 @@ def share_gloo_device(interface: str) -> None:
     device = gloo.create_device(interface=interface)
 
     class SharingGloo(gloo):
-        def __init__(self, store: Any, rank: int, size: int, timeout: Any) -> None:
+        def __init__(self, store: Any, rank: int, size: int, timeout: Any, **others: Any) -> None:
             options = gloo._Options()
             options._devices, options._timeout, options._threads = [device], timeout, 2
+            for name, value in others.items():  # such as `enable_reconfigure`, from torch 2.14 on
+                setattr(options, name, value)
             super().__init__(store, rank, size, options)
 
     vars(torch.distributed.distributed_c10d)["ProcessGroupGloo"] = SharingGloo
