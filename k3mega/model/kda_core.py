@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from k3mega.config.model import L2_EPS
+from k3mega.model.recompute import decide_once
 from k3mega.parallel.packing import Packing
 from k3mega.parallel.state_exchange import incoming_state, previous_rows
 from k3mega_kernels.kda import reference as plain_kda
-from k3mega_kernels.kda.chunked import delta_rule
+from k3mega_kernels.kda.chunked import Plan, delta_rule
 from k3mega_kernels.rms_norm import reference as plain_norm
 from k3mega_kernels.rms_norm.eager import l2_norm, rms_norm
 from k3mega_kernels.short_conv import reference as plain_conv
@@ -71,7 +72,7 @@ def torch_kda_core(
         # Sequences never share a state, so they can be scanned side by side.
         batch, state = packing.sequences, v.new_zeros(packing.sequences, heads, width, width)
     q, k, v, decay, beta, starts = (x.unflatten(0, (batch, -1)) for x in inputs)
-    out, _ = delta_rule(q, k, v, decay, beta, starts, state)
+    out, _ = delta_rule(q, k, v, decay, beta, starts, state, decide_once(Plan))
     out = rms_norm(out, weights.output_gain, weights.eps).reshape(gate.shape)
     return (out * gate.float().sigmoid()).to(gate.dtype)
 
@@ -93,6 +94,6 @@ def _state_from_earlier_ranks(k: Tensor, v: Tensor, decay: Tensor, beta: Tensor,
     state = k.new_zeros(1, heads, width, 2 * width)
     state.diagonal(dim1=-2, dim2=-1).fill_(0 if len(starts) else 1)
     unbroken = torch.zeros_like(beta[..., 0], dtype=torch.bool)
-    _, summary = delta_rule(k, k, F.pad(v, (width, 0)), decay, beta, unbroken, state)
+    _, summary = delta_rule(k, k, F.pad(v, (width, 0)), decay, beta, unbroken, state, decide_once(Plan))
     transition, final = summary[0].chunk(2, dim=-1)
     return incoming_state(transition, final, packing.cp_group)

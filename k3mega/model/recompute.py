@@ -1,4 +1,8 @@
-"""Activation recomputation that modules can notice, so that they count each token once."""
+"""Activation recomputation that counts each token once and decides nothing twice.
+
+A replay need not equal its first pass: CUDA breaks ties in no fixed way, and some kernels sum in no fixed order. If a
+replay then chose other experts, backward would pair one pass's gradients with the other's activations.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -9,34 +13,49 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-_replaying = ContextVar("replaying", default=False)
+_current: ContextVar["_Pass | None"] = ContextVar("pass", default=None)
 
 
-class _Replay:
-    """A class, because nested recomputation enters the same context more than once."""
+class _Pass:
+    """One run of a recomputed function. It is a class because nested recomputation enters it more than once."""
+
+    def __init__(self, decisions: list[Any], first: int, is_replay: bool) -> None:
+        self.decisions, self._first, self.is_replay = decisions, first, is_replay
 
     def __enter__(self) -> None:
-        self._token = _replaying.set(True)
+        self.decided = self._first
+        self._token = _current.set(self)
 
     def __exit__(self, *_: Any) -> None:
-        _replaying.reset(self._token)
+        _current.reset(self._token)
+
+
+def is_replaying() -> bool:
+    return (current := _current.get()) is not None and current.is_replay
 
 
 def is_counted(module: nn.Module) -> bool:
     """Whether this pass is training's first over its tokens: not a validation, and not a recomputation."""
-    return module.training and not _replaying.get()
+    return module.training and not is_replaying()
+
+
+def decide_once[T](decide: Callable[[], T]) -> T:
+    """A replay gets what `decide` gave in the first pass. `decide` must save nothing for backward."""
+    if (current := _current.get()) is None:
+        return decide()
+    if not current.is_replay:
+        current.decisions.append(decide())
+    current.decided += 1
+    return current.decisions[current.decided - 1]
 
 
 def run(function: Callable[..., Tensor], *args: Any, recompute: bool) -> Tensor:
-    """Calls `function`. With `recompute` it keeps only the arguments, and backward calls it again."""
+    """Calls `function`. With `recompute` it keeps only the arguments and the decisions, and backward calls it again."""
     if not (recompute and torch.is_grad_enabled()):
         return function(*args)
+    outer = _current.get()
+    decisions, first = (outer.decisions, outer.decided) if outer else ([], 0)
+    passes = nullcontext() if outer else _Pass(decisions, first, False), _Pass(decisions, first, True)
     # Stopping early could skip a collective on some ranks only.
     with set_checkpoint_early_stop(False):
-        return checkpoint(
-            function,
-            *args,
-            use_reentrant=False,
-            preserve_rng_state=False,
-            context_fn=lambda: (nullcontext(), _Replay()),
-        )
+        return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False, context_fn=lambda: passes)

@@ -59,7 +59,7 @@ def _product(x, weight, fp8, cached, is_first_microbatch, fused):
     assert fp8 == te.fp8.FP8GlobalStateManager.is_fp8_enabled()
     recipe = type(te.fp8.FP8GlobalStateManager.get_fp8_recipe()).__name__ if fp8 else None
     shards = getattr(weight, "k3_shards", ())  # the doctor's loose weight has none
-    calls.extend(Call(shard.weight.name, recipe, recompute._replaying.get()) for shard in shards)
+    calls.extend(Call(shard.weight.name, recipe, recompute.is_replaying()) for shard in shards)
     used, fresh = weight.detach(), None
     if fp8:
         assert_dim_for_fp8_exec(x, weight)

@@ -1,5 +1,6 @@
 """The delta rule on CPU. It cuts the tokens into segments that stay in cache, and `segment` does the maths."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,19 +20,31 @@ _SEGMENT_ELEMENTS = 1 << 18
 _SEGMENT_TOKENS = 512
 
 
+@dataclass
+class Plan:
+    """What the decay's values decide. The first call fills it in, and a replay that is given it keeps its shapes."""
+
+    clamps: bool | None = None
+    chunk_sizes: dict[int, int] = field(default_factory=dict)
+    """By each segment's first token."""
+
+
 def delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, starts: Tensor, state: Tensor
-) -> tuple[Tensor, Tensor]:
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, starts: Tensor, state: Tensor,
+    plan: Plan | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Takes and returns what `reference.delta_rule` does."""
-    length = q.shape[1]
+    length, plan = q.shape[1], plan or Plan()
     tensors = [widened(x) for x in (q, k, v, log_decay, beta[..., None])]
-    if tensors[3].min() < _STEEPEST_LOG_DECAY:
+    if plan.clamps is None:
+        plan.clamps = bool(log_decay.detach().min() < _STEEPEST_LOG_DECAY)
+    if plan.clamps:
         tensors[3] = tensors[3].clamp(min=_STEEPEST_LOG_DECAY)
     if padding := -length % _CHUNKS[0]:
         # Zero beta and zero log decay leave the state as it is.
         tensors = [F.pad(x, (0, 0, 0, 0, 0, padding)) for x in tensors]
         starts = F.pad(starts, (0, padding))
-    outputs, state = _DeltaRule.apply(*tensors, starts, state)
+    outputs, state = _DeltaRule.apply(*tensors, starts, state, plan)
     return (outputs[:, :length] if padding else outputs).to(v.dtype), state
 
 
@@ -50,27 +63,30 @@ def _documents(tokens: slice, size: int, starts: Tensor, like: Tensor) -> Docume
     return Documents(starts[:, tokens].unflatten(1, (-1, size)).transpose(0, 1), like.shape[2], like.dtype)
 
 
-def _fade(tokens: slice, log_decay: Tensor, starts: Tensor) -> tuple[Tensor, Documents]:
+def _fade(tokens: slice, log_decay: Tensor, starts: Tensor, plan: Plan) -> tuple[Tensor, Documents]:
     """In the longest chunks that are safe."""
+    planned = plan.chunk_sizes.get(tokens.start)
     # Narrow heads have too small a state for the longest chunk to pay.
-    for size in _CHUNKS[log_decay.shape[-1] < _WIDE_HEAD :]:
+    for size in [planned] if planned else _CHUNKS[log_decay.shape[-1] < _WIDE_HEAD :]:
         documents = _documents(tokens, size, starts, log_decay)
         log_fade = documents.log_fade(*_by_chunk(tokens, size, log_decay))
         if not log_fade.min() < LEAST_LOG_FADE:
             break
+    plan.chunk_sizes[tokens.start] = size
     return log_fade.exp_().mul_(CENTRE), documents
 
 
 class _DeltaRule(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, starts: Tensor, initial: Tensor
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, starts: Tensor, initial: Tensor,
+        plan: Plan,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
         outputs = v.new_empty(v.shape)
         state = (initial / CENTRE).flatten(0, 1).contiguous()
         kept: list[Tensor] = []
         for tokens in _segments(q):
-            fade, documents = _fade(tokens, log_decay, starts)
+            fade, documents = _fade(tokens, log_decay, starts, plan)
             queries, keys, betas, values, out = _by_chunk(tokens, fade.shape[1], q, k, beta, v, outputs)
             kept += Segment(queries, keys, betas, fade, documents).forward(values, state, out)
         ctx.save_for_backward(q, k, beta, starts, *kept)
@@ -88,4 +104,4 @@ class _DeltaRule(torch.autograd.Function):
             queries, keys, betas, d_out, *parts = _by_chunk(tokens, size, q, k, beta, d_outputs, *gradients)
             documents = _documents(tokens, size, starts, q)
             Segment(queries, keys, betas, saved.fade, documents).backward(d_out, d_state, saved, parts)
-        return *gradients, None, d_state.div_(CENTRE).view(d_final.shape)
+        return *gradients, None, d_state.div_(CENTRE).view(d_final.shape), None
