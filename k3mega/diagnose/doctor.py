@@ -4,6 +4,7 @@ import platform
 import socket
 from collections.abc import Iterable
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import Phase
+from k3mega.config.errors import UserError
 from k3mega.config.layout import resolve_layout
 from k3mega.config.schema import Config, RankSettings
 from k3mega.diagnose.bandwidth import measure_groups
@@ -21,16 +23,19 @@ from k3mega.model.init import initialise
 from k3mega.model.kernel_check import Finding, check_fp8_gemm, check_kernels, relative_error
 from k3mega.model.micro_batch import pack_documents
 from k3mega.model.rank_model import RankModel
+from k3mega.runtime.allocator import allocator_settings
 from k3mega.runtime.backend import Backend, choose_backend, missing_for_te
 from k3mega.runtime.console import say
+from k3mega.runtime.hooks import HOOKS, check_hooks
 from k3mega.runtime.process import has_gpu
-from k3mega.runtime.versions import PACKAGES, package_versions
+from k3mega.runtime.versions import PACKAGES, package_versions, untested_versions
 
 # The head sizes are K3's.
 _STEP_MODEL = (
     "model.hidden_size=512 model.kda.head_dim=128 model.mla.key_dim=128 model.mla.shared_key_dim=64 "
     "model.mla.value_dim=128 model.mtp.enabled=true"
 )
+_OPTIONAL = {"fla-core": "triton", "transformer-engine": "transformer_engine"}
 
 
 def _versions() -> dict[str, str]:
@@ -39,7 +44,7 @@ def _versions() -> dict[str, str]:
     if has_gpu():
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
         versions |= {"CUDA": str(torch.version.cuda), "cuDNN": str(torch.backends.cudnn.version()), "NCCL": nccl}
-    return versions
+    return versions | {"CUDA allocator": allocator_settings() or "PyTorch's defaults"}
 
 
 def _by_place[T](value: T) -> dict[str, T]:
@@ -55,7 +60,25 @@ def _report_versions() -> int:
     differing = [(place, name, own[name]) for place, own in others for name in own if own[name] != first.get(name)]
     for place, name, version in differing:
         say(f"  WRONG: {place} has {name} {version}")
+    for untested in untested_versions():
+        say(f"  {untested}")
     return len(differing)
+
+
+def _report_hooks() -> int:
+    say("Private names")
+    problems = 0
+    for package, hooks in HOOKS.items():
+        if (needed := _OPTIONAL.get(package)) and not find_spec(needed):
+            say(f"  {package}: not checked, since {needed} is not installed")
+            continue
+        try:
+            check_hooks(package)
+            say(f"  {package}: all {len(hooks)} as expected")
+        except UserError as error:
+            say(f"  WRONG: {error}")
+            problems += 1
+    return problems
 
 
 def _report(findings: Iterable[Finding]) -> int:
@@ -116,7 +139,7 @@ def _report_te(config: Config, backend: Backend) -> int:
 def examine(config: Config, phases: tuple[Phase, ...]) -> int:
     """Every rank calls it. Returns the count of problems."""
     layout, seq_len = phases[0].layout, phases[0].seq_len
-    problems = _report_versions()
+    problems = _report_versions() + _report_hooks()
     backend = choose_backend(config)
     say(f"Kernels ({backend}), against their references, with gradients")
     tokens = layout.micro_batch_size * seq_len // layout.cp if has_gpu() else 0

@@ -9,6 +9,7 @@ import torch
 
 from k3mega.config.errors import UserError
 from k3mega.config.schema import Config, Fp8Recipe
+from k3mega.runtime.hooks import check_hooks
 from k3mega.runtime.process import has_gpu
 
 
@@ -54,8 +55,11 @@ def choose_backend(config: Config) -> Backend:
         raise UserError(f"{asked} cannot run here. Missing: {'; '.join(missing)}. Use {instead}, or supply that.")
     if config.kernels.attn_res == "fla" and not has_gpu():
         raise UserError("kernels.attn_res=fla needs a GPU, and there is none here. Remove the setting.")
+    local = missing or config.backend == "local" or precision == "fp32"
+    if not local:
+        check_hooks("transformer-engine")
     return Backend(
-        name="local" if missing or config.backend == "local" or precision == "fp32" else "te",
+        name="local" if local else "te",
         dtype=torch.float32 if precision == "fp32" else torch.bfloat16,
         fp8=fp8,
         gpu_kernels=has_gpu(),

@@ -2,13 +2,19 @@
 
 import ctypes
 import functools
+import multiprocessing
 import os
 import platform
+import sys
 import warnings
 
 import torch
 
 from k3mega.runtime import cpu_shim, upstream_fixes
+from k3mega.runtime.allocator import expand_segments
+from k3mega.runtime.console import is_first_rank
+from k3mega.runtime.hooks import check_hooks
+from k3mega.runtime.versions import untested_versions
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
@@ -23,7 +29,8 @@ def device() -> torch.device:
 
 @functools.cache
 def prepare_process() -> None:
-    """Call it before anything imports megatron-core."""
+    """Call it before anything imports megatron-core, or starts CUDA."""
+    expand_segments()
     # Sequence-parallel linears rely on kernels starting in the order of their launch.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if not has_gpu():
@@ -35,8 +42,13 @@ def prepare_process() -> None:
     warnings.filterwarnings("ignore", message="The next bucket's parameter all-gather")
     # PyTorch says these of megatron-core's way of calling it, on every load of a checkpoint.
     warnings.filterwarnings("ignore", message="The argument order of load|torch.distributed is disabled, unavailable")
+    if is_first_rank() and multiprocessing.parent_process() is None:
+        for untested in untested_versions():
+            print(f"Warning: {untested}", file=sys.stderr)  # stdout may be JSON
     upstream_fixes.import_megatron()
-    if not has_gpu():
+    if has_gpu():
+        check_hooks("fla-core")
+    else:
         cpu_shim.install()
 
 

@@ -10,9 +10,12 @@ from typing import Any
 import torch
 
 from k3mega.config.errors import UserError
+from k3mega.runtime.hooks import changed, check_hooks
 
 
 def import_megatron() -> None:
+    check_hooks("torch")
+    check_hooks("emerging-optimizers")
     # megatron-core takes Muon for missing unless it can import this module, which 0.3.0 has under another name.
     soap = importlib.import_module("emerging_optimizers.soap.soap")
     sys.modules.setdefault("emerging_optimizers.legacy_soap", soap)
@@ -21,6 +24,7 @@ def import_megatron() -> None:
         # These warn of optional packages that are absent, and of features that k3mega does not use.
         warnings.simplefilter("ignore")
         _import_transformer_engine()
+        check_hooks("megatron-core")
         importlib.import_module("megatron.core.models.hybrid.hybrid_model")
         importlib.import_module("megatron.core.models.gpt.experimental_attention_variant_module_specs")
         importlib.import_module("megatron.core.models.mimo.model.base")
@@ -77,6 +81,8 @@ def share_gloo_device(interface: str) -> None:
             options = gloo._Options()
             options._devices, options._timeout, options._threads = [device], timeout, 2
             for name, value in others.items():  # such as `enable_reconfigure`, from torch 2.14 on
+                if not hasattr(options, name):
+                    raise UserError(changed("torch", [f"ProcessGroupGloo is given {name}, which is not an option"]))
                 setattr(options, name, value)
             super().__init__(store, rank, size, options)
 

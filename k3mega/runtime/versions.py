@@ -1,11 +1,21 @@
 """Which code is running. It does not import torch."""
 
+import re
 import subprocess
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-PACKAGES = ("k3mega", "torch", "triton", "megatron-core", "fla-core", "transformer-engine", "apex")
+# The releases that docs/install.md lists. Each stands for its patch releases and NVIDIA's builds too.
+TESTED = {
+    "torch": ("2.11", "2.12", "2.13", "2.14", "2.15", "2.16"),
+    "triton": ("3.6", "3.7", "3.8", "3.9"),
+    "megatron-core": ("0.21.0",),
+    "emerging-optimizers": ("0.3.0",),
+    "fla-core": ("0.6.2",),
+    "transformer-engine": ("2.18", "2.19", "2.20", "2.21"),
+}
+PACKAGES = ("k3mega", *TESTED, "apex")
 _CHECKOUT = Path(__file__).parents[2]
 
 
@@ -16,6 +26,15 @@ def package_versions() -> dict[str, str]:
         with suppress(PackageNotFoundError):
             found[name] = version(name)
     return found
+
+
+def untested_versions() -> list[str]:
+    """A sentence for each."""
+    return [
+        f"k3mega has not been tested with {name} {found}, only with {', '.join(TESTED[name])}."
+        for name, found in package_versions().items()
+        if name in TESTED and not any(re.match(rf"{re.escape(tested)}(?!\d)", found) for tested in TESTED[name])
+    ]
 
 
 def commit() -> str | None:
