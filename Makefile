@@ -3,7 +3,7 @@ BIN := .venv/bin
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 WORKERS := --numprocesses=2 --dist=worksteal
 
-.PHONY: setup llama-cpp train test test-slow test-long test-interpreter test-te test-slurm test-llama-cpp test-all lint
+.PHONY: setup llama-cpp train test test-slow test-long test-versions test-interpreter test-te test-slurm test-llama-cpp test-all lint
 
 setup: .venv/.ready
 
@@ -20,10 +20,14 @@ test: setup
 	$(BIN)/pytest $(WORKERS) -m "not slow" $(ARGS)
 
 test-slow: setup
-	$(BIN)/pytest $(WORKERS) -m "slow and not long" $(ARGS)
+	$(BIN)/pytest $(WORKERS) -m "slow and not long and not versions" $(ARGS)
 
 test-long: setup
 	$(BIN)/pytest -m long $(ARGS)
+
+# It installs three more builds of torch, about 15 GB. NEWEST_PYTHON=PATH gives the newest versions another interpreter.
+test-versions: setup
+	$(BIN)/pytest $(WORKERS) -m versions tests/packaging $(ARGS)
 
 test-interpreter: setup
 	$(BIN)/pytest --on=interpreter $(ARGS)
@@ -34,7 +38,7 @@ test-te: .venv/te-python
 # Only the Python of Transformer Engine, and what it imports. It stays off the environment's path.
 .venv/te-python: .venv/.ready
 	"$(UV)" pip install --python $(BIN)/python --target $@ --no-deps --compile-bytecode \
-		transformer-engine==2.20.2 nvdlfw-inspect==0.2.2 onnx==1.24.0 onnx-ir==1.2.0 onnxscript==0.7.2 ml-dtypes==0.7.0
+		transformer-engine==2.20.2 --requirement tests/te/requirements.txt
 	touch $@
 
 # It needs root, and Debian's slurm-wlm, munge and iproute2.

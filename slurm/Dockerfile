@@ -1,5 +1,5 @@
 # An image for pyxis. BASE is NVIDIA's PyTorch container, which brings torch, Transformer Engine, apex and DALI.
-# k3mega is written against Transformer Engine 2.20, which release 26.08 has.
+# Release 26.08 has torch 2.14, Triton 3.8 and Transformer Engine 2.18. docs/install.md says how those are tested.
 #
 #   docker build -f slurm/Dockerfile --build-arg BASE=<NVIDIA's pytorch:26.08-py3> -t k3mega .
 #   enroot import -o k3mega.sqsh dockerd://k3mega
@@ -10,8 +10,8 @@ COPY pyproject.toml README.md /opt/k3mega/
 COPY k3mega /opt/k3mega/k3mega
 COPY kernels /opt/k3mega/kernels
 COPY recipes /opt/k3mega/recipes
-# Pinning the container's torch keeps pip from replacing it, which would break the other three.
-RUN python -c "import importlib.metadata as m; print('torch==' + m.version('torch'))" >/tmp/keep.txt \
+# Pinning what the container was compiled against keeps pip from replacing it, which would break the rest.
+RUN pip list --format=freeze | grep -iE '^(torch|triton|numpy)==' >/tmp/keep.txt \
     && pip install --no-cache-dir --constraint /tmp/keep.txt /opt/k3mega \
     && pip show --quiet transformer-engine apex \
     && k3mega --help
