@@ -16,7 +16,9 @@ from k3mega.checkpoint.store import Checkpoint, CheckpointStore, Checksums, chec
 from k3mega.checkpoint.tensors import save_tensors
 from k3mega.config.errors import RankError, ReportedError, UserError
 from k3mega.model.shards import Box
+from k3mega.runtime.blame import as_seen_here
 from k3mega.runtime.ceilings import now
+from k3mega.runtime.timeouts import LONGEST
 
 _NOT_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 
@@ -26,8 +28,9 @@ class Saver:
 
     def __init__(self, store: CheckpointStore, keep: int, last_seconds: float) -> None:
         self._store, self._keep = store, keep
-        # Collectives from two threads must not share a group.
-        self._group: Any = dist.new_group(backend="gloo")
+        # Collectives from two threads must not share a group. A save may take many steps, each of which feeds the
+        # watchdog, so only `wait` is timed.
+        self._group: Any = dist.new_group(backend="gloo", timeout=LONGEST)
         self._thread = ThreadPoolExecutor(1, "k3mega-saver")
         self._copies: list[tuple[str, Box]] = []
         self._pending: Future[None] | None = None
@@ -87,9 +90,9 @@ class Saver:
                 problem = self._explained(error.failures[self._group.rank()][0])
         everyone: list[Any] = [None] * self._group.size()
         dist.all_gather_object(everyone, (result, problem), self._group)
-        for _, problem in everyone:
+        for rank, (_, problem) in enumerate(everyone):
             if problem:
-                raise problem
+                raise as_seen_here(problem, rank)
         return [result for result, _ in everyone]
 
     def _explained(self, error: BaseException) -> ReportedError:

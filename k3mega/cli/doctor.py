@@ -23,10 +23,12 @@ def run(arguments: argparse.Namespace) -> int:
     config, _, _ = load_config(arguments.overrides)
     phases = resolve_phases(config, launched_ranks())
 
+    from k3mega.runtime.gpus import refuse_hidden_gpus
     from k3mega.runtime.launch import launch
     from k3mega.runtime.process import prepare_process
 
     prepare_process()
     from k3mega.diagnose.doctor import examine
 
+    refuse_hidden_gpus()
     return min(1, launch(partial(examine, config, phases), phases[0].layout.ranks))

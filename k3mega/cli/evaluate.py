@@ -21,10 +21,14 @@ def run(arguments: argparse.Namespace) -> None:
 
     job = load_eval_job(arguments.source, arguments.overrides)
 
+    from k3mega.runtime.gpus import refuse_hidden_gpus
     from k3mega.runtime.launch import on_first_rank
     from k3mega.runtime.process import prepare_process
+    from k3mega.runtime.timeouts import outlast
 
     prepare_process()
     from k3mega.train.eval_run import run_evaluation
 
+    refuse_hidden_gpus()
+    outlast(job.config.train.hang_seconds)
     run_evaluation(job, on_first_rank(job.prepare_data))

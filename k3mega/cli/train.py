@@ -56,12 +56,16 @@ def run(arguments: argparse.Namespace) -> None:
     from k3mega.runtime.process import prepare_process
 
     prepare_process()
+    from k3mega.runtime.blame import noticing_lost_peers
+    from k3mega.runtime.timeouts import outlast
     from k3mega.train.run import carry_out, check_machine
     from k3mega.train.sweep_run import carry_out_all
 
     for job in jobs:
         check_machine(job)
-    if arguments.multirun:
-        carry_out_all(jobs)
-    else:
-        carry_out(jobs[0])
+        outlast(job.config.train.hang_seconds)
+    with noticing_lost_peers():
+        if arguments.multirun:
+            carry_out_all(jobs)
+        else:
+            carry_out(jobs[0])

@@ -27,6 +27,12 @@ class HangError(RankError):
     exit_code = 4
 
 
+class PeerError(RankError):
+    """Under a launcher, this rank stops only because another failed or cannot be reached."""
+
+    exit_code = 5
+
+
 def first_line(error: BaseException) -> str:
     """Of a library's error, to quote inside one of ours."""
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__

@@ -7,6 +7,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from k3mega.config.layout import Layout
 from k3mega.runtime.process import device
+from k3mega.runtime.timeouts import group_timeout
 
 
 def make_groups(layout: Layout) -> ProcessGroupCollection:
@@ -20,6 +21,7 @@ def make_groups(layout: Layout) -> ProcessGroupCollection:
         expert_model_parallel_size=layout.ep,
         expert_tensor_parallel_size=1,
         create_gloo_process_groups=False,
+        distributed_timeout_minutes=int(group_timeout().total_seconds()) // 60,
     )
     # NCCL opens a group on its first use, which must involve all its ranks. A pipeline's first send does not.
     dist.all_reduce(torch.zeros((), device=device()), group=groups.pp)

@@ -11,7 +11,6 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +19,15 @@ import torch.distributed as dist
 
 from k3mega.config.errors import HangError, RankError, ReportedError, UserError
 from k3mega.config.layout import launched_ranks
+from k3mega.runtime.blame import as_seen_here
 from k3mega.runtime.children import die_with_parent
+from k3mega.runtime.gpus import refuse_shared_gpus, take_gpu
 from k3mega.runtime.process import device, has_gpu, prepare_process
 from k3mega.runtime.signals import STOP_SIGNALS, note_stop_request
+from k3mega.runtime.timeouts import group_timeout, hold_back_nccl_monitor, outlast, patience
 from k3mega.runtime.upstream_fixes import share_gloo_device
 
 _MOST_CPU_RANKS = 64
-_TIMEOUT = timedelta(minutes=30)
 
 
 def check_ranks(ranks: int) -> None:
@@ -66,12 +67,14 @@ def launch[T](function: Callable[[], T], ranks: int, isolate: bool = False) -> T
 
 
 def _connect(rank: int, ranks: int, local_rank: int, **rendezvous: Any) -> None:
-    if has_gpu():
-        # With `device_id=`, each of a large layout's ten thousand groups would be a collective over all ranks.
-        torch.cuda.set_device(local_rank % torch.cuda.device_count())
+    gpu = take_gpu(local_rank) if has_gpu() else None
+    hold_back_nccl_monitor()
+    # With `device_id=`, each of a large layout's ten thousand groups would be a collective over all ranks.
     dist.init_process_group(
-        "nccl" if has_gpu() else "gloo", rank=rank, world_size=ranks, timeout=_TIMEOUT, **rendezvous
+        "nccl" if gpu else "gloo", rank=rank, world_size=ranks, timeout=group_timeout(), **rendezvous
     )
+    if gpu:
+        refuse_shared_gpus(gpu)
     dist.all_reduce(torch.zeros((), device=device()))  # tells NCCL's barriers which device is this rank's
 
 
@@ -99,7 +102,7 @@ def on_first_rank[T](work: Callable[[], T]) -> T:
             shared = [error]
     dist.broadcast_object_list(shared)
     if isinstance(shared[0], ReportedError):
-        raise shared[0]
+        raise as_seen_here(shared[0], 0)
     return shared[0]
 
 
@@ -113,8 +116,11 @@ def _join_launcher() -> None:
     _connect(int(os.environ[rank]), launched_ranks() or 1, int(os.environ.get(local, 0)), init_method="env://")
 
 
-def _rank_main(work: Callable[[], Any] | bytes, rank: int, ranks: int, rendezvous: Path, report: Any) -> None:
+def _rank_main(
+    work: Callable[[], Any] | bytes, rank: int, ranks: int, rendezvous: Path, seconds: float, report: Any
+) -> None:
     die_with_parent()
+    outlast(seconds)  # a spawned process starts afresh
     gc.freeze()  # or the collector would touch, and so copy, every page that a forked rank shares with its parent
     # A terminal's Ctrl-C should arrive once, through the supervisor.
     os.setpgrp()
@@ -149,7 +155,7 @@ def _supervise[T](function: Callable[[], T], ranks: int, rendezvous: Path) -> T:
     processes, waiting, results = [], {}, {}
     for rank in range(ranks):
         receiver, sender = context.Pipe(duplex=False)
-        processes.append(context.Process(target=_rank_main, args=(work, rank, ranks, rendezvous, sender)))
+        processes.append(context.Process(target=_rank_main, args=(work, rank, ranks, rendezvous, patience(), sender)))
         processes[rank].start()
         sender.close()
         waiting[receiver] = rank

@@ -1,12 +1,11 @@
 """A whole run: one phase after another, each starting from the checkpoint that the last one left."""
 
 import gc
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 
 import torch
-import torch.distributed as dist
 
 from k3mega.checkpoint.verify import fall_back_to_whole, require_whole
 from k3mega.config.counts import active_parameters, total_parameters
@@ -17,11 +16,13 @@ from k3mega.config.stages import describe_stages
 from k3mega.data.sources import PreparedSource
 from k3mega.model.kernel_check import check_kernels_before_training
 from k3mega.runtime.backend import choose_backend
+from k3mega.runtime.blame import watched
 from k3mega.runtime.console import is_first_rank, say
+from k3mega.runtime.gpus import refuse_hidden_gpus
 from k3mega.runtime.launch import check_ranks, launch, on_first_rank
 from k3mega.runtime.process import has_gpu
 from k3mega.runtime.signals import STOP_SIGNALS, catch, stop_was_requested
-from k3mega.runtime.watchdog import Watchdog
+from k3mega.runtime.timeouts import patience
 from k3mega.train.callbacks.checkpoints import Checkpoints
 from k3mega.train.callbacks.clock import Clock
 from k3mega.train.callbacks.data_log import DataLog
@@ -68,10 +69,10 @@ def _announce(trainer: Trainer) -> None:
 def train_phase(job: Job, sources: list[PreparedSource], phase: Phase, progress: Progress) -> tuple[Progress, bool]:
     """Runs on every rank. Returns the new progress, and whether a signal or the deadline stopped the run."""
     catch(*STOP_SIGNALS)
-    # Under a launcher the previous phase ran in this process, and its model is full of reference cycles.
-    gc.collect()
-    torch.cuda.empty_cache()
-    with closing(Watchdog(job.folder, dist.get_rank(), job.config.train.hang_seconds)) as watchdog:
+    with watched(job.folder, job.config.train.hang_seconds) as watchdog:
+        # Under a launcher the previous phase ran in this process, and its model is full of reference cycles.
+        gc.collect()
+        torch.cuda.empty_cache()
         check_memory(job.config, [later for later in job.phases if later.start >= phase.start])
         if has_gpu() and job.config.kernels.check:
             check_kernels_before_training(job.config.model, phase, choose_backend(job.config))
@@ -85,6 +86,7 @@ def train_phase(job: Job, sources: list[PreparedSource], phase: Phase, progress:
 
 def check_machine(job: Job) -> None:
     """Refuses what cannot run here. GPUs are asked about FP8 only once their ranks start."""
+    refuse_hidden_gpus()
     for phase in job.phases:
         check_ranks(phase.layout.ranks)
     if has_gpu():
@@ -111,10 +113,12 @@ def carry_out(job: Job, more_will_follow: bool = False) -> bool:
     say(f"Run {job.folder}: {total_parameters(model):,} parameters, {active_parameters(model):,} active.")
     with ExitStack() as stack:
         on_first_rank(lambda: stack.enter_context(hold_folder(job)))
-        fall_back_to_whole(job.store)
-        if job.config.init.branch and job.initial_weights:
-            require_whole(job.initial_weights.folder)
-        sources, progress = on_first_rank(partial(open_run, job))
+        # A launcher's ranks already wait for each other here.
+        with watched(job.folder, patience()) if (launched_ranks() or 1) > 1 else nullcontext():
+            fall_back_to_whole(job.store)
+            if job.config.init.branch and job.initial_weights:
+                require_whole(job.initial_weights.folder)
+            sources, progress = on_first_rank(partial(open_run, job))
         if progress.step:
             say(f"Resuming from step {progress.step}.")
         progress, stopped = _train(job, sources, progress, isolate=more_will_follow)

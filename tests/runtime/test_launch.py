@@ -8,6 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from k3mega.config.errors import RankError, UserError
+from k3mega.runtime import timeouts
 from k3mega.runtime.launch import launch
 from tests.support.models import small_run
 from tests.support.program import Running, k3mega, metrics, steps_logged, wait_for
@@ -83,3 +84,5 @@ def test_ranks_also_start_as_they_must_on_gpus(corpus, monkeypatch):
     monkeypatch.setattr("k3mega.runtime.launch._start_method", lambda: "spawn")
     k3mega(*small_run(corpus, "parallel.dp=2", "train.stop_after=2"))
     assert len(metrics()) == 2
+    monkeypatch.setattr(timeouts, "_patience", 7200)
+    assert launch(timeouts.group_timeout, 1, isolate=True).total_seconds() > 7200

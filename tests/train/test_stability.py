@@ -1,5 +1,8 @@
 """Spikes, branches, deadlines and hangs."""
 
+import json
+import os
+import signal
 import time
 from pathlib import Path
 
@@ -7,8 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from k3mega.config.errors import UserError
 from k3mega.inference.logits import gather_whole
-from k3mega.runtime import watchdog
+from k3mega.runtime import blame, watchdog
 from k3mega.train import trainer as trainers
 from tests.support.models import small_run
 from tests.support.oracle import K3_SMALL
@@ -81,6 +85,40 @@ def test_a_hang_becomes_stack_traces_and_an_exit(train, monkeypatch):
     monkeypatch.setattr(trainers, "train_step", stuck_on_one_rank)
     monkeypatch.setattr(watchdog, "GRACE_SECONDS", 2)
     outcome = Running(*train, "parallel.dp=2", "train.hang_seconds=4").wait()
-    assert outcome.code == 4 and "No progress for 4 s" in outcome.err
+    assert outcome.code == 4 and "No progress for 4 s" in outcome.err and "No rank fell silent" in outcome.err
     waiting, stuck = (Path(f"run/stacks/rank_{rank}.txt").read_text() for rank in (0, 1))
     assert "in train_step" in waiting and "in stuck_on_one_rank" in stuck and "in train_step" not in stuck
+
+
+def test_every_group_waits_longer_than_the_watchdog(train, monkeypatch):
+    def note_timeouts(*_):
+        groups = dist.distributed_c10d._world.pg_map
+        seconds = [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups]
+        Path("seconds").write_text(json.dumps([*seconds, int(os.environ["TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"])]))
+        raise UserError("noted")
+
+    monkeypatch.setattr(trainers, "train_step", note_timeouts)
+    for hang_seconds, least in ("7200", 7300), ("1e12", 19 * 86_400):
+        assert "noted" in refused(*train, f"train.hang_seconds={hang_seconds}")
+        seconds = json.loads(Path("seconds").read_text())
+        assert len(seconds) > 10 and least < min(seconds) and max(seconds) * 1000 < 2**31
+
+
+@pytest.mark.slow
+def test_a_stopped_rank_is_named_and_not_the_one_that_waits(train, monkeypatch):
+    step = trainers.train_step
+
+    def stopped_on_one_rank(*arguments):
+        if dist.get_rank() == 0:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return step(*arguments)
+
+    monkeypatch.setattr(watchdog, "GRACE_SECONDS", 2)
+    monkeypatch.setattr(blame, "host", lambda: f"host{dist.get_rank()}")
+    with monkeypatch.context() as patch:
+        patch.setattr(trainers, "train_step", stopped_on_one_rank)
+        outcome = Running(*train, "parallel.dp=2", "train.hang_seconds=8").wait()
+    assert outcome.code == 4 and "Fell silent: rank 0 on host0." in outcome.err
+    assert Path("run/stacks/silent.txt").read_text() == "0 host0\n"
+    k3mega(*train, "train.hang_seconds=8")
+    assert not list(Path("run/stacks").iterdir()), "the old alarm would end the next start"

@@ -1,0 +1,50 @@
+"""Gives each rank a GPU of its own, and refuses to leave a node's GPUs idle by accident."""
+
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from k3mega.config.errors import UserError
+from k3mega.runtime.blame import host
+from k3mega.runtime.process import has_gpu
+
+# The driver lists them there also for a process that a cgroup or a container keeps from them.
+_DRIVERS_LIST = Path("/proc/driver/nvidia/gpus")
+
+
+def refuse_hidden_gpus() -> None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1") or has_gpu():
+        return
+    if count := len(list(_DRIVERS_LIST.glob("*"))) or int(os.environ.get("SLURM_GPUS_ON_NODE") or 0):
+        built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs only"
+        raise UserError(
+            f"{host()} has {count} GPU{'s' * (count > 1)}, but this process can use none: CUDA_VISIBLE_DEVICES is "
+            f"{visible or 'not set'}, and torch is built for {built_for}. Ask for them (--gpus-per-node in SLURM, "
+            "--gpus in Docker), and check the driver with nvidia-smi. To run on CPU, export CUDA_VISIBLE_DEVICES= "
+            "(for the SLURM scripts, in site.sh)."
+        )
+
+
+def take_gpu(local_rank: int) -> str:
+    """Returns its UUID. A launcher may show each rank only its own, so the index says nothing about sharing."""
+    index = local_rank % torch.cuda.device_count()
+    torch.cuda.set_device(index)
+    return str(torch.cuda.get_device_properties(index).uuid)
+
+
+def refuse_shared_gpus(uuid: str) -> None:
+    """Every rank calls it. It goes through the store, since NCCL cannot connect two ranks on one GPU."""
+    world = dist.distributed_c10d._get_default_group()
+    store, rank = dist.PrefixStore("gpus", world.get_group_store()), world.rank()
+    owner = int(store.compare_set(f"{host()}/{uuid}", "", str(rank)))
+    if owner != rank:
+        store.set("shared", f"Ranks {min(owner, rank)} and {max(owner, rank)} would share a GPU on {host()}.")
+    if store.add("claims", 1) == world.size():
+        store.compare_set("shared", "", "no")
+    if (shared := store.get("shared").decode()) != "no":
+        raise UserError(
+            f"{shared} Start at most one rank for each GPU, and check that nvidia-smi there lists them all."
+        )
