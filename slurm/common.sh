@@ -3,16 +3,17 @@
 
 # shellcheck source=slurm/site.sh
 source "${K3_SITE:-$scripts/site.sh}"
-export K3_SCRATCH MLFLOW_DISABLE_TELEMETRY=true
+export MLFLOW_DISABLE_TELEMETRY=true
+unset K3_ATTEMPT SLURM_TIME_FORMAT
+scratch=${K3_SCRATCH:-/tmp}/k3mega-$UID
 
-if [[ -n ${K3_IMAGE:-} ]]; then
-    k3mega=k3mega
-    container=(--container-image="$K3_IMAGE" --container-workdir="$PWD" ${K3_MOUNTS:+--container-mounts="$K3_MOUNTS"})
-else
-    k3mega=${K3_VENV:-$scripts/../.venv}/bin/k3mega
-    container=()
-    [[ -x $k3mega ]] || { echo "k3mega: error: there is no $k3mega. Run make setup, or set K3_VENV." >&2; exit 2; }
-fi
+# --exclusive gives the job all its nodes' GPUs, but a step only those that it asks for.
+gpus=${SLURM_GPUS_ON_NODE:-0}
+# srun would take sbatch's options for its own. They would clash with ours, or hide a rank's neighbours from NCCL.
+unset SLURM_GPUS SLURM_GPUS_PER_{NODE,SOCKET,TASK} SLURM_{CPUS,MEM,NTASKS}_PER_GPU SLURM_{GPU,TRES}_BIND SLURM_TRES_PER_TASK
+# A site's WaitTime would kill the first rank while it finishes its reports.
+step_options=(--export=ALL --cpu-bind=none --wait=0)
+((gpus == 0)) || step_options+=(--gres="gpu:$gpus")
 
 say() { echo "k3mega: $*"; }
 
@@ -34,15 +35,43 @@ node_field() { scontrol show node --oneliner "$1" | grep -oP "(?<= )$2=\K\S*"; }
 this_job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 this_job=${this_job:-$SLURM_JOB_ID}
 
-# on_node NODE ARGUMENT... runs one k3mega there.
-on_node() { srun --nodelist="$1" --nodes=1 --ntasks=1 --ntasks-per-node=1 --cpu-bind=none "${container[@]}" "$k3mega" "${@:2}"; }
-
 nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
-tasks_per_node=${SLURM_NTASKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
+tasks_per_node=${SLURM_NTASKS_PER_NODE:-$((gpus ? gpus : 1))}
 ranks=$((SLURM_JOB_NUM_NODES * tasks_per_node))
 
 export_rendezvous() {
     MASTER_ADDR=$(node_field "$(head -1 <<<"$nodes")" NodeAddr)
     export MASTER_ADDR MASTER_PORT=$((20000 + (SLURM_JOB_ID * 16 + ${SLURM_RESTART_COUNT:-0}) % 10000))
 }
-every_rank=(srun --ntasks="$ranks" --ntasks-per-node="$tasks_per_node" --cpu-bind=none --kill-on-bad-exit=1 "${container[@]}")
+
+if [[ -n ${K3_IMAGE:-} ]]; then
+    k3mega=k3mega
+    # shellcheck source=slurm/pyxis.sh
+    source "$scripts/pyxis.sh"
+else
+    k3mega=${K3_VENV:-$scripts/../.venv}/bin/k3mega
+    [[ -x $k3mega ]] || { echo "k3mega: error: there is no $k3mega. Run make setup, or set K3_VENV." >&2; exit 2; }
+fi
+
+# Sets `task` to what follows a step's own options in srun, up to k3mega's arguments.
+describe_task() {
+    local name
+    # On the command line, since an image's values win over the job's, and SLURM rewrites CUDA_VISIBLE_DEVICES.
+    task=("${step_options[@]}" env)
+    for name in $(compgen -e | grep -E '^(NCCL|TORCH_NCCL|GLOO|MASTER)_'); do task+=("$name=${!name}"); done
+    [[ ${CUDA_VISIBLE_DEVICES-unset} =~ ^(-1)?$ ]] && task+=(CUDA_VISIBLE_DEVICES=)
+    task+=(bash "$scripts/task.sh" "$scratch" "$k3mega")
+}
+
+# on_node NODE ARGUMENT... runs one k3mega there.
+on_node() {
+    describe_task
+    srun --nodelist="$1" --nodes=1 --ntasks=1 --ntasks-per-node=1 "${task[@]}" "${@:2}"
+}
+
+# on_every_rank ARGUMENT... becomes the srun of one k3mega for each rank.
+on_every_rank() {
+    export_rendezvous
+    describe_task
+    exec srun --ntasks="$ranks" --ntasks-per-node="$tasks_per_node" --kill-on-bad-exit=1 "${task[@]}" "$@"
+}

@@ -9,5 +9,4 @@ scripts=$(scontrol show job "${SLURM_JOB_ID:?submit this script with sbatch}" | 
 # shellcheck source=slurm/common.sh
 source "$scripts/common.sh"
 
-export_rendezvous
-"${every_rank[@]}" "$k3mega" doctor "$@"
+on_every_rank doctor "$@"

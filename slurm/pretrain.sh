@@ -25,14 +25,13 @@ run_dir=$(tail -1 <<<"$run_dir")
 export K3_ATTEMPT=$run_dir/slurm/$this_job.${SLURM_RESTART_COUNT:-0}
 mkdir -p "$K3_ATTEMPT" || exit 2
 
-export_rendezvous
 # A job that reaches its time limit cannot requeue itself, so this script gives up on the tasks just before.
 last_moment=
 [[ $(job_field TimeLimit) == UNLIMITED ]] || last_moment=$(($(date -d "$(job_field EndTime)" +%s) - 5))
 
 newest_checkpoint() { find "$run_dir/checkpoints" -maxdepth 1 -regex '.*/step_[0-9]+' 2>/dev/null | sort | tail -1; }
 
-"${every_rank[@]}" bash "$scripts/task.sh" "$k3mega" train "$@" ${last_moment:+"train.deadline=$last_moment"} &
+on_every_rank train "$@" ${last_moment:+"train.deadline=$last_moment"} &
 step=$!
 status=late
 while [[ -z $last_moment ]] || ((EPOCHSECONDS < last_moment)); do
@@ -63,11 +62,18 @@ case $code in
     ;;
 late) say "the tasks did not stop before the time limit." ;;
 4)
-    # Ranks that only wait for another still write their stacks. A frozen one does not.
-    suspects=$(for task in "$K3_ATTEMPT"/rank_*; do
-        [[ $run_dir/stacks/${task##*/}.txt -nt $task ]] || cat "$task"
-    done | sort -u | paste -sd,)
-    say "the run hung. Stack traces are in $run_dir/stacks. Silent hosts: ${suspects:-none}."
+    cp -r "$run_dir/stacks" "$K3_ATTEMPT"  # the next start clears them
+    suspects=$(cut -d' ' -f2 "$K3_ATTEMPT/stacks/silent.txt" 2>/dev/null | sort -u | paste -sd,)
+    say "the run hung. Stack traces are in $K3_ATTEMPT/stacks. Silent hosts: ${suspects:-none}."
+    ;;
+5)
+    say "a task on ${suspects:-an unknown host} lost touch with another, which left no trace. No host is blamed."
+    suspects=
+    ;;
+134)
+    # NCCL aborts a rank whose own GPU has failed, and just so one whose peer has gone.
+    say "a task aborted, first on ${suspects:-an unknown host}."
+    (($(cat "$run_dir/slurm/$this_job".*/first-failure/task | grep -cxF "134 $suspects") > 1)) || suspects=
     ;;
 *) say "a task failed with status $code, first on ${suspects:-an unknown host}." ;;
 esac

@@ -1,74 +1,18 @@
 """The real batch scripts on a real SLURM. Run them with `make test-slurm`."""
 
 import os
-import re
 import signal
-import subprocess
-import sys
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
 
 from tests.support.models import SMALL, small_run
-from tests.support.program import REPOSITORY, k3mega, metrics, steps_logged, wait_for
+from tests.support.program import k3mega, metrics, steps_logged
+from tests.support.slurm import Job, shell
 from tests.support.text import short_documents, write_jsonl
 
 ENDLESS = "curriculum.tokens=1e9"
-
-
-def shell(*command):
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout.strip()
-
-
-class Job:
-    def __init__(self, script, options, *arguments):
-        self.id = shell("sbatch", "--parsable", *options.split(), REPOSITORY / f"slurm/{script}.sh", *arguments)
-
-    def field(self, name):
-        return re.findall(rf" {name}=(\S*)", shell("scontrol", "show", "job", "--oneliner", self.id))
-
-    @property
-    def log(self):
-        return "".join(path.read_text() for path in Path().glob("k3mega-*.out"))
-
-    def wait_for(self, condition):
-        def has_ended():
-            time.sleep(0.1)
-            return set(self.field("JobState")) <= {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"}
-
-        wait_for(lambda: condition() or has_ended(), timeout=200)
-        return self
-
-    def end(self):
-        """The state, exit code and count of restarts."""
-        self.wait_for(lambda: False)
-        print(self.log)
-        return tuple(" ".join(self.field(name)) for name in ("JobState", "ExitCode", "Restarts"))
-
-    def rank(self, number):
-        """The id of that rank's process. The namespace holds only this SLURM's processes."""
-        for process in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):  # it may just have ended
-                if (process / "comm").read_text() != "k3mega\n":
-                    continue
-                variables = (process / "environ").read_bytes().split(b"\0")
-                if {f"SLURM_PROCID={number}".encode(), f"SLURM_JOB_ID={self.id}".encode()} <= set(variables):
-                    return int(process.name)
-
-
-@pytest.fixture(autouse=True)
-def _private_and_left_empty(monkeypatch, tmp_path):
-    assert "local-slurm" in os.environ.get("SLURM_CONF", ""), (
-        "these tests cancel jobs, so they run only on their own SLURM"
-    )
-    for name, value in {"K3_VENV": sys.prefix, "K3_SCRATCH": tmp_path / "scratch", "OMP_NUM_THREADS": 1}.items():
-        monkeypatch.setenv(name, str(value))
-    yield
-    shell("scancel", "--me")
-    wait_for(lambda: not shell("squeue", "--noheader"))
 
 
 def test_a_job_survives_a_signal_a_killed_rank_and_a_change_of_layout(corpus):
@@ -116,10 +60,27 @@ def test_a_frozen_host_is_excluded_and_retries_are_bounded(corpus, monkeypatch):
     (first,) = job.field("NodeList")
     os.kill(job.rank(1), signal.SIGSTOP)
     job.wait_for(lambda: job.log.count("step 1/") == 2)
-    assert f"Silent hosts: {first}." in job.log
+    assert f"Fell silent: rank 1 on {first}." in job.log and f"Silent hosts: {first}." in job.log
+    assert "k3mega/train/trainer.py" in Path(f"run/slurm/{job.id}.0/stacks/rank_0.txt").read_text()
     assert job.field("ExcNodeList") == [first] != job.field("NodeList")
     os.kill(job.rank(0), signal.SIGKILL)
     assert job.end() == ("FAILED", "137:0", "1") and "giving up after 2 failures" in job.log
+
+
+def test_gpus_that_torch_cannot_use_are_refused(corpus):
+    job = Job("pretrain", "-N2 --partition=gpu --ntasks-per-node=1", *small_run(corpus)[1:])
+    assert job.end() == ("FAILED", "2:0", "0") and job.field("ExcNodeList") == ["(null)"]
+    assert "has 2 GPUs, but this process can use none: CUDA_VISIBLE_DEVICES is 0,1" in job.log
+
+
+def test_a_site_can_choose_cpus_and_of_two_hosts_the_silent_one_is_named(corpus, monkeypatch):
+    Path("site.sh").write_text("export CUDA_VISIBLE_DEVICES=\nK3_RETRIES=0\n")
+    monkeypatch.setenv("K3_SITE", "site.sh")
+    arguments = small_run(corpus, ENDLESS, "train.hang_seconds=12")[1:]
+    job = Job("pretrain", "-N2 --partition=gpu --ntasks-per-node=1", *arguments).wait_for(steps_logged)
+    os.kill(job.rank(0), signal.SIGSTOP)
+    assert job.end() == ("FAILED", "4:0", "0")
+    assert "Fell silent: rank 0 on g1." in job.log and "Silent hosts: g1." in job.log
 
 
 def test_a_job_saves_ahead_of_its_time_limit_and_a_scancel_is_final(corpus):
