@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -37,7 +38,7 @@ def take_gpu(local_rank: int) -> str:
 
 def refuse_shared_gpus(uuid: str) -> None:
     """Every rank calls it. It goes through the store, since NCCL cannot connect two ranks on one GPU."""
-    world = dist.distributed_c10d._get_default_group()
+    world: Any = dist.group.WORLD
     store, rank = dist.PrefixStore("gpus", world.get_group_store()), world.rank()
     owner = int(store.compare_set(f"{host()}/{uuid}", "", str(rank)))
     if owner != rank:
