@@ -5,7 +5,7 @@ WORKERS := --numprocesses=2 --dist=worksteal
 
 .PHONY: setup llama-cpp train test test-slow test-long test-versions test-interpreter test-te test-slurm test-llama-cpp test-all lint
 
-setup: .venv/.ready
+setup: .venv/.ready .venv/te-python
 
 .venv/.ready: pyproject.toml constraints.txt
 	test -x "$(UV)" || python3 -m pip install --quiet --upgrade --target .tools uv
@@ -32,10 +32,10 @@ test-versions: setup
 test-interpreter: setup
 	$(BIN)/pytest --on=interpreter $(ARGS)
 
-test-te: .venv/te-python
+test-te: setup
 	$(BIN)/pytest --on=te $(ARGS)
 
-# Only the Python of Transformer Engine, and what it imports. It stays off the environment's path.
+# Only the Python of Transformer Engine, and what it imports, for `plan --trace` and `test-te`. It stays off the environment's path.
 .venv/te-python: .venv/.ready
 	"$(UV)" pip install --python $(BIN)/python --target $@ --no-deps --compile-bytecode \
 		transformer-engine==2.20.2 --requirement tests/te/requirements.txt

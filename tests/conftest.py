@@ -56,9 +56,9 @@ def pytest_configure(config):
     # Tests fork their ranks from this process, which is only safe if it has started no OpenMP threads.
     torch.set_num_threads(1)
     if on == "te":
-        from tests.support.te_python import import_transformer_engine
+        from tests.support.te_on_cpu import let_transformer_engine_run
 
-        import_transformer_engine()
+        let_transformer_engine_run()
     prepare_process()
     if on == "interpreter":
         from tests.support.interpreter import let_fla_run

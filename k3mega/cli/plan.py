@@ -1,12 +1,14 @@
 """Check a configuration, and predict each phase's memory, traffic and time.
 
-It takes the overrides of `k3mega train`, and does not import torch unless you add --build.
+It takes the overrides of `k3mega train`, and does not import torch unless you add --build or --trace.
 
   k3mega plan recipe=k3                                  does it fit, and how long will it take?
   k3mega plan recipe=k3 cluster=h200 --search --gpus 1024    the best layouts, as overrides
   k3mega plan recipe=k3 --build                          also construct the model, with no memory behind it
+  k3mega plan recipe=k3 --trace                          also run each stage's GPU code, with no GPU
 
-Without --strict it exits 0 whether or not the run fits. docs/planning.md explains the figures.
+Without --strict it exits 0 whether or not the run fits, and 1 if the trace finds a fault.
+docs/planning.md explains the figures.
 """
 
 import argparse
@@ -28,16 +30,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--search", action="store_true", help="rank the layouts that fit, in place of the plan")
     action.add_argument("--build", action="store_true", help="construct one rank of each stage on the meta device")
+    action.add_argument("--trace", action="store_true", help="run a step of one rank of each stage on the meta device")
+    parser.add_argument(
+        "--compile", action="store_true", help="with --trace, also compile each Triton kernel for sm_90"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from k3mega.config.errors import UserError
+    from k3mega.config.errors import ReportedError, UserError
     from k3mega.plan.report import describe, describe_ranking
     from k3mega.plan.summary import ranking
     from k3mega.train.job import load_config
 
     if (arguments.gpus or 1) > _MOST_GPUS:
         raise UserError(f"--gpus {arguments.gpus} is more than the {_MOST_GPUS:,} that can be planned.")
+    if arguments.compile and not arguments.trace:
+        raise UserError("--compile compiles the kernels that --trace meets. Add --trace.")
     config, _, _ = load_config(arguments.overrides)
     if arguments.search:
         result = ranking(config, arguments.gpus, _SHOWN)
@@ -47,6 +55,8 @@ def run(arguments: argparse.Namespace) -> None:
         result = _plan(config, arguments)
         print(json.dumps(result) if arguments.json else describe(result))
         too_large = [phase["name"] for phase in result["phases"] if not phase["fits"]]
+        if faulty := [phase["name"] for phase in result["phases"] if arguments.trace and phase["traced"]["faults"]]:
+            raise ReportedError(f"The trace found faults in these phases: {', '.join(faulty)}.")
     if arguments.strict and too_large:
         raise UserError(f"These phases do not fit: {', '.join(too_large)}. Try --search, or more GPUs.")
 
@@ -65,4 +75,9 @@ def _plan(config: Any, arguments: argparse.Namespace) -> dict[str, Any]:
 
         planned = [phase["parameters_by_pipeline_rank"] for phase in result["phases"]]
         result["built_with"] = trial_build(config, phases, planned)
+    if arguments.trace:
+        from k3mega.diagnose.trace.job import trace_job
+
+        for phase, traced in zip(result["phases"], trace_job(config, phases, arguments.compile), strict=True):
+            phase["traced"] = traced
     return result

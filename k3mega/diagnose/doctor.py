@@ -2,7 +2,7 @@
 
 import platform
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -19,8 +19,10 @@ from k3mega.config.layout import resolve_layout
 from k3mega.config.schema import Config, RankSettings
 from k3mega.diagnose.bandwidth import measure_groups
 from k3mega.diagnose.timing import machine
+from k3mega.model.checks.case import Case, Finding, relative_error
+from k3mega.model.checks.cases import Cases
+from k3mega.model.checks.run import check_fp8_gemm, check_kernels
 from k3mega.model.init import initialise
-from k3mega.model.kernel_check import Finding, check_fp8_gemm, check_kernels, relative_error
 from k3mega.model.micro_batch import pack_documents
 from k3mega.model.rank_model import RankModel
 from k3mega.runtime.allocator import allocator_settings
@@ -28,6 +30,7 @@ from k3mega.runtime.backend import Backend, choose_backend, missing_for_te
 from k3mega.runtime.console import say
 from k3mega.runtime.hooks import HOOKS, check_hooks
 from k3mega.runtime.process import has_gpu
+from k3mega.runtime.timeouts import group_timeout
 from k3mega.runtime.versions import PACKAGES, package_versions, untested_versions
 
 # The head sizes are K3's.
@@ -107,7 +110,7 @@ def _gradients(backend: Backend, overrides: list[str], length: int, cp: int = 1)
 
 def te_against_local(backend: Backend) -> Finding:
     # Routing is forced, so that rounding cannot flip it.
-    both = (backend, replace(backend, name="local", fp8=None))
+    both = (backend, replace(backend, name="local", fp8=None, fused_permutation=False))
     error = relative_error(*(_gradients(each, ["model.moe.balancing=forced"], 256) for each in both))
     return Finding(f"one step, {backend}, against the local back end", error, 0.3 if backend.fp8 else 0.06)
 
@@ -136,17 +139,26 @@ def _report_te(config: Config, backend: Backend) -> int:
     )
 
 
+def _cases(config: Config, backend: Backend, phases: list[Phase]) -> Iterator[Case]:
+    """All of the first phase's. Of the later ones' only KDA's, whose kernels change with the layout."""
+    for phase in phases:
+        layout = phase.layout
+        tokens = layout.micro_batch_size * phase.seq_len // layout.cp if has_gpu() else 0
+        group = dist.new_subgroups(layout.cp, timeout=group_timeout())[0] if layout.cp > 1 else None
+        cases = Cases(config.model, backend, tokens, layout.tp, group)
+        yield from cases if phase is phases[0] else cases.kda()
+
+
 def examine(config: Config, phases: tuple[Phase, ...]) -> int:
     """Every rank calls it. Returns the count of problems."""
-    layout, seq_len = phases[0].layout, phases[0].seq_len
+    layout = phases[0].layout
     problems = _report_versions() + _report_hooks()
     backend = choose_backend(config)
     say(f"Kernels ({backend}), against their references, with gradients")
-    tokens = layout.micro_batch_size * seq_len // layout.cp if has_gpu() else 0
-    problems += _report(check_kernels(config.model, replace(backend, fp8=None), tokens, layout.tp))
-    cuts = {phase.layout.cp for phase in phases if layout.ranks % phase.layout.cp == 0}
-    if max(cuts) > 1:
-        problems += _report([_split_against_whole(replace(backend, fp8=None), max(cuts))])
+    runnable = [phase for phase in phases if layout.ranks % phase.layout.cp == 0]
+    problems += _report(check_kernels(_cases(config, backend, runnable)))
+    if (cp := max(phase.layout.cp for phase in runnable)) > 1:
+        problems += _report([_split_against_whole(replace(backend, fp8=None), cp)])
     problems += _report_te(config, backend)
     say(f"Bandwidth on {layout}" + (": nothing to measure" if layout.ranks == 1 else ""))
     for bandwidth in measure_groups(layout):

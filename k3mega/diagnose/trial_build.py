@@ -26,7 +26,7 @@ def pretend_rank(rank: int, ranks: int, on: torch.device = _META) -> Iterator[No
     dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
     try:
         # megatron-core names the current GPU for its own tensors, and moves the MTP stage's embedding there.
-        with mock.patch("torch.cuda.current_device", lambda: on), mock.patch("torch.Tensor.cuda", lambda x: x):
+        with mock.patch("torch.cuda.current_device", lambda: on), mock.patch("torch.Tensor.cuda", lambda x: x.to(on)):
             yield
     finally:
         dist.destroy_process_group()

@@ -11,7 +11,6 @@ from k3mega.config.layout import Layout
 from k3mega.config.model import ModelConfig
 from k3mega.config.schema import Fp8Recipe, Recompute
 from k3mega.runtime.backend import Backend
-from k3mega.runtime.process import has_gpu
 
 
 @dataclass
@@ -51,7 +50,7 @@ def megatron_config(model: ModelConfig, layout: Layout, backend: Backend) -> K3T
         "k3_fp8": backend.fp8,
         "k3_keep_fp8_weights": layout.keep_fp8_weights,
         "gradient_accumulation_fusion": backend.apex,
-        "moe_permute_fusion": backend.name == "te" and has_gpu(),
+        "moe_permute_fusion": backend.fused_permutation,
         # megatron-core's hybrid model counts an attention and its FFN as two layers.
         "num_layers": 2 * model.layers,
         "is_hybrid_model": True,

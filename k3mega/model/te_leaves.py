@@ -22,6 +22,7 @@ from k3mega.model.builder import Builder, LinearSpec, expert_weights
 from k3mega.model.ffn import bind_glu
 from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.model.shards import Weight, shards_of
+from k3mega.runtime.timeouts import group_timeout
 from k3mega_kernels.attention.spans import Spans
 
 # What `megatron_config` asks for. megatron-core sets these only once it builds a model, and the checks come first.
@@ -122,13 +123,6 @@ class GroupedExperts(nn.Module):
         return self.unpad(self.down(self.glu(self.gate_up(tokens, padded_rows), weights), padded_rows), rows)
 
 
-def fp8_linear(x: Tensor, weight: Tensor, recipe: Fp8Recipe) -> Tensor:
-    """One product of loose tensors, for checks."""
-    linear = te.Linear(weight.shape[1], len(weight), bias=False, params_dtype=weight.dtype, device=weight.device)
-    with te.autocast(True, recipe=fp8_recipe(recipe)):
-        return torch.func.functional_call(linear, {"weight": weight}, x)
-
-
 def norm(width: int, eps: float, dtype: torch.dtype) -> nn.Module:
     return te.RMSNorm(width, eps, dtype=dtype, device=torch.get_default_device())
 
@@ -144,9 +138,10 @@ def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Te
     module = _attention_module(q.shape[1], q.shape[2], v.shape[2], scale).train(torch.is_grad_enabled())
     whole_documents = spans.query_lengths == spans.key_lengths
     out = module(
-        *(x.contiguous() for x in (q, k, v)),
-        cu_seqlens_q=spans.offsets[0],
-        cu_seqlens_kv=spans.offsets[1],
+        # It refuses a slice that starts inside its storage, even a contiguous one.
+        *(x.clone(memory_format=torch.contiguous_format) if x.storage_offset() else x.contiguous() for x in (q, k, v)),
+        cu_seqlens_q=spans.bucketed_offsets[0],
+        cu_seqlens_kv=spans.bucketed_offsets[1],
         max_seqlen_q=max(spans.query_lengths),
         max_seqlen_kv=max(spans.key_lengths),
         attn_mask_type="padding_causal" if whole_documents else "padding_causal_bottom_right",
@@ -160,6 +155,8 @@ def set_up_tp_overlap(config: K3TransformerConfig, tokens: int) -> None:
     destroy_ub()  # an earlier phase's, for which this one may have no room
     if not config.k3_tp_overlap:
         return
+    # Its kernels stop waiting for a late rank after 110 s, and go on with whatever the buffer holds.
+    os.environ.setdefault("UB_TIMEOUT", str(int(group_timeout().total_seconds())))
     mode = te.UserBufferQuantizationMode.FP8 if config.k3_fp8 else te.UserBufferQuantizationMode.NONE
     try:
         te.initialize_ub(

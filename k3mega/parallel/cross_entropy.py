@@ -23,7 +23,7 @@ def head_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, group: P
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    size = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
+    size = max(1, CHUNK_LOGITS["cpu" if hidden.is_cpu else "cuda"] // len(weight))
     for first in range(0, len(hidden), size):
         rows = slice(first, first + size)
         yield rows, (hidden[rows] @ weight.T).float()

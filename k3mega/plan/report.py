@@ -51,6 +51,31 @@ def _time(phase: dict[str, Any]) -> Iterator[str]:
     )
 
 
+def _traced(traced: dict[str, Any]) -> Iterator[str]:
+    planned, moved = traced["planned"], traced["memory_traffic_bytes"]
+    rows = [
+        ("TFLOP", traced["flops"] / 1e12, planned["flops"] / 1e12),
+        ("  of which run a second time", traced["recomputed_flops"] / 1e12, None),
+        ("peak of tensors, GiB", traced["peak_memory_gib"], planned["peak_memory_gib"]),
+        ("memory traffic of products, GB", moved["products"] / 1e9, None),
+        ("other memory traffic, GB", moved["others"] / 1e9, None),
+        ("waits of the host", traced["host_waits"], None),
+    ]
+    for kind, label in _TRAFFIC.items():
+        if (group := traced["collectives"][kind])["calls"]:
+            sizes = group["handed_bytes"] / 1e9, planned["handed_bytes"][kind] / 1e9
+            rows.append((f"{group['calls']:,} {label} collectives, GB", *sizes))
+    ranks = ", ".join(map(str, traced["ranks"]))
+    yield f"  Traced as on H100s ({traced['backend']}), {'ranks' if len(traced['ranks']) > 1 else 'rank'} {ranks}"
+    if traced["is_complete"]:
+        yield f"    {'A step of the worst rank':<36}{'traced':>11}{'planned':>11}"
+        for label, found, expected in rows:
+            yield f"    {label:<36}{_number(found):>11}{'' if expected is None else _number(expected):>11}".rstrip()
+    yield from (f"  FAULT {fault}" for fault in traced["faults"])
+    if not traced["faults"]:
+        yield f"  No fault. It launched {traced['triton_variants']} variants of Triton kernels."
+
+
 def describe(plan: dict[str, Any]) -> str:
     parameters, phases = plan["parameters"], plan["phases"]
     lines = [
@@ -67,6 +92,7 @@ def describe(plan: dict[str, Any]) -> str:
             *(f"  {line}" for line in phase["stages"]),
             *_memory(phase, plan["device_memory_gib"]),
             *_time(phase),
+            *(_traced(phase["traced"]) if "traced" in phase else []),
         ]
         if phase["step_time_s"] > plan["hang_seconds"] / 2:
             lines.append(

@@ -3,15 +3,19 @@
 from functools import partial
 from itertools import count
 
+import torch
+
 from k3mega.checkpoint.weights import load_weights
 from k3mega.config.errors import first_line
 from k3mega.data.sources import PreparedSource
 from k3mega.data.split import open_split
 from k3mega.inference.evaluation import evaluate
 from k3mega.model.rank_model import RankModel
+from k3mega.model.warm_up import warm_up
 from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.console import is_first_rank, say
 from k3mega.runtime.launch import launch
+from k3mega.runtime.process import has_gpu
 from k3mega.train import eval_report
 from k3mega.train.eval_job import EvalJob
 from k3mega.train.mlflow_sync import MlflowSync, how_to_open
@@ -20,6 +24,9 @@ from k3mega.train.mlflow_sync import MlflowSync, how_to_open
 def _evaluate(job: EvalJob, sources: list[PreparedSource]) -> eval_report.Report:
     model = RankModel(job.config.model, job.layout, choose_backend(job.config))
     load_weights(model, job.source)
+    if has_gpu() and job.layout.pp > 1:
+        with torch.no_grad():
+            warm_up(model, job.seq_len)
     splits = {source.name: open_split(job.config, source) for source in sources}
     cut = job.config.data.max_document_tokens
     for name, split in splits.items():

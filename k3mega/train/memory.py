@@ -72,7 +72,11 @@ class MemoryGauge:
     def __init__(self, config: Config, phase: Phase) -> None:
         self._setup = set_up(_as_it_runs(config), phase)
         self._resident_before = _most_resident_bytes()
+
+    def forget_peak(self) -> None:
+        """The kernel check's and the warm-up's, and an earlier phase's."""
         if has_gpu():
+            torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
 
     def report(self, batch_tokens: int) -> str:

@@ -10,14 +10,13 @@ import torch
 from k3mega.checkpoint.verify import fall_back_to_whole, require_whole
 from k3mega.config.counts import active_parameters, total_parameters
 from k3mega.config.curriculum import Phase
-from k3mega.config.errors import UserError
 from k3mega.config.layout import launched_ranks
 from k3mega.config.stages import describe_stages
 from k3mega.data.sources import PreparedSource
-from k3mega.model.kernel_check import check_kernels_before_training
 from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.blame import watched
 from k3mega.runtime.console import is_first_rank, say
+from k3mega.runtime.deepep import check_deepep
 from k3mega.runtime.gpus import refuse_hidden_gpus
 from k3mega.runtime.launch import check_ranks, launch, on_first_rank
 from k3mega.runtime.process import has_gpu
@@ -62,6 +61,8 @@ def _announce(trainer: Trainer) -> None:
         f"tokens a step, in micro-batches of {layout.micro_batch_size}, on {layout}, "
         f"{model.device.type}, {model.backend}."
     )
+    if model.backend.name == "te" and not model.backend.fused_permutation:
+        say("  Tokens are sorted by expert in plain PyTorch: Transformer Engine's faster kernels need 2.20 or newer.")
     for line in describe_stages(layout.stages, layout.pp) if layout.pp > 1 else []:
         say(f"  {line}")
 
@@ -74,10 +75,7 @@ def train_phase(job: Job, sources: list[PreparedSource], phase: Phase, progress:
         gc.collect()
         torch.cuda.empty_cache()
         check_memory(job.config, [later for later in job.phases if later.start >= phase.start])
-        if has_gpu() and job.config.kernels.check:
-            check_kernels_before_training(job.config.model, phase, choose_backend(job.config))
-            watchdog.feed()
-        trainer = Trainer(job, sources, phase, progress)
+        trainer = Trainer(job, sources, phase, progress, made_progress=watchdog.feed)
         watchdog.feed()
         _announce(trainer)
         trainer.run(_callbacks(job), made_progress=watchdog.feed)
@@ -89,11 +87,10 @@ def check_machine(job: Job) -> None:
     refuse_hidden_gpus()
     for phase in job.phases:
         check_ranks(phase.layout.ranks)
-    if has_gpu():
-        return
-    choose_backend(job.config)
-    if any(phase.layout.dispatcher == "deepep" for phase in job.phases):
-        raise UserError("parallel.dispatcher=deepep needs GPUs, and there are none here. Use alltoall.")
+        if phase.layout.dispatcher == "deepep":
+            check_deepep(phase.layout.ep, job.config.model.moe.top_k)
+    if not has_gpu():
+        choose_backend(job.config)
 
 
 def _train(job: Job, sources: list[PreparedSource], progress: Progress, isolate: bool) -> tuple[Progress, bool]:

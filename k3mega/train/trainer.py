@@ -16,12 +16,16 @@ from k3mega.config.flops import training_flops
 from k3mega.data.loader import LoadedBatch, load_batches
 from k3mega.data.mixture import Mixture
 from k3mega.data.sources import PreparedSource
+from k3mega.model.checks.cases import Cases
+from k3mega.model.checks.run import check_kernels_before_training
 from k3mega.model.init import initialise
 from k3mega.model.rank_model import RankModel
+from k3mega.model.warm_up import warm_up
 from k3mega.optim.optimiser import Optimiser
 from k3mega.optim.schedule import learning_rate
 from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.ceilings import now, peak_flops
+from k3mega.runtime.process import has_gpu
 from k3mega.train import spikes
 from k3mega.train.job import Job
 from k3mega.train.memory import MemoryGauge
@@ -56,7 +60,14 @@ class Callback:
 
 
 class Trainer:
-    def __init__(self, job: Job, sources: list[PreparedSource], phase: Phase, progress: Progress) -> None:
+    def __init__(
+        self,
+        job: Job,
+        sources: list[PreparedSource],
+        phase: Phase,
+        progress: Progress,
+        made_progress: Callable[[], None] = lambda: None,
+    ) -> None:
         config = job.config
         self.job, self.config, self.phase, self.progress = job, config, phase, progress
         self.stop_requested = self.save_requested = self.step_is_diagnosed = False
@@ -77,10 +88,23 @@ class Trainer:
             initialise(self.model.tensors(), config.seed, config.model.init_std)
             if job.initial_weights:
                 load_weights(self.model, job.initial_weights)
+        if has_gpu():
+            self._ready_the_kernels(made_progress)
         self.optimiser = Optimiser(config.optim, self.model)
         if checkpoint:
             load_tensors(checkpoint, self.optimiser.state_boxes())
             self.optimiser.set_updates_done(progress.updates)
+
+    def _ready_the_kernels(self, made_progress: Callable[[], None]) -> None:
+        """While the memory that the optimiser will take is still free."""
+        model, layout = self.model, self.phase.layout
+        made_progress()
+        if self.config.kernels.check:
+            tokens = layout.micro_batch_size * self.phase.seq_len // layout.cp
+            cases = Cases(self.config.model, model.backend, tokens, layout.tp, model.groups.cp)
+            check_kernels_before_training(cases, made_progress)
+        warm_up(model, self.phase.seq_len, made_progress)
+        self.memory.forget_peak()
 
     @property
     def phase_is_over(self) -> bool:

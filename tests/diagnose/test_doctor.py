@@ -4,12 +4,12 @@ from pathlib import Path
 import pytest
 
 from k3mega.model import specs
-from k3mega.train import run
+from k3mega.train import trainer
 from k3mega_kernels.glu.eager import glu
 from tests.support.models import SMALL, small_run
 from tests.support.program import Running, k3mega, refused
 
-KERNELS = "KDA, attention, attention to earlier keys, largest logit, AttnRes, SiTU-GLU, RMSNorm, grouped GEMM"
+KERNELS = "KDA at cp=2, attention, attention to earlier keys, largest logit, AttnRes, SiTU-GLU, RMSNorm, grouped GEMM"
 
 
 def test_a_healthy_machine_passes_and_each_group_is_measured():
@@ -35,7 +35,7 @@ def test_a_wrong_gradient_is_found_and_its_host_named(wrong_gradient):
 
 
 def test_training_on_a_gpu_starts_with_the_check(wrong_gradient, corpus, monkeypatch):
-    monkeypatch.setattr(run, "has_gpu", lambda: True)
+    monkeypatch.setattr(trainer, "has_gpu", lambda: True)
     outcome = Running(*small_run(corpus)).wait()
     assert outcome.code == 1 and "SiTU-GLU: WRONG" in outcome.err
     k3mega(*small_run(corpus, "kernels.check=false", "train.stop_after=1"))

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from k3mega.config.model import ModelConfig
-from k3mega.model.kernel_check import check_kernels
+from k3mega.model.checks.cases import Cases
+from k3mega.model.checks.run import check_kernels
 from k3mega.runtime.backend import Backend
 from k3mega.runtime.process import has_gpu
 from tests.support.against_plain import assert_matches_plain
@@ -21,14 +22,14 @@ NARROW = ("layers=3", "kda.heads=2", "kda.head_dim=16", "moe.experts=4", "moe.to
 @pytest.mark.parametrize("settings", [(), ("kda.gate_lower_bound=null",), ("kda.gate_lower_bound=-9",)], ids=str)
 def test_the_start_up_check_passes(settings):
     model = small_model(*NARROW, *settings, *["mla_layers=[]", "attn_res_block=null"] * len(settings))
-    findings = check_kernels(model, KERNELS, tokens=0)
+    findings = check_kernels(Cases(model, KERNELS, tokens=0))
     assert findings[0].name == "KDA"
     assert [str(finding) for finding in findings if not finding.passed] == []
 
 
 @pytest.mark.skipif(not has_gpu(), reason="the interpreter has no bf16")
 def test_the_start_up_check_passes_at_k3s_shapes():
-    findings = check_kernels(ModelConfig(), replace(KERNELS, dtype=torch.bfloat16), tokens=8192)
+    findings = check_kernels(Cases(ModelConfig(), replace(KERNELS, dtype=torch.bfloat16), tokens=8192))
     assert [str(finding) for finding in findings if not finding.passed] == []
 
 

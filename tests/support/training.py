@@ -2,19 +2,25 @@
 
 import hashlib
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 
 import torch
 import torch.distributed as dist
 
+from k3mega.config.schema import OptimConfig
 from k3mega.data.loader import load_batches
 from k3mega.inference.logits import gather_whole
 from k3mega.inference.validation import position_losses
 from k3mega.model.latent_moe import LatentMoE
+from k3mega.model.warm_up import warm_up
+from k3mega.optim.optimiser import Optimiser
 from k3mega.runtime.launch import launch
 from k3mega.train.folder import hold_folder, open_run
 from k3mega.train.job import load_job
+from k3mega.train.step import train_step
 from k3mega.train.trainer import Trainer
+from tests.support.models import as_batch, on_ranks
 
 
 def with_trainer(arguments, function):
@@ -132,3 +138,20 @@ def trace_training(arguments, steps, replay=None, evaluate=False):
         return trace
 
     return with_trainer(arguments, run)
+
+
+def assert_warm_up_changes_nothing(architecture, rows, **settings):
+    """Two steps end bit for bit alike with and without it."""
+
+    def run(model, warms):
+        if warms:
+            warm_up(model, seq_len=sum(map(len, rows[0])))
+        steps = Optimiser(OptimConfig(), model)
+        results = [train_step(model, steps, as_batch(model, rows), 1e-2) for _ in range(2)]
+        return results, optimiser_state(steps) | gather_whole(model.boxes())
+
+    (results, state), (cold_results, cold_state) = (
+        on_ranks(partial(run, warms=warms), architecture, **settings) for warms in (True, False)
+    )
+    assert results == cold_results
+    assert [name for name in cold_state if not torch.equal(state[name], cold_state[name])] == []

@@ -8,15 +8,18 @@ import pytest
 import torch
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch.module import base
+from transformer_engine.pytorch.ops.basic import rmsnorm
 
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases
 from k3mega.config.errors import RankError, UserError
 from k3mega.config.schema import OptimConfig
 from k3mega.diagnose.doctor import te_against_local
+from k3mega.diagnose.trace import te_kernels
 from k3mega.inference.logits import gather_whole
-from k3mega.model import rank_model, te_leaves
-from k3mega.model.kernel_check import check_fp8_gemm
+from k3mega.model import rank_model, recompute, te_leaves
+from k3mega.model.checks.cases import Cases
+from k3mega.model.checks.run import check_fp8_gemm, check_kernels
 from k3mega.model.rank_model import RankModel
 from k3mega.model.shards import shards_of
 from k3mega.optim.optimiser import Optimiser
@@ -27,11 +30,12 @@ from k3mega.runtime import backend as backends
 from k3mega.runtime.backend import Backend, choose_backend
 from k3mega.runtime.launch import launch
 from k3mega.train.step import train_step
-from tests.support import te_stand_ins
+from k3mega_kernels.attention import reference
+from k3mega_kernels.attention.spans import Spans
 from tests.support.against_plain import assert_matches_plain
 from tests.support.models import as_batch, layout_of, on_ranks, random_rows, small_model
 from tests.support.oracle import assert_close
-from tests.support.training import optimiser_state
+from tests.support.training import assert_warm_up_changes_nothing, optimiser_state
 
 ALIGNED = ("layers=4", "dense_width=64", "mla.q_rank=16", "mla.kv_rank=24", "mla.shared_key_dim=8", "mla.value_dim=8")
 MODEL = small_model(*ALIGNED, "moe.expert_width=16", "mtp.enabled=true")
@@ -51,22 +55,37 @@ def test_loss_and_every_gradient(fp8, parallel):
     assert_matches_plain(MODEL, ROWS, backend=Backend("te", fp8=fp8), **parallel)
 
 
-@pytest.mark.parametrize(
-    ("fp8", "recipe"), [("blockwise", "Float8BlockScaling"), ("tensorwise", "Float8CurrentScaling")]
-)
-@pytest.mark.parametrize("recompute", ["none", "full"])
-def test_exactly_the_tables_products_run_in_fp8(fp8, recipe, recompute):
+@pytest.mark.parametrize(("fp8", "kind"), [("blockwise", "Float8BlockwiseQTensor"), ("tensorwise", "Float8Tensor")])
+@pytest.mark.parametrize("policy", ["none", "full"])
+def test_exactly_the_tables_products_run_in_fp8(fp8, kind, policy, monkeypatch):
+    """Each forward product is noted where it reaches the kernel: its weight, its kind, and whether it repeats."""
+    calls, running = [], []
+    multiply, kernel = te_leaves.Product.multiply, te_kernels._multiply
+
+    def named(self, *args):
+        running[:] = [shard.weight.name for weight in self.parameters() for shard in shards_of(weight)]
+        out = multiply(self, *args)
+        running.clear()
+        return out
+
+    def noted(weight, *args):
+        calls.extend((name, type(weight).__name__.startswith(kind), recompute.is_replaying()) for name in running)
+        return kernel(weight, *args)
+
+    monkeypatch.setattr(te_leaves.Product, "multiply", named)
+    monkeypatch.setattr(te_kernels, "_multiply", noted)
+
     def run(model):
         model.prepare_gradients()
         model.backward(as_batch(model, ROWS).micro_batches)
-        return te_stand_ins.calls, {box.name for box in model.boxes()}
+        return calls, {box.name for box in model.boxes()}
 
-    calls, names = on_ranks(run, MODEL, backend=Backend("te", torch.bfloat16, fp8), recompute=recompute)
+    calls, names = on_ranks(run, MODEL, backend=Backend("te", torch.bfloat16, fp8), recompute=policy)
     expected = set(filter(EXPECTED_FP8.search, names))
-    assert {call.weight for call in calls if call.recipe == recipe} == expected
-    assert not {call.weight for call in calls if call.recipe != recipe} & expected
-    replayed = {call.weight for call in calls if call.replayed and call.recipe}
-    assert replayed == ({name for name in expected if "eh_proj" not in name} if recompute == "full" else set())
+    assert {name for name, in_fp8, _ in calls if in_fp8} == expected
+    assert not {name for name, in_fp8, _ in calls if not in_fp8} & expected
+    replayed = {name for name, in_fp8, repeats in calls if in_fp8 and repeats}
+    assert replayed == ({name for name in expected if "eh_proj" not in name} if policy == "full" else set())
 
 
 def test_a_product_that_misses_fp8_stops_the_step(monkeypatch):
@@ -80,7 +99,9 @@ def test_fp8_copies_of_weights_last_only_if_they_are_kept():
     def kept_values(model):
         model.prepare_gradients()
         model.backward(as_batch(model, ROWS).micro_batches)
-        return sum(copy.numel() for each in model.modules(te_leaves.Product) for copy in each._fp8_workspaces.values())
+        return sum(
+            copy.size().numel() for each in model.modules(te_leaves.Product) for copy in each._fp8_workspaces.values()
+        )
 
     config = compose(["precision=fp8"], MODEL)
     (buffers,) = Estimate(set_up(config, resolve_phases(config)[0])).buffers
@@ -185,15 +206,50 @@ def test_the_back_end_follows_the_machine(monkeypatch):
 
 def test_the_doctor_sees_whether_fp8_is_really_on(monkeypatch):
     assert not check_fp8_gemm("blockwise").passed, "the stand-ins compute in bf16"
-    product = te_stand_ins._Product.apply
-
-    def rounded(x):
-        return x + (x.to(torch.float8_e4m3fn).to(x.dtype) - x).detach()
-
-    monkeypatch.setattr(
-        te_stand_ins._Product, "apply", lambda x, w, used, *rest: product(rounded(x), w, rounded(used), *rest)
-    )
+    monkeypatch.setattr(te_kernels, "rounded", lambda x: x.to(torch.float8_e4m3fn))
     assert check_fp8_gemm("blockwise").passed
+
+
+@pytest.mark.parametrize("fp8", [None, "blockwise", "tensorwise"])
+def test_the_kernel_check_covers_what_transformer_engine_computes(fp8, monkeypatch):
+    def wrong():
+        cases = Cases(MODEL, Backend("te", torch.bfloat16, fp8), tokens=0)
+        return [finding.name for finding in check_kernels(cases) if not finding.passed]
+
+    monkeypatch.setattr(te_kernels, "rounded", lambda x: x.to(torch.float8_e4m3fn))
+    assert wrong() == []
+    multiply = te_kernels._multiply
+    monkeypatch.setattr(te_kernels, "_multiply", lambda *args: multiply(*args).mul_(1.2))
+    monkeypatch.setattr(rmsnorm, "rmsnorm_bwd", lambda d_out, *args: te_kernels.rmsnorm_bwd(1.1 * d_out, *args))
+    kind = f"{fp8} FP8" if fp8 else "TE"
+    assert wrong() == ["TE RMSNorm", f"{kind} GEMM", f"{kind} grouped GEMM"]
+
+
+@pytest.mark.parametrize("fp8", [None, "blockwise", "tensorwise"])
+def test_the_warm_up_changes_no_result(fp8):
+    assert_warm_up_changes_nothing(MODEL, ROWS, backend=Backend("te", fp8=fp8), **MIXED)
+
+
+def test_cudnn_is_shown_few_counts_of_documents(monkeypatch):
+    counts, forward = set(), te_kernels._attend
+
+    def noting(args, *others):
+        counts.add(len(te_kernels._tensors(args)[0]) - 1)
+        return forward(args, *others)
+
+    monkeypatch.setattr(te_kernels, "_attend", noting)
+    for documents in range(1, 70):
+        lengths = (2,) * documents
+        x, spans = torch.randn(2 * documents, 2, 16).bfloat16(), Spans(lengths, lengths, torch.device("cpu"))
+        assert torch.equal(te_leaves.attention(x, x, x, spans, 0.3), reference.attention(x, x, x, spans, 0.3))
+    assert counts == {32, 64, 128}
+
+
+@pytest.mark.parametrize(("version", "is_fused"), [("2.18.0", False), ("2.19.1+abc", False), ("2.20.0.dev0", True)])
+def test_the_fused_permutation_is_used_only_where_it_has_no_race(version, is_fused, monkeypatch):
+    monkeypatch.setattr(backends, "has_gpu", lambda: True)
+    monkeypatch.setattr("transformer_engine.__version__", version)
+    assert choose_backend(compose([])).fused_permutation == is_fused
 
 
 def test_the_doctor_sees_a_wrong_step(monkeypatch):

@@ -30,5 +30,20 @@ class Spans:
     @cached_property
     def offsets(self) -> Tensor:
         """int32 [2, spans + 1]: where the runs of queries and of keys begin."""
-        rows = [list(accumulate(lengths, initial=0)) for lengths in (self.query_lengths, self.key_lengths)]
-        return torch.tensor(rows, dtype=torch.int32).to(self.device, non_blocking=True)
+        return self._offsets(len(self.query_lengths))
+
+    @cached_property
+    def bucketed_offsets(self) -> Tensor:
+        """With empty runs at the end, up to one of a few counts. cuDNN builds a graph for each count that it meets."""
+        return self._offsets(bucket(len(self.query_lengths)))
+
+    def _offsets(self, count: int) -> Tensor:
+        # Each row starts on a boundary of 16 bytes, as cuDNN assumes.
+        empty = (0,) * (count - len(self.query_lengths) + -(count + 1) % 4)
+        rows = [list(accumulate(lengths + empty, initial=0)) for lengths in (self.query_lengths, self.key_lengths)]
+        return torch.tensor(rows, dtype=torch.int32).to(self.device, non_blocking=True)[:, : count + 1]
+
+
+def bucket(count: int) -> int:
+    """The counts to which Transformer Engine itself rounds in backward: 32, 64, ..., 512, and multiples of 512."""
+    return max(32, 1 << (count - 1).bit_length()) if count <= 512 else -(-count // 512) * 512

@@ -1,0 +1,120 @@
+"""Stands in for NCCL: `torch.distributed`'s collectives are checked and noted, and send nothing."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from k3mega.diagnose.trace import values
+from k3mega.diagnose.trace.place import place
+from k3mega.diagnose.trace.record import Collective
+
+# By each function's name: what it does, and which of its first arguments are its input and its output.
+_FUNCTIONS = {
+    "all_reduce": ("all-reduce", 0, 0),
+    "broadcast": ("broadcast", 0, 0),
+    "all_gather": ("all-gather", 1, 0),
+    "all_gather_into_tensor": ("all-gather", 1, 0),
+    "all_gather_single": ("all-gather", 1, 0),
+    "reduce_scatter_tensor": ("reduce-scatter", 1, 0),
+    "reduce_scatter_single": ("reduce-scatter", 1, 0),
+    "all_to_all_single": ("all-to-all", 1, 0),
+    "isend": ("send", 0, 0),
+    "irecv": ("recv", 0, 0),
+}
+_NOT_IN_NCCL = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
+_DONE = SimpleNamespace(wait=lambda: True)
+
+
+class Call:
+    def __init__(self, name: str, sent: Tensor, received: Tensor | list[Tensor], named: dict[str, Any]) -> None:
+        self.name, self.input, self._named = name, sent, named
+        self.outputs = received if isinstance(received, list) else [received]
+        self.group: Any = named.get("group") or dist.group.WORLD
+
+    def _rows(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        def sizes(side: str, tensor: Tensor) -> tuple[int, ...]:
+            given, ranks = self._named.get(f"{side}_split_sizes"), self.group.size()
+            return (len(tensor) // ranks,) * ranks if given is None else tuple(map(int, given))
+
+        return sizes("input", self.input), sizes("output", self.outputs[0])
+
+    def fault(self) -> str | None:
+        """What NCCL would refuse."""
+        tensors, ranks = [self.input, *self.outputs], self.group.size()
+        if any(each.is_cpu for each in tensors):
+            return "a CPU tensor"
+        if any(each.dtype != self.input.dtype or each.dtype in _NOT_IN_NCCL for each in tensors):
+            return "two dtypes, or one that NCCL lacks"
+        # A list of outputs is filled through a buffer.
+        if not all(each.is_contiguous() for each in tensors[: 2 if len(tensors) == 2 else 1]):
+            return "a tensor that is not contiguous"
+        if self.name == "all-to-all" and list(map(sum, self._rows())) != list(map(len, tensors)):
+            return "sizes that do not add up to its rows"
+        sent, received = self.input.numel(), sum(each.numel() for each in self.outputs)
+        if {"all-gather": sent * ranks != received, "reduce-scatter": sent != received * ranks}.get(self.name):
+            return "an input and an output whose sizes do not match"
+        return None
+
+    def describe(self, members: list[int]) -> Collective:
+        named, varying = self._named, self.name == "all-to-all"
+        signature = f"{str(self.input.dtype).removeprefix('torch.')}{list(self.input.shape[varying:])}"
+        other = named.get("dst") if named.get("dst") is not None else named.get("src")
+        if (within := named.get("group_dst", named.get("group_src"))) is not None:
+            other = members[within]
+        if "reduce" in self.name:
+            signature += f" by {named.get('op', dist.ReduceOp.SUM).name}"
+        if self.name == "broadcast":
+            signature, other = f"{signature} from rank {other}", None
+        return Collective(
+            self.group.group_name, self.name, signature, place(), other, self._rows() if varying else None
+        )
+
+    def share_values(self) -> None:
+        """Every rank is taken to hold the same counts."""
+        if self.name == "all-gather" and len(self.outputs) == 1 and values.is_known(self.input):
+            (whole,), own = self.outputs, values.values_of(self.input)
+            values.know(whole, own.flatten().repeat(self.group.size()).view(whole.shape))
+
+
+def _stand_in(function: Callable[..., Any], name: str, sent: int, received: int) -> Callable[..., Any]:
+    parameters = list(inspect.signature(function).parameters)
+
+    def collective(*args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(parameters, args, strict=False)) | kwargs
+        recorder: Any = _get_current_dispatch_mode()
+        with torch._C._DisableTorchDispatch():
+            recorder.collective(Call(name, named[parameters[sent]], named[parameters[received]], named))
+        return _DONE if named.get("async_op", name in ("send", "recv")) else None
+
+    return collective
+
+
+def _all_gather_object(everyones: list[Any], own: Any, group: Any = None) -> None:
+    """Under NCCL an object travels in a GPU tensor, which the host then reads."""
+    dist.all_reduce(size := torch.empty(1, device="meta"), group=group)
+    size.item()
+    everyones[:] = [own] * len(everyones)
+
+
+def pretend_nccl() -> None:
+    """Libraries bind these names on import, so this comes first. The recorder refuses any other collective."""
+    replacements = {
+        name: _stand_in(getattr(dist, name), *row) for name, row in _FUNCTIONS.items() if hasattr(dist, name)
+    }
+    new_group = dist.new_group
+    replacements |= {
+        "new_group": lambda *args, backend=None, **others: new_group(*args, **others),
+        "all_gather_object": _all_gather_object,
+        "barrier": lambda group=None, **_: _all_gather_object([], None, group),
+        "batch_isend_irecv": lambda each: [x.op(x.tensor, x.peer, x.group) for x in each],
+        "_coalescing_manager": lambda *_, **__: contextlib.nullcontext(_DONE),
+    }
+    for module in (dist, dist.distributed_c10d):
+        vars(module).update(replacements)

@@ -1,0 +1,129 @@
+"""Traces a whole job: which ranks, and what they add up to. It is what `k3mega plan --trace` runs."""
+
+import importlib.util
+import sys
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from k3mega.config.curriculum import Phase
+from k3mega.config.errors import UserError
+from k3mega.config.schema import Config
+from k3mega.diagnose.trace.peers import choose_peers, differences
+from k3mega.diagnose.trace.record import RankTrace, Task
+from k3mega.diagnose.trace.te_python import find_folder, te_version
+from k3mega.plan.estimate import Estimate
+from k3mega.plan.memory import GIB
+from k3mega.plan.setup import Setup, set_up
+from k3mega.plan.timing import KINDS
+from k3mega.runtime.backend import Backend, te_permutes_rightly
+
+
+def _first_ranks(setup: Setup, backend: Backend, compiles: bool) -> list[Task]:
+    """One of each pipeline rank. It is thorough if it has a kind of part that no earlier one has."""
+    tasks, layout = [], setup.layout
+    seen: set[Any] = set()
+    for index in range(layout.pp):
+        parts = {(part, layer == setup.model.layers) for x in setup.stages_of(index) for part, layer in setup.parts(x)}
+        tasks.append(Task(setup, backend, compiles, index * layout.ranks // layout.pp, True, not parts <= seen))
+        seen |= parts
+    return tasks
+
+
+def _trace_ranks(tasks: list[list[Task]]) -> list[list[RankTrace]]:
+    """For each phase, its tasks' traces and then their peers'."""
+    from k3mega.diagnose.trace.process import each_in_a_fork
+    from k3mega.diagnose.trace.rank import trace_rank
+
+    def trace_all(by_phase: list[list[Task]]) -> list[list[RankTrace]]:
+        found = iter(each_in_a_fork(trace_rank, [task for own in by_phase for task in own]))
+        return [[next(found) for _ in own] for own in by_phase]
+
+    firsts = trace_all(tasks)
+    peers = [
+        [
+            replace(task, rank=peer, is_counted=False)
+            for task, trace in zip(own, traces, strict=True)
+            if task.is_thorough and not trace.has_stopped
+            for peer in choose_peers(trace, {each.rank for each in traces})
+        ]
+        for own, traces in zip(tasks, firsts, strict=True)
+    ]
+    return [[*own, *others] for own, others in zip(firsts, trace_all(peers), strict=True)]
+
+
+def _summary(task: Task, traces: list[RankTrace]) -> dict[str, Any]:
+    estimate, layout = Estimate(task.setup), task.setup.layout
+
+    def worst(name: str) -> int:
+        return max(trace.counts[name] for trace in traces)
+
+    faults = {fault: f"Rank {trace.rank}: {fault}" for trace in reversed(traces) for fault in trace.faults}
+    whole = [trace for trace in traces if not trace.has_stopped]
+    return {
+        "backend": str(task.backend),
+        "ranks": sorted(trace.rank for trace in traces),
+        "is_complete": len(whole) == len(traces),
+        "flops": worst("flops"),
+        "recomputed_flops": worst("recomputed_flops"),
+        "peak_memory_gib": max(trace.peak_bytes for trace in traces) / GIB,
+        "memory_traffic_bytes": {"products": worst("product_bytes"), "others": worst("other_bytes")},
+        "collectives": {
+            kind: {"calls": worst(f"calls/{kind}"), "handed_bytes": worst(f"handed_bytes/{kind}")} for kind in KINDS
+        },
+        "host_waits": worst("host_waits"),
+        "triton_variants": len(set().union(*(trace.kernels for trace in traces))),
+        "planned": {
+            "flops": max(time.flops for time in estimate.times),
+            "peak_memory_gib": max(memory.tensors for memory in estimate.memories) / GIB,
+            "handed_bytes": {kind: max(time.links[kind].handed_bytes for time in estimate.times) for kind in KINDS},
+        },
+        "faults": [*faults.values(), *differences(whole, layout.pp, layout.ranks)],
+    }
+
+
+def _as_traced(config: Config) -> Config:
+    """On GPUs, whatever `cluster` says, and without Transformer Engine if its Python is missing."""
+    config = config.model_copy(update={"cluster": config.cluster.model_copy(update={"device": "gpu"})})
+    if config.backend == "local" or config.precision == "fp32" or find_folder():
+        return config
+    print(
+        "Warning: Transformer Engine's Python is not here, so this traces the local back end, and no FP8. "
+        "docs/planning.md says how to fetch it.",
+        file=sys.stderr,
+    )
+    return config.model_copy(update={"backend": "local", "precision": "bf16"})
+
+
+def first_tasks(config: Config, phases: tuple[Phase, ...], compiles: bool) -> list[list[Task]]:
+    """For each phase, one rank of each stage."""
+    config = _as_traced(config)
+    setups = [set_up(config, phase) for phase in phases]
+    backend = Backend(
+        name="te" if setups[0].te else "local",
+        dtype=torch.float32 if setups[0].value_bytes == 4 else torch.bfloat16,
+        fp8=config.fp8_recipe if setups[0].fp8 else None,
+        gpu_kernels=True,
+        attn_res=config.kernels.attn_res,
+        fused_permutation=setups[0].te and te_permutes_rightly(te_version()),
+    )
+    return [_first_ranks(setup, backend, compiles) for setup in setups]
+
+
+def trace_phases(tasks: list[list[Task]]) -> list[dict[str, Any]]:
+    """It runs in the tracing process."""
+    return [_summary(own[0], found) for own, found in zip(tasks, _trace_ranks(tasks), strict=True)]
+
+
+def trace_job(config: Config, phases: tuple[Phase, ...], compiles: bool) -> list[dict[str, Any]]:
+    """For each phase, the figures of the worst rank for each, and the faults of all."""
+    if importlib.util.find_spec("triton") is None:
+        raise UserError("--trace runs Triton's launch code, and Triton is not installed. It comes with torch on Linux.")
+    if any(phase.layout.dispatcher == "deepep" for phase in phases):
+        raise UserError("--trace has no stand-in for DeepEP. Trace with parallel.dispatcher=alltoall.")
+    from k3mega.diagnose.trace.process import in_tracing_process
+
+    tasks = first_tasks(config, phases, compiles)
+    print("Tracing one rank of each stage, and their peers. It can take minutes.", file=sys.stderr)
+    return in_tracing_process(find_folder() if tasks[0][0].setup.te else None, trace_phases, tasks)

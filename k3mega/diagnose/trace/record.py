@@ -1,0 +1,51 @@
+"""What a rank is to trace, and what it finds. It is plain data, so that processes can pass it around."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from k3mega.plan.setup import Setup
+from k3mega.runtime.backend import Backend
+
+
+@dataclass(frozen=True)
+class Task:
+    setup: Setup
+    backend: Backend
+    compiles: bool
+    rank: int
+    is_counted: bool
+    """Whether it goes on to the steady state. A peer, which is there for its collectives, does not."""
+    is_thorough: bool
+    """Whether it also warms up, meets random documents and evaluates. Stages of like layers would all fare alike."""
+
+
+@dataclass(frozen=True)
+class Collective:
+    group: str
+    operation: str
+    signature: str
+    """What must be the same on every rank that takes part: dtypes, shapes, the reduction and the root."""
+    place: str
+    peer: int | None = None
+    """The other rank of a send or a receive."""
+    rows: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    """Those that an all-to-all sends to each rank of its group, and receives from each."""
+
+
+@dataclass
+class RankTrace:
+    rank: int
+    faults: list[str] = field(default_factory=list)
+    has_stopped: bool = False
+    """Whether its last fault ended it early."""
+    members: dict[str, list[int]] = field(default_factory=dict)
+    """The ranks of each group that this one used."""
+    collectives: list[Collective] = field(default_factory=list)
+    """The first step's, in order."""
+    other_collectives: list[Collective] = field(default_factory=list)
+    """Those of the warm-up, the random documents and the evaluation."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """For one whole step. A rank that is traced only as a peer has none."""
+    peak_bytes: int = 0
+    kernels: set[str] = field(default_factory=set)
+    """One key for each variant of a Triton kernel."""

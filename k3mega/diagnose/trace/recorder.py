@@ -1,0 +1,235 @@
+"""Sees every operation of a traced rank: counts it, and notes what a GPU would refuse or wait for."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._library.custom_ops import OPDEFS
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from k3mega.diagnose.trace import costs, values
+from k3mega.diagnose.trace.collectives import Call
+from k3mega.diagnose.trace.live_bytes import LiveBytes
+from k3mega.diagnose.trace.place import place
+from k3mega.diagnose.trace.record import Collective, RankTrace
+
+HOST_WAITS = {
+    "k3mega.train.step.train_step": "the loss and the gradient's norm, once a step",
+    "k3mega.parallel.dispatch._Chunk.send": "the sizes of an all-to-all",
+    "megatron.core.transformer.moe.token_dispatcher.MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize": "the same",
+    "k3mega.model.te_leaves.GroupedExperts.forward": "each expert's count of rows, as a list",
+    "aten._grouped_mm": "the same, in fp32, where PyTorch loops over the experts",
+}
+"""Where a step may make the host wait for the device, and for what."""
+
+META = torch.device("meta")
+# Their results, or the shapes of those, depend on values.
+_WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "unique_consecutive", "bincount"}
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_CROSSING = {"copy_", "_to_copy", *_INDEXING}
+
+
+@dataclass(frozen=True)
+class _Known:
+    """An operation that has run before on the same shapes. Working those out again is most of a meta kernel's time."""
+
+    outputs: list[Any]
+    """For each, the shape, strides and dtype, or which input it is."""
+    container: type | None
+    flops: int
+    moved_bytes: int
+
+
+def _flatten(items: Iterable[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
+    """A key for these arguments. Their tensors join `tensors`."""
+    key: list[Any] = []
+    for item in items:
+        if (kind := type(item)) is Tensor or kind is torch.nn.Parameter:
+            tensors.append(item)
+            key.append((item.shape, item.stride(), item.dtype, item.is_cpu))
+        else:
+            key.append(_flatten(item, tensors) if kind is list or kind is tuple else (kind, item))
+    return tuple(key)
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    return [x for x in (result if type(result) in (list, tuple) else [result]) if isinstance(x, Tensor)]
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, trace: RankTrace, expert_counts: Any) -> None:
+        """`expert_counts(tokens, experts)` stands in for the router: how many of the tokens chose each expert."""
+        super().__init__()
+        self.trace, self._expert_counts = trace, expert_counts
+        self.counts: Counter[str] = Counter()
+        self.memory = LiveBytes()
+        self.group_names: dict[str, str] = {}
+        self.tensor_ranks: list[int] = []
+        self._watches_host = False
+        self._noted: list[Collective] | None = None
+        self.is_repeating = lambda: False
+        self._known: dict[Any, _Known] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and the guard would double each call's time
+
+    def watching_the_host(self) -> AbstractContextManager[Any]:
+        return mock.patch.object(self, "_watches_host", True)
+
+    def noting(self, collectives: list[Collective]) -> AbstractContextManager[Any]:
+        return mock.patch.object(self, "_noted", collectives)
+
+    def fault(self, message: str) -> None:
+        if message not in self.trace.faults:
+            self.trace.faults.append(message)
+
+    def count(self, flops: int, moved_bytes: int) -> None:
+        self.counts["product_bytes" if flops else "other_bytes"] += moved_bytes
+        if flops:
+            self.counts["flops"] += flops
+            self.counts["recomputed_flops"] += flops * self.is_repeating()
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """`torch.empty`, in a tenth of the time."""
+        with torch._C._DisableTorchDispatch():
+            self.memory.follow([made := torch._C._VariableFunctions.empty(shape, dtype=dtype, device=META)])
+        return made
+
+    def wait(self, where: str | None = None) -> None:
+        self.counts["host_waits"] += 1
+        if self._watches_host and (where := where or place()) not in HOST_WAITS:
+            self.fault(f"The host waits for the GPU in {where}.")
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if types and any(kind not in (Tensor, torch.nn.Parameter) for kind in types):
+            return NotImplemented
+        if operation.is_view:
+            return operation(*args, **kwargs)
+        namespace, name = operation.namespace, operation._opname
+        if namespace == "c10d":
+            raise NotImplementedError(f"The trace does not know the collective {name}.")
+        if namespace != "aten":
+            return self._custom(operation, args, kwargs)
+        inputs: list[Tensor] = []
+        key = operation, _flatten(args, inputs), _flatten(kwargs.items(), inputs)
+        if name in _WAITING and inputs[0].is_meta:
+            self.wait()
+            return operation(*(values.values_of(x) if isinstance(x, Tensor) else x for x in args), **kwargs)
+        if name == "_grouped_mm" and inputs[0].dtype == inputs[1].dtype == torch.float32:
+            return self._grouped_product_in_fp32(*inputs)
+        if name in _CROSSING and (crossed := self._cross(name, args, kwargs)) is not None:
+            return crossed
+        if known := self._known.get(key):
+            outputs = [
+                inputs[each]
+                if type(each) is int
+                else each and torch.empty_strided(*each[:2], dtype=each[2], device=META)
+                for each in known.outputs
+            ]
+            result = known.container(outputs) if known.container else outputs[0]
+            self.count(known.flops, known.moved_bytes)
+        else:
+            result = self._run(operation, args, kwargs, inputs, key)
+        outputs = [x for x in _tensors(result) if x.is_meta]
+        self.memory.follow(outputs)
+        if outputs and outputs[0].dtype in values.WHOLE_NUMBERS and inputs:
+            if name == "sum" and inputs[0].dtype == torch.bool and inputs[0].dim() == 2 and args[1:2] == ([0],):
+                values.know(outputs[0], self._expert_counts(*inputs[0].shape))
+            elif all(map(values.is_known, inputs)):
+                values.carry(operation, args, kwargs, outputs)
+        return result
+
+    def _run(self, operation: Any, args: Any, kwargs: Any, inputs: list[Tensor], key: Any) -> Any:
+        name, shapes = operation._opname, [x.shape for x in inputs]
+        if name not in _CROSSING and len({x.is_cpu for x in inputs if x.dim() or x.is_meta}) > 1:
+            self.fault(f"{name} mixes CPU and GPU tensors in {place()}.")
+        if (
+            name in costs.PRODUCTS
+            and len(dtypes := {x.dtype for x in args[:3] if isinstance(x, Tensor)} - {torch.int32}) > 1
+        ):
+            self.fault(f"{name} mixes {' and '.join(sorted(map(str, dtypes)))} in {place()}.")
+        if name == "_efficient_attention_backward":  # its meta kernel has other arguments than it has
+            result = (*map(torch.empty_like, args[1:4]), None)
+        else:
+            result = operation(*args, **kwargs)
+        outputs = _tensors(result)
+        if not any(x.is_meta for x in (*inputs, *outputs)):
+            return result
+        identities, storages = [id(x) for x in inputs], {id(x.untyped_storage()) for x in inputs}
+        if any(id(x) not in identities and id(x.untyped_storage()) in storages for x in outputs):
+            return result  # a view that is not declared as one
+        flops, moved = costs.flops(name, args), costs.moved_bytes(name, inputs, outputs)
+        self.count(flops, moved)
+        container = type(result) if type(result) in (list, tuple) else None
+        listed = result if container else [result]
+        repeatable = name not in costs.ATTENTIONS and torch.Tag.inplace_view not in operation.tags
+        if (
+            repeatable
+            and shapes == [x.shape for x in inputs]
+            and all(x is None or getattr(x, "is_meta", 0) for x in listed)
+        ):
+            specs = [
+                x if x is None else identities.index(id(x)) if id(x) in identities else (x.shape, x.stride(), x.dtype)
+                for x in listed
+            ]
+            self._known[key] = _Known(specs, container, flops, moved)
+        return result
+
+    def _grouped_product_in_fp32(self, a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+        """CUDA has it, and the meta device does not."""
+        self.wait("aten._grouped_mm")
+        out = self.allocate([len(ends)] * (b.dim() == 2) + [len(a), b.shape[-1]], a.dtype)
+        self.count(costs.product_flops(a, b), costs.bytes_of([a, b, out]))
+        return out
+
+    def _cross(self, name: str, args: Any, kwargs: Any) -> Tensor | None:
+        """Notes a copy between the host and the device. It returns the result of one that comes to the host."""
+        if name in _INDEXING:
+            indices = [x for x in args[1] if x is not None]
+            # Putting one number by a mask is a masked fill.
+            by_mask = any(x.dtype == torch.bool for x in indices) and (name == "index" or args[2].numel() > 1)
+            if args[0].is_meta and (by_mask or any(x.is_cpu and x.dim() for x in indices)):
+                self.wait()
+            return None
+        if name == "copy_":
+            source, to_host, queued = args[1], args[0].is_cpu, any(args[2:])
+        else:
+            source, queued = args[0], kwargs.get("non_blocking", False)
+            to_host = torch.device(kwargs.get("device") or source.device).type == "cpu"
+        if source.is_cpu != to_host and not queued and source.numel():
+            self.wait()
+        if to_host and source.is_meta:
+            found = values.values_of(source)
+            return args[0].copy_(found) if name == "copy_" else found.to(kwargs.get("dtype") or found.dtype, copy=True)
+        return None
+
+    def _custom(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        """On the meta device a library's own operation would skip its launch code."""
+        if (definition := OPDEFS.get(operation._schema.name)) is None:
+            return operation(*args, **kwargs)
+        with self:
+            return definition._init_fn(*args, **kwargs)
+
+    def collective(self, call: Call) -> None:
+        if fault := call.fault():
+            self.fault(f"The {call.name} is given {fault} in {place()}.")
+        call.share_values()
+        if call.group.size() == 1:
+            return
+        name, trace = call.group.group_name, self.trace
+        if name not in trace.members:
+            trace.members[name] = dist.get_process_group_ranks(call.group)
+        # Userbuffers make a group of their own.
+        kind = self.group_names.get(name, "tp" if trace.members[name] == self.tensor_ranks else "other")
+        self.counts[f"calls/{kind}"] += 1
+        self.counts[f"handed_bytes/{kind}"] += call.input.nbytes * (call.name != "recv")
+        if self._noted is not None:
+            self._noted.append(call.describe(trace.members[name]))

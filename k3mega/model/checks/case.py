@@ -1,0 +1,79 @@
+"""One kernel beside its reference, and how far apart their results are."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from k3mega.runtime.process import device
+
+DOCUMENTS = (9, 1, 70)  # the last one crosses a chunk of 64
+ROWS = sum(DOCUMENTS)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    fast: Callable[..., Tensor]
+    reference: Callable[..., Tensor]
+    rows: list[Tensor]
+    """Inputs with a row for each token. The weights follow them as arguments."""
+    weights: list[Tensor]
+    checked: int = ROWS
+    """How many of the last rows are compared."""
+    shared_by: dist.ProcessGroup | None = None
+    """The ranks that each compute a part of `fast`'s results, and zeros for the rest."""
+    in_fp8: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    error: float
+    """The worst over the output and the gradients."""
+    tolerance: float
+    least: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        return self.least <= self.error <= self.tolerance
+
+    def __str__(self) -> str:
+        allowed = f"{self.least:g} to {self.tolerance:g}" if self.least else f"{self.tolerance:g}"
+        return f"{self.name}: {'ok' if self.passed else 'WRONG'}, error {self.error:.1e}, allowed {allowed}"
+
+
+class Inputs:
+    """Random numbers that are the same on every rank."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype, self._generator = dtype, torch.Generator(device()).manual_seed(0)
+
+    def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, dtype=dtype or self.dtype, device=device(), generator=self._generator)
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    error = (actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30)
+    return error.nan_to_num(torch.inf).item()
+
+
+def results(function: Callable[..., Tensor], rows: list[Tensor], weights: list[Tensor], checked: int) -> list[Tensor]:
+    """The output, and each input's gradient."""
+    inputs = [tensor.detach().requires_grad_() for tensor in (*rows, *weights)]
+    out = function(*inputs)[-checked:]
+    direction = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).bfloat16().to(out)
+    gradients = torch.autograd.grad(out, inputs, direction, materialize_grads=True)
+    return [out.detach(), *(gradient[-checked:] for gradient in gradients[: len(rows)]), *gradients[len(rows) :]]
+
+
+def worst_error(case: Case) -> float:
+    actual = results(case.fast, case.rows, case.weights, case.checked)
+    if case.shared_by:
+        actual = [part.float().contiguous() for part in actual]
+        for part in actual:
+            dist.all_reduce(part, group=case.shared_by)
+    rows, weights = [x[-case.checked :].float() for x in case.rows], [x.float() for x in case.weights]
+    return max(map(relative_error, actual, results(case.reference, rows, weights, case.checked)))

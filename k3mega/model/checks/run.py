@@ -1,0 +1,49 @@
+"""Runs the cases, for `k3mega doctor` and before each phase."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+import torch.distributed as dist
+
+from k3mega.config.errors import RankError
+from k3mega.config.schema import Fp8Recipe
+from k3mega.model.checks.case import Case, Finding, Inputs, worst_error
+from k3mega.model.checks.cases import Cases
+from k3mega.runtime.blame import host
+from k3mega.runtime.console import say
+from k3mega.runtime.process import device
+
+# Relative to a tensor's norm. GPUs round the inputs of fla's fp32 products to 10 bits.
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
+_GPU_TOLERANCE = _TOLERANCE | {torch.float32: 1e-2}
+
+
+def _finding(case: Case) -> Finding:
+    if case.in_fp8:
+        # FP8 has three bits of mantissa. A product that errs no more than bf16's did not run in it.
+        return Finding(case.name, worst_error(case), tolerance=0.12, least=0.01)
+    tolerance = _TOLERANCE if device().type == "cpu" else _GPU_TOLERANCE
+    return Finding(case.name, worst_error(case), tolerance[case.rows[0].dtype])
+
+
+def check_kernels(cases: Iterable[Case], made_progress: Callable[[], None] = lambda: None) -> list[Finding]:
+    """The worst finding for each name."""
+    worst: dict[str, Finding] = {}
+    for found in map(_finding, cases):
+        worst[found.name] = max(worst.get(found.name, found), found, key=lambda finding: finding.error)
+        made_progress()
+    return list(worst.values())
+
+
+def check_fp8_gemm(recipe: Fp8Recipe) -> Finding:
+    from k3mega.model.checks.te_cases import product_case
+
+    return _finding(product_case(recipe, Inputs(torch.bfloat16)))
+
+
+def check_kernels_before_training(cases: Cases, made_progress: Callable[[], None]) -> None:
+    say("Compiling the kernels and checking each against its reference.")
+    if wrong := [f"  {finding}" for finding in check_kernels(cases, made_progress) if not finding.passed]:
+        place = f"Rank {dist.get_rank()} on {host()} computes wrong results:"
+        fix = "Run `k3mega doctor` there, and try another Triton or driver. kernels.check=false trains regardless."
+        raise RankError("\n".join([place, *wrong, fix]))

@@ -1,0 +1,48 @@
+"""The check passes on right kernels, and sees faults that show only at some counts of documents or across ranks."""
+
+import pytest
+import torch.distributed as dist
+
+from k3mega.model import kda_core, specs
+from k3mega.model.checks.cases import Cases
+from k3mega.model.checks.run import check_kernels
+from k3mega.runtime.backend import Backend
+from k3mega.runtime.launch import launch
+from tests.support.models import small_model
+
+
+def kda_finding(cp, *settings):
+    def check():
+        cases = Cases(small_model("kda.heads=1", *settings), Backend(), tokens=192, cp_group=dist.group.WORLD)
+        return check_kernels(cases.kda())
+
+    (finding,) = launch(check, cp, isolate=True)
+    return finding
+
+
+@pytest.mark.parametrize(("cp", "settings"), [(1, ()), (3, ()), (2, ("kda.gate_lower_bound=null", "kda.conv_width=1"))])
+def test_right_kernels_pass(cp, settings):
+    assert kda_finding(cp, *settings).passed
+
+
+@pytest.mark.parametrize("counts", [range(1, 2), range(6, 12), range(60, 200)], ids=str)
+def test_a_gradient_that_is_wrong_at_some_counts_of_documents_fails(counts, monkeypatch):
+    def core(qkv, decay, beta, gate, weights, packing):
+        slope = 0.01 * (len(packing.lengths) in counts)
+        return kda_core.torch_kda_core(qkv, decay, beta + slope * (beta - beta.detach()), gate, weights, packing)
+
+    monkeypatch.setattr(specs, "torch_kda_core", core)
+    assert kda_finding(1).error == pytest.approx(0.01, rel=0.01)
+
+
+@pytest.mark.parametrize("exchange", ["incoming_state", "previous_rows"])
+def test_a_gradient_that_is_lost_between_ranks_fails(exchange, monkeypatch):
+    right = getattr(kda_core, exchange)
+
+    def weakened(*args):
+        out = right(*args)
+        return out.detach() + 0.5 * (out - out.detach())
+
+    monkeypatch.setattr(kda_core, exchange, weakened)
+    finding = kda_finding(3)
+    assert finding.name == "KDA at cp=3" and finding.error > 0.03, "it would show in bf16 too"
