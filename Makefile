@@ -3,7 +3,7 @@ BIN := .venv/bin
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 WORKERS := --numprocesses=2 --dist=worksteal
 
-.PHONY: setup llama-cpp train test test-slow test-long test-versions test-interpreter test-te test-slurm test-llama-cpp test-all lint
+.PHONY: setup llama-cpp train test test-slow test-long test-recipes test-versions test-interpreter test-te test-slurm test-llama-cpp test-all lint
 
 setup: .venv/.ready .venv/te-python
 
@@ -20,10 +20,13 @@ test: setup
 	$(BIN)/pytest $(WORKERS) -m "not slow" $(ARGS)
 
 test-slow: setup
-	$(BIN)/pytest $(WORKERS) -m "slow and not long and not versions" $(ARGS)
+	$(BIN)/pytest $(WORKERS) -m "slow and not long and not versions and not recipes" $(ARGS)
 
 test-long: setup
 	$(BIN)/pytest -m long $(ARGS)
+
+test-recipes: setup
+	$(BIN)/pytest $(WORKERS) -m recipes tests/diagnose $(ARGS)
 
 # It installs three more builds of torch, about 15 GB. NEWEST_PYTHON=PATH gives the newest versions another interpreter.
 test-versions: setup
@@ -62,7 +65,7 @@ llama-cpp: .venv/llama.cpp/.ready
 		"$(UV)" pip install --python $(BIN)/python --target $(@D)/python --no-deps ./$(@D) diskcache sentencepiece
 	touch $@
 
-test-all: test test-slow test-long test-interpreter test-te
+test-all: test test-slow test-long test-recipes test-interpreter test-te
 
 lint: setup
 	$(BIN)/ruff check .

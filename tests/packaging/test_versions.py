@@ -74,7 +74,14 @@ def assert_trains_as_here():
     return out
 
 
+def assert_the_trace_passes(backend):
+    layout = ("parallel.tp=2", "parallel.cp=2", "parallel.ep=2", "parallel.pp=2", "model.layers=8")
+    out = run("environment/bin/k3mega", "plan", "--trace", *layout)
+    assert f"{backend} back end), ranks" in out and "No fault." in out
+
+
 def assert_the_other_libraries_work():
+    assert_the_trace_passes("local")
     assert installed("train", "-m", "seed=1,2", "--cfg", "job").count("seed: ") == 2
     installed("compare", "run", "--out", "curves.png")
     installed("export", "run", "exported")
@@ -91,6 +98,7 @@ def test_the_versions_of_nvidias_container(install):
     tests = (environment / "bin/pytest", "-p", "no:cacheprovider", f"--basetemp={environment}/scratch")
     run(*tests, "tests/kernels/test_compile_for_h100.py", cwd=REPOSITORY)
     run(*tests, "--on=te", cwd=REPOSITORY)
+    assert_the_trace_passes("te")
 
 
 @pytest.mark.skipif(not (REPOSITORY / ".git").exists(), reason="not a git checkout")

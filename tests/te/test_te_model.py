@@ -127,6 +127,7 @@ def test_three_updates_equal_the_local_back_ends(parallel):
         steps = Optimiser(OptimConfig(eps=1e-4), model)
         for _ in range(3):
             train_step(model, steps, as_batch(model, ROWS), 1e-3)
+            model.predict(as_batch(model, ROWS).micro_batches, id)  # it leaves FP8 copies that backward cannot read
         return optimiser_state(steps) | gather_whole(model.boxes())
 
     # With the default epsilon, norms of nearly zero vectors magnify rounding to 1e-3, even within one back end.

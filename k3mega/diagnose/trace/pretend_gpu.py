@@ -42,6 +42,24 @@ class _Stream:
         return self
 
 
+class _FusedRmsNorm(torch.autograd.Function):
+    """CUDA's is one kernel each way. The meta device would run the plain formula, and keep its fp32 temporaries."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor) -> Tensor:
+        ctx.save_for_backward(x, gain, x.new_empty(x.shape[:-1], dtype=torch.float32))
+        return x * gain
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
+        x, gain, _ = ctx.saved_tensors
+        return d_out * x, torch.empty_like(gain)
+
+
+def _rms_norm(x: Tensor, shape: Any, gain: Tensor, eps: float) -> Tensor:
+    return _FusedRmsNorm.apply(x, gain) if x.dtype == gain.dtype else torch.rms_norm(x, shape, gain, eps)
+
+
 def describe_an_h100(to: tuple[str, ...]) -> None:
     """Only the packages named are told that CUDA is there: PyTorch itself would try to start it."""
     _replace(
@@ -101,6 +119,7 @@ def pretend_gpu() -> None:
         device=contextlib.nullcontext,
         synchronize=_wait,
     )
+    _replace(torch.nn.functional, rms_norm=_rms_norm)
     _replace(torch.cuda.nvtx, range_push=_nothing, range_pop=_nothing)
     _replace(
         Tensor,

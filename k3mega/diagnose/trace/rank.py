@@ -145,6 +145,7 @@ def _run(recorder: Recorder, launches: Launches, task: Task) -> None:
     if task.is_thorough:
         with recorder.noting(trace.other_collectives):
             model.predict(_batch(model, setup, period).micro_batches, lambda prediction: None)
+        model.weights_were_loaded()  # an evaluation leaves smaller FP8 copies of the weights than a step makes
     if task.is_counted and setup.micro_batches > first + period:
         others = setup.micro_batches // period - 1
         counts.update({name: others * n for name, n in _one_period(recorder, model, step, first, period).items()})

@@ -1,0 +1,98 @@
+"""`k3mega plan --trace`. It has no GPU under it: see docs/planning.md for what stands in."""
+
+import json
+import re
+from importlib.resources import files
+
+import pytest
+
+from k3mega.diagnose.trace.process import in_tracing_process
+from k3mega.diagnose.trace.te_python import find_folder
+from tests.support import traced
+from tests.support.program import k3mega, refused
+
+RECIPES = sorted(path.name.removesuffix(".yaml") for path in (files("k3mega_recipes") / "recipe").iterdir())
+MIXED = "parallel.pp=2 parallel.tp=2 parallel.cp=2 parallel.ep=2 model.mtp.enabled=true optim=adamw"
+
+
+def run(function, *args):
+    return in_tracing_process(find_folder(), function, *args)
+
+
+def test_what_cannot_be_traced_is_refused():
+    assert "Add --trace" in refused("plan", "--compile")
+    assert "no stand-in for DeepEP" in refused("plan", "--trace", "parallel.ep=2", "parallel.dispatcher=deepep")
+
+
+@pytest.mark.slow
+def test_each_kind_of_fault_is_found_and_placed():
+    found = run(traced.faults_of_each_slip)
+    assert found.pop("nothing") == []
+    here = r"tests\.support\.traced"
+    expected = {
+        "mixed dtypes": rf"mm mixes torch.bfloat16 and torch.float32 in {here}",
+        "CPU tensor": rf"all-reduce is given a CPU tensor in {here}",
+        "other shape": r"differ: rank 0 calls all-reduce of bfloat16\[1, .* rank 1 calls all-reduce of bfloat16\[2, ",
+        "one rank only": rf"differ: .* rank 1 calls all-reduce .* in {here}",
+        "item": rf"host waits for the GPU in {here}",
+        "mask": rf"host waits for the GPU in {here}",
+        "copy": rf"host waits for the GPU in {here}",
+        "one trial": r"warm-up missed a (variant|tuning) of \w+, from fla\.",
+        "compile": r"clear does not compile for sm_90.*power of 2",
+    }
+    assert {name: faults for name, faults in found.items() if not re.search(expected[name], "\n".join(faults))} == {}
+
+
+@pytest.mark.slow
+def test_each_back_end_and_schedule_passes():
+    settings = [
+        f"{MIXED} precision=fp8 fp8_recipe=tensorwise",
+        f"{MIXED} parallel.vpp=2 parallel.recompute=selective",
+        f"{MIXED} backend=local parallel.recompute=full",
+        f"{MIXED} precision=fp32",
+        "kernels.attn_res=fla optim=adamw model.moe.balancing=aux_loss parallel.ep=2 parallel.dispatch_chunks=0",
+    ]
+    found = run(traced.figures, settings)
+    assert {each: phases[0]["faults"] for each, phases in found.items()} == {each: [] for each in settings}
+    for each, (phase,) in found.items():
+        assert phase["peak_memory_gib"] == pytest.approx(phase["planned"]["peak_memory_gib"], rel=0.15), each
+
+
+@pytest.mark.slow
+def test_the_kernel_check_launches_what_training_does():
+    """K3's shapes and layouts, in fewer layers."""
+    settings = "recipe=k3 model.layers=32 model.attn_res_block=4 model.mla_layers=[3]"
+
+    def names(variants):
+        return {variant.split("'")[1].rpartition(".")[2] for variant in variants}
+
+    every_phase = set()
+    for faults, checked, trained in run(traced.variants_checked_and_trained, settings):
+        assert faults == []
+        assert names(trained) - names(checked) == set()
+        assert names(variant for variant in trained - checked if "'fla." in variant) == set()
+        every_phase |= names(checked)
+    assert {"chunk_kda_bwd_kernel_dhu_dv", "chunk_cp_fwd_kernel_h", "_unpermute_kernel"} <= every_phase
+
+
+@pytest.mark.slow
+@pytest.mark.recipes
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe_passes_and_the_planner_agrees(recipe):
+    plan = json.loads(k3mega("plan", f"recipe={recipe}", "--trace", "--json").out)
+    for phase in plan["phases"]:
+        found, planned = phase["traced"], phase["traced"]["planned"]
+        assert found["faults"] == [] and found["backend"].endswith("te back end")
+        if recipe.startswith("tiny"):
+            continue  # Muon's products, which the plan counts apart, and small tensors matter there
+        assert found["flops"] == pytest.approx(planned["flops"], rel=0.01)
+        # The plan may be cautious, but a run that it lets through must fit.
+        least = 0.95 if recipe == "k3" else 0.8
+        assert least < found["peak_memory_gib"] / planned["peak_memory_gib"] < 1.02
+        for kind, group in found["collectives"].items():
+            # The traced rank is the one whose experts are busiest, and the planned bytes are the mean.
+            expected = planned["handed_bytes"][kind] * (1.1 if kind == "ep" else 1)
+            assert group["handed_bytes"] == pytest.approx(expected, rel=0.01)
+        if phase["recompute"] == "full":
+            assert 0.2 < found["recomputed_flops"] / found["flops"] < 0.4

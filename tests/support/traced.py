@@ -1,0 +1,97 @@
+"""What the tests of `plan --trace` run in the tracing process. Imports are late, since it must be prepared first."""
+
+from dataclasses import replace
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from k3mega.config.compose import compose
+from k3mega.config.curriculum import resolve_phases
+from k3mega.diagnose.trace.job import first_tasks, trace_phases
+
+
+def tasks_of(overrides, compiles=False):
+    config = compose(overrides.split())
+    return first_tasks(config, resolve_phases(config), compiles)
+
+
+def _in_every_kda_layer(extra):
+    from k3mega.model.kda import KimiDeltaAttention
+
+    forward = KimiDeltaAttention.forward
+
+    def with_extra(self, x, packing):
+        extra(x.detach(), packing)
+        return forward(self, x, packing)
+
+    return mock.patch.object(KimiDeltaAttention, "forward", with_extra)
+
+
+def _does_not_compile(x, _packing):
+    from tests.support.odd_kernel import clear
+
+    clear[(1,)](x, 100)  # a block must be a power of two
+
+
+def _slips():
+    from k3mega.model import warm_up
+
+    trials = warm_up.trial_documents
+    extras = {
+        "nothing": lambda *_: None,
+        "mixed dtypes": lambda x, _: x.float() @ x.T,
+        "CPU tensor": lambda *_: dist.all_reduce(torch.zeros(1, device="cpu")),
+        "other shape": lambda x, packing: dist.all_reduce(x[: 1 + packing.cp_group.rank()], group=packing.cp_group),
+        "one rank only": lambda x, packing: packing.cp_group.rank() and dist.all_reduce(x, group=packing.cp_group),
+        "item": lambda x, _: x.sum().item(),
+        "mask": lambda x, _: torch.nonzero(x > 0),
+        "copy": lambda x, _: torch.tensor([1.0], device=x.device),
+    }
+    slips = {name: _in_every_kda_layer(extra) for name, extra in extras.items()}
+    return slips | {"one trial": mock.patch.object(warm_up, "trial_documents", lambda *a: [next(trials(*a))])}
+
+
+def faults_of_each_slip():
+    from k3mega.diagnose.trace.launches import Launches
+
+    found, settings = {}, "model.layers=4 parallel.cp=2 curriculum.batch_tokens=256"
+    for name, slip in _slips().items():
+        with slip:
+            found[name] = trace_phases(tasks_of(settings))[0]["faults"]
+    # The other kernels would take minutes.
+    compile_one = Launches._compile
+    only_ours = lambda self, kernel, *args: kernel.fn.__name__ == "clear" and compile_one(self, kernel, *args)  # noqa: E731
+    with _in_every_kda_layer(_does_not_compile), mock.patch.object(Launches, "_compile", only_ours):
+        found["compile"] = trace_phases(tasks_of(settings, compiles=True))[0]["faults"]
+    return found
+
+
+def figures(settings):
+    return {each: trace_phases(tasks_of(each)) for each in settings}
+
+
+def _checked_and_trained(task):
+    from k3mega.diagnose.trace import rank
+    from k3mega.model.checks.case import results
+    from k3mega.model.checks.cases import Cases
+
+    checked = set()
+
+    def check(recorder, launches, model, setup, warm=rank._warm_and_probe):
+        for case in Cases(setup.model, model.backend, setup.tokens, setup.layout.tp, model.groups.cp):
+            results(case.fast, case.rows, case.weights, case.checked)
+        checked.update(recorder.trace.kernels)
+        warm(recorder, launches, model, setup)
+
+    with mock.patch.object(rank, "_warm_and_probe", check):
+        trace = rank.trace_rank(replace(task, is_counted=False, is_thorough=True))
+    return trace.faults, checked, trace.kernels
+
+
+def variants_checked_and_trained(settings):
+    """For the second rank of each phase's first stage, which has a rank on either side in context parallelism."""
+    from k3mega.diagnose.trace.process import each_in_a_fork
+
+    tasks = [replace(own[0], rank=own[0].setup.layout.tp) for own in tasks_of(settings)]
+    return each_in_a_fork(_checked_and_trained, tasks)
