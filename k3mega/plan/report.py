@@ -57,8 +57,10 @@ def _traced(traced: dict[str, Any]) -> Iterator[str]:
         ("TFLOP", traced["flops"] / 1e12, planned["flops"] / 1e12),
         ("  of which run a second time", traced["recomputed_flops"] / 1e12, None),
         ("peak of tensors, GiB", traced["peak_memory_gib"], planned["peak_memory_gib"]),
+        ("  in the warm-up", traced["warm_up_memory_gib"], None),
         ("memory traffic of products, GB", moved["products"] / 1e9, None),
-        ("other memory traffic, GB", moved["others"] / 1e9, None),
+        ("  of KDA's kernels", moved["kda"] / 1e9, None),
+        ("  of all else", moved["others"] / 1e9, planned["other_memory_traffic_bytes"] / 1e9),
         ("waits of the host", traced["host_waits"], None),
     ]
     for kind, label in _TRAFFIC.items():

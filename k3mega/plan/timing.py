@@ -46,6 +46,7 @@ class RankTime:
 
     flops: float = 0
     """Of forward, backward and recomputation."""
+    moved_bytes: float = 0
     compute_s: float = 0
     optimiser_s: float = 0
     micro_batch_s: float = 0
@@ -67,17 +68,22 @@ def _pass_seconds(setup: Setup, work: Work) -> float:
 
 
 @cache
+def _moved_bytes(setup: Setup, part: Part) -> float:
+    """To and from memory, outside the products and KDA's kernels, whose rates cover their own."""
+    whole = footprint(setup.recomputing("none"), part)
+    moved = (whole.kept + whole.dispatch + whole.logits) * MEMORY_PASSES * (part != "kda")
+    moved += (setup.model.snapshots_before(setup.model.layers) / 2 + 5) * setup.stream_bytes * (part in SUBLAYERS)
+    return (forwards(setup, part) + 2) * moved + 2 * forwards(setup, part) * passing_fp8_weights(setup, part)
+
+
+@cache
 def _compute_seconds(setup: Setup, part: Part) -> float:
     seconds = sum(
         _pass_seconds(setup, work) * (work.forwards + (_KDA_BACKWARD if work.kind == "kda" else work.backward))
         for work in part_work(setup, part)
     )
-    whole = footprint(setup.recomputing("none"), part)
-    moved = (whole.kept + whole.dispatch + whole.logits) * MEMORY_PASSES * (part != "kda")  # KDA's are in its own rate
-    moved += (setup.model.snapshots_before(setup.model.layers) / 2 + 5) * setup.stream_bytes * (part in SUBLAYERS)
-    passes = forwards(setup, part) + 2
-    moved = passes * moved + 2 * forwards(setup, part) * passing_fp8_weights(setup, part)
-    return max(seconds + moved / (setup.cluster.memory_gb_per_s * 1e9), passes * HOST_SECONDS)
+    seconds += _moved_bytes(setup, part) / (setup.cluster.memory_gb_per_s * 1e9)
+    return max(seconds, (forwards(setup, part) + 2) * HOST_SECONDS)
 
 
 def _send(setup: Setup, time: RankTime, messages: Iterable[Message], times: float = 1, cover_s: float = 0) -> float:
@@ -123,6 +129,7 @@ def rank_time(setup: Setup, pipeline_rank: int, buffers: list[Buffer]) -> RankTi
     for part in dict.fromkeys(parts):
         repeats = parts.count(part)
         time.flops += count * repeats * sum(work.total for work in part_work(setup, part))
+        time.moved_bytes += count * repeats * _moved_bytes(setup.of_one_part, part)
         time.compute_s += count * repeats * _compute_seconds(setup.of_one_part, part)
         time.micro_batch_s += repeats * _send(setup, time, part_messages(setup, part), count * repeats)
     compute = time.compute_s / count

@@ -90,6 +90,7 @@ def test_every_recipe_passes_and_the_planner_agrees(recipe):
         # The plan may be cautious, but a run that it lets through must fit.
         least = 0.95 if recipe == "k3" else 0.8
         assert least < found["peak_memory_gib"] / planned["peak_memory_gib"] < 1.02
+        assert found["warm_up_memory_gib"] < found["peak_memory_gib"]
         for kind, group in found["collectives"].items():
             # The traced rank is the one whose experts are busiest, and the planned bytes are the mean.
             expected = planned["handed_bytes"][kind] * (1.1 if kind == "ep" else 1)

@@ -5,12 +5,14 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 from mlflow import MlflowClient
 
 from tests.support.models import SMALL, small_run
-from tests.support.program import k3mega, metrics, steps_logged
+from tests.support.program import REPOSITORY, k3mega, metrics, steps_logged
 from tests.support.slurm import Job, shell
 from tests.support.text import short_documents, write_jsonl
+from tests.support.unstable_topk import unstable_topk
 
 ENDLESS = "curriculum.tokens=1e9"
 
@@ -51,6 +53,30 @@ def test_a_job_survives_a_signal_a_killed_rank_and_a_change_of_layout(corpus):
     assert (
         sorted((point.step, point.value) for point in client.get_metric_history(run.info.run_id, "loss/loss")) == losses
     )
+
+
+def test_two_gpu_nodes_train_on_text_with_full_recomputation_under_an_unstable_topk(monkeypatch):
+    """SLURM grants the GPUs that the nodes declare, and the site then chooses their CPUs."""
+    write_jsonl(Path("text.jsonl"), short_documents(600))
+    Path("site.sh").write_text("export CUDA_VISIBLE_DEVICES=\n")
+    Path("unstable").mkdir()
+    Path("unstable/sitecustomize.py").write_text(
+        "import torch\nfrom tests.support.unstable_topk import unstable_topk\ntorch.topk = unstable_topk\n"
+    )
+    monkeypatch.setenv("K3_SITE", "site.sh")
+    monkeypatch.setenv("PYTHONPATH", f"{Path('unstable').resolve()}:{REPOSITORY}")
+    train = small_run("text.jsonl", "parallel.ep=2", "model.layers=4", "eval.retrieval_samples=0")
+    job = Job("pretrain", "-N2 --partition=gpu --ntasks-per-node=1", *train[1:], "parallel.recompute=full")
+    job.wait_for(steps_logged)
+    assert "SLURM_STEP_GPUS=0,1" in Path(f"/proc/{job.rank(1)}/environ").read_text().split("\0")
+    assert job.end() == ("COMPLETED", "0:0", "0") and job.field("NodeList") == ["g[1-2]"]
+
+    k3mega(*train, "run.dir=stable")
+    monkeypatch.setattr(torch, "topk", unstable_topk)
+    k3mega(*train, "run.dir=kept")
+    replayed, kept, stable = ([line["grad_norm"] for line in metrics(run)] for run in ("run", "kept", "stable"))
+    assert replayed == pytest.approx(kept, rel=1e-4) and replayed != pytest.approx(stable, rel=1e-4)
+    assert metrics()[-1]["loss"] < metrics()[0]["loss"]
 
 
 def test_a_frozen_host_is_excluded_and_retries_are_bounded(corpus, monkeypatch):

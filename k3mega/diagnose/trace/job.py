@@ -68,7 +68,8 @@ def _summary(task: Task, traces: list[RankTrace]) -> dict[str, Any]:
         "flops": worst("flops"),
         "recomputed_flops": worst("recomputed_flops"),
         "peak_memory_gib": max(trace.peak_bytes for trace in traces) / GIB,
-        "memory_traffic_bytes": {"products": worst("product_bytes"), "others": worst("other_bytes")},
+        "warm_up_memory_gib": max(trace.warm_up_bytes for trace in traces) / GIB,
+        "memory_traffic_bytes": {kind: worst(f"bytes/{kind}") for kind in ("products", "kda", "others")},
         "collectives": {
             kind: {"calls": worst(f"calls/{kind}"), "handed_bytes": worst(f"handed_bytes/{kind}")} for kind in KINDS
         },
@@ -77,6 +78,7 @@ def _summary(task: Task, traces: list[RankTrace]) -> dict[str, Any]:
         "planned": {
             "flops": max(time.flops for time in estimate.times),
             "peak_memory_gib": max(memory.tensors for memory in estimate.memories) / GIB,
+            "other_memory_traffic_bytes": max(time.moved_bytes for time in estimate.times),
             "handed_bytes": {kind: max(time.links[kind].handed_bytes for time in estimate.times) for kind in KINDS},
         },
         "faults": [*faults.values(), *differences(whole, layout.pp, layout.ranks)],

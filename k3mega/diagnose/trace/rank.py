@@ -126,6 +126,7 @@ def _run(recorder: Recorder, launches: Launches, task: Task) -> None:
     if task.is_thorough:
         with recorder.noting(trace.other_collectives):
             _warm_and_probe(recorder, launches, model, setup)
+        trace.warm_up_bytes = recorder.memory.peak
     optimiser = Optimiser(setup.optim, model)
     recorder.memory.peak = 0
 

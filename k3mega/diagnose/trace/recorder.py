@@ -91,7 +91,7 @@ class Recorder(TorchDispatchMode):
             self.trace.faults.append(message)
 
     def count(self, flops: int, moved_bytes: int) -> None:
-        self.counts["product_bytes" if flops else "other_bytes"] += moved_bytes
+        self.counts["bytes/products" if flops else "bytes/others"] += moved_bytes
         if flops:
             self.counts["flops"] += flops
             self.counts["recomputed_flops"] += flops * self.is_repeating()
