@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import Metadata, TensorProperties, TensorStorageMetadata
 
 from k3mega.config.errors import UserError
 
@@ -23,6 +23,16 @@ _ALLOWED = {
     "pathlib": "PosixPath",
     "pathlib._local": "PosixPath",
 }
+
+
+def _read_what_a_newer_torch_wrote() -> None:
+    """torch 2.16 stores each tensor's strides too, on which older ones fail. Loading in place has no use for them."""
+    restore = TensorProperties.__setstate__
+    known = len(TensorProperties().__getstate__())
+    TensorProperties.__setstate__ = lambda self, state: restore(self, state[:known])  # type: ignore[method-assign]
+
+
+_read_what_a_newer_torch_wrote()
 
 
 class _OnlyData(pickle.Unpickler):

@@ -51,6 +51,7 @@ HOOKS = {
         Hook(_DCP + "filesystem:FileSystemWriter.write_data", replaced="self plan planner"),
         Hook(_DCP + "planner_helpers:create_read_items_for_chunk_list", "fqn checkpoint_md local_chunks"),
         Hook(_DCP + "filesystem:_StorageInfo"),
+        Hook(_DCP + "metadata:TensorProperties.__setstate__", replaced="self state"),
         Hook(_DCP + "metadata:_MEM_FORMAT_ENCODING"),
         Hook("torch.serialization:_get_layout"),
         # diagnose.trial_build

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.checkpoint.metadata import TensorProperties
 
 from k3mega.checkpoint import saver, store
 from k3mega.inference.logits import gather_whole
@@ -83,6 +84,14 @@ def test_loading_runs_no_code(train):
     (NEWEST / store.MANIFEST).write_text(json.dumps(manifest | {"crc": store._own_crc(manifest)}))
     assert "it would call posix.mkdir" in refused("eval", NEWEST)
     assert not Path("sprung").exists()
+
+
+def test_a_checkpoint_with_the_strides_that_a_newer_torch_stores_resumes(train, monkeypatch):
+    state = TensorProperties.__getstate__
+    with monkeypatch.context() as patch:
+        patch.setattr(TensorProperties, "__getstate__", lambda self: (*state(self)[:5], (1,)))
+        k3mega(*train, "train.stop_after=2")
+    assert "Resuming from step 2" in k3mega(*train, "train.stop_after=3").out
 
 
 def test_a_write_that_fails_on_one_rank_harms_no_earlier_checkpoint(train, monkeypatch):

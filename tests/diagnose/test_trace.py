@@ -12,6 +12,7 @@ from tests.support import traced
 from tests.support.program import k3mega, refused
 
 RECIPES = sorted(path.name.removesuffix(".yaml") for path in (files("k3mega_recipes") / "recipe").iterdir())
+LIKE_ANOTHER = ("attn_res_241m", "attn_res_296m", "attn_res_436m", "attn_res_528m")  # attn_res_194m, but wider
 MIXED = "parallel.pp=2 parallel.tp=2 parallel.cp=2 parallel.ep=2 model.mtp.enabled=true optim=adamw"
 
 
@@ -78,7 +79,7 @@ def test_the_kernel_check_launches_what_training_does():
 @pytest.mark.slow
 @pytest.mark.recipes
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [pytest.param(x, marks=[pytest.mark.long] * (x in LIKE_ANOTHER)) for x in RECIPES])
 def test_every_recipe_passes_and_the_planner_agrees(recipe):
     plan = json.loads(k3mega("plan", f"recipe={recipe}", "--trace", "--json").out)
     for phase in plan["phases"]:

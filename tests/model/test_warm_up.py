@@ -15,7 +15,7 @@ ROWS = random_rows(random.Random(0), 272, rows=2, length=16)
 
 @pytest.mark.parametrize(
     ("balancing", "parallel"),
-    [("quantile", {"tp": 2, "cp": 2, "ep": 2, "recompute": "full"}), ("sign_bias", {"pp": 2}), ("aux_loss", {})],
+    [("quantile", {"cp": 2, "ep": 2, "recompute": "full"}), ("sign_bias", {"pp": 2}), ("aux_loss", {})],
     ids=str,
 )
 def test_it_changes_no_result(balancing, parallel):

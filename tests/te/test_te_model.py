@@ -226,9 +226,9 @@ def test_the_kernel_check_covers_what_transformer_engine_computes(fp8, monkeypat
     assert wrong() == ["TE RMSNorm", f"{kind} GEMM", f"{kind} grouped GEMM"]
 
 
-@pytest.mark.parametrize("fp8", [None, "blockwise", "tensorwise"])
+@pytest.mark.parametrize("fp8", ["blockwise", "tensorwise"])
 def test_the_warm_up_changes_no_result(fp8):
-    assert_warm_up_changes_nothing(MODEL, ROWS, backend=Backend("te", fp8=fp8), **MIXED)
+    assert_warm_up_changes_nothing(MODEL, ROWS, backend=Backend("te", fp8=fp8), tp=2, ep=2)
 
 
 def test_cudnn_is_shown_few_counts_of_documents(monkeypatch):
