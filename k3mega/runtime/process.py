@@ -40,6 +40,8 @@ def prepare_process() -> None:
     warnings.filterwarnings("ignore", module=r"megatron\.|torch\.distributed\.", category=FutureWarning)
     # Muon's buckets and AdamW's are chained as if one kind were used after the other. Each kind still overlaps.
     warnings.filterwarnings("ignore", message="The next bucket's parameter all-gather")
+    # numpy 1.26 says it where denormal numbers are flushed to zero.
+    warnings.filterwarnings("ignore", message="The value of the smallest subnormal")
     # PyTorch says these of megatron-core's way of calling it, on every load of a checkpoint.
     warnings.filterwarnings("ignore", message="The argument order of load|torch.distributed is disabled, unavailable")
     if is_first_rank() and multiprocessing.parent_process() is None:
