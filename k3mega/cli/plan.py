@@ -8,7 +8,7 @@ It takes the overrides of `k3mega train`, and does not import torch unless you a
   k3mega plan recipe=k3 --trace                          also run each stage's GPU code, with no GPU
 
 Without --strict it exits 0 whether or not the run fits, and 1 if the trace finds a fault.
-docs/planning.md explains the figures.
+docs/planning.md and docs/trace.md explain the figures.
 """
 
 import argparse

@@ -16,6 +16,7 @@ from k3mega.model.attn_res import DepthAttention
 from k3mega.model.kda import KimiDeltaAttention
 from k3mega.model.mla import GatedLatentAttention
 from k3mega.model.rank_model import RankModel
+from k3mega.model.router import Router
 from k3mega.model.stack import Sublayer
 from k3mega.model.trial_documents import trial_documents
 from k3mega.parallel.packing import Packing
@@ -42,11 +43,24 @@ def _leaving_no_mark(module: nn.Module) -> Iterator[None]:
         buffer.copy_(values)
 
 
+@contextmanager
+def _routing_evenly(module: nn.Module) -> Iterator[None]:
+    """A trained router could send all made-up tokens to one rank, which would run out of memory."""
+    trained = {each: each.weight.data for each in module.modules() if isinstance(each, Router)}
+    for router, weight in trained.items():
+        generator = torch.Generator(weight.device).manual_seed(1)
+        router.weight.data = torch.empty_like(weight).normal_(std=weight.shape[1] ** -0.5, generator=generator)
+        router.expert_bias.zero_()  # `_leaving_no_mark` restores it
+    yield
+    for router, weight in trained.items():
+        router.weight.data = weight
+
+
 def _that_matter(trials: list[np.ndarray], body: nn.Module, ranks: int) -> list[np.ndarray]:
     """The choice is the same on every rank, as the collectives inside need."""
-    if isinstance(body, GatedLatentAttention):
-        return list({bucket(len(lengths) // ranks): lengths for lengths in reversed(trials)}.values())
-    return trials if isinstance(body, KimiDeltaAttention) else trials[:1]
+    if isinstance(body, GatedLatentAttention) and ranks == 1:
+        return list({bucket(len(lengths)): lengths for lengths in reversed(trials)}.values())
+    return trials if isinstance(body, KimiDeltaAttention | GatedLatentAttention) else trials[:1]
 
 
 def run_each_kind(model: RankModel, trials: list[np.ndarray], made_progress: Callable[[], None] = lambda: None) -> None:
@@ -64,7 +78,7 @@ def run_each_kind(model: RankModel, trials: list[np.ndarray], made_progress: Cal
 
     kinds = {(type(each.reader), type(each.body)): each for each in reversed(model.modules(Sublayer))}
     for sublayer in kinds.values():
-        with _leaving_no_mark(sublayer):
+        with _leaving_no_mark(sublayer), _routing_evenly(sublayer):
             for lengths in _that_matter(trials, sublayer.body, layout.cp):
                 run(partial(sublayer, packing=Packing(lengths, 1, model.groups.cp, model.device)), blocks=1)
     # fla's AttnRes kernel is compiled for each count of blocks.

@@ -90,6 +90,13 @@ def _attention_core(setup: Setup, heads: int) -> Footprint:
     return Footprint(latent + kept, max(gradients + scratch, 2 * latent))
 
 
+def expanded_keys(setup: Setup) -> float:
+    """Bytes that a pass of MLA makes and drops with context parallelism: each group of heads copies the latent."""
+    heads = setup.model.mla.heads // setup.layout.tp
+    step = max(1, heads // setup.layout.cp)
+    return _attention_core(setup, step).kept * heads / step * (setup.layout.cp > 1)
+
+
 def _mla(setup: Setup) -> Footprint:
     mla, layout, value = setup.model.mla, setup.layout, setup.value_bytes
     heads, latent = mla.heads // layout.tp, mla.kv_rank + mla.shared_key_dim

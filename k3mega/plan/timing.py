@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 
-from k3mega.plan.activations import footprint, passing_fp8_weights
+from k3mega.plan.activations import expanded_keys, footprint, passing_fp8_weights
 from k3mega.plan.arithmetic import Work, forwards, newton_schulz_flops, part_work
 from k3mega.plan.buffers import Buffer
 from k3mega.plan.network import cross
@@ -26,6 +26,7 @@ _FP32_SLOWDOWN = 15
 _BALANCED_ROWS = 500
 # Times that a pass reads or writes each byte that a sublayer would keep, outside its products.
 MEMORY_PASSES = 4.0
+_EXPANSION_PASSES = 2.5  # the same for the keys that MLA expands under context parallelism
 # What Python takes to queue one pass of a sublayer. A faster device waits for it.
 HOST_SECONDS = 2.5e-3
 
@@ -73,7 +74,9 @@ def _moved_bytes(setup: Setup, part: Part) -> float:
     whole = footprint(setup.recomputing("none"), part)
     moved = (whole.kept + whole.dispatch + whole.logits) * MEMORY_PASSES * (part != "kda")
     moved += (setup.model.snapshots_before(setup.model.layers) / 2 + 5) * setup.stream_bytes * (part in SUBLAYERS)
-    return (forwards(setup, part) + 2) * moved + 2 * forwards(setup, part) * passing_fp8_weights(setup, part)
+    passes = forwards(setup, part) + 2
+    expanding = (passes + 1) * _EXPANSION_PASSES * expanded_keys(setup) if part == "mla" else 0
+    return passes * moved + expanding + 2 * forwards(setup, part) * passing_fp8_weights(setup, part)
 
 
 @cache

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from k3mega.config.errors import UserError
+from k3mega.config.errors import RankError, UserError
 from k3mega.runtime.blame import host
 from k3mega.runtime.process import has_gpu
 
@@ -15,9 +15,23 @@ from k3mega.runtime.process import has_gpu
 _DRIVERS_LIST = Path("/proc/driver/nvidia/gpus")
 
 
+def _fail_if_one_is_lost(granted: int) -> None:
+    """That is the host's fault and not the user's, so the job goes on without it.
+
+    With none to be seen it could be either, unless the job has got past this point before.
+    """
+    usable = torch.cuda.device_count() if has_gpu() else 0
+    if usable < granted and (usable or int(os.environ.get("SLURM_RESTART_COUNT") or 0)):
+        raise RankError(f"SLURM granted {granted} GPUs on {host()}, and only {usable} can be used. Check nvidia-smi.")
+
+
 def refuse_hidden_gpus() -> None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible in ("", "-1") or has_gpu():
+    if visible in ("", "-1"):
+        return
+    if visible and "SLURM_STEP_GPUS" in os.environ:
+        _fail_if_one_is_lost(len(visible.split(",")))
+    if has_gpu():
         return
     if count := len(list(_DRIVERS_LIST.glob("*"))) or int(os.environ.get("SLURM_GPUS_ON_NODE") or 0):
         built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs only"

@@ -1,4 +1,4 @@
-"""`k3mega plan --trace`. It has no GPU under it: see docs/planning.md for what stands in."""
+"""`k3mega plan --trace`. It has no GPU under it: see docs/trace.md for what stands in."""
 
 import json
 import re
@@ -92,6 +92,9 @@ def test_every_recipe_passes_and_the_planner_agrees(recipe):
         least = 0.95 if recipe == "k3" else 0.8
         assert least < found["peak_memory_gib"] / planned["peak_memory_gib"] < 1.02
         assert found["warm_up_memory_gib"] < found["peak_memory_gib"]
+        if recipe == "k3":
+            moved = found["memory_traffic_bytes"]["others"]
+            assert moved == pytest.approx(planned["other_memory_traffic_bytes"], rel=0.2)
         for kind, group in found["collectives"].items():
             # The traced rank is the one whose experts are busiest, and the planned bytes are the mean.
             expected = planned["handed_bytes"][kind] * (1.1 if kind == "ep" else 1)

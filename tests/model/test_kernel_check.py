@@ -3,7 +3,10 @@
 import pytest
 import torch.distributed as dist
 
+from k3mega.config.errors import RankError
 from k3mega.model import kda_core, specs
+from k3mega.model.checks import run
+from k3mega.model.checks.case import Finding
 from k3mega.model.checks.cases import Cases
 from k3mega.model.checks.run import check_kernels
 from k3mega.runtime.backend import Backend
@@ -35,6 +38,17 @@ def test_a_gradient_that_is_wrong_at_some_counts_of_documents_fails(counts, monk
     assert kda_finding(1).error == pytest.approx(0.01, rel=0.01)
 
 
+@pytest.mark.parametrize("name", ["conv", "a_log", "dt_bias", "output_gain"])
+def test_a_weights_wrong_gradient_fails(name, monkeypatch):
+    def core(qkv, decay, beta, gate, weights, packing):
+        weight = getattr(weights, name)
+        halved = weights._replace(**{name: (weight + weight.detach()) / 2})
+        return kda_core.torch_kda_core(qkv, decay, beta, gate, halved, packing)
+
+    monkeypatch.setattr(specs, "torch_kda_core", core)
+    assert kda_finding(1).error > 0.03, "it would show in bf16 too"
+
+
 @pytest.mark.parametrize("exchange", ["incoming_state", "previous_rows"])
 def test_a_gradient_that_is_lost_between_ranks_fails(exchange, monkeypatch):
     right = getattr(kda_core, exchange)
@@ -45,4 +59,15 @@ def test_a_gradient_that_is_lost_between_ranks_fails(exchange, monkeypatch):
 
     monkeypatch.setattr(kda_core, exchange, weakened)
     finding = kda_finding(3)
-    assert finding.name == "KDA at cp=3" and finding.error > 0.03, "it would show in bf16 too"
+    assert finding.name == "KDA at cp=3" and finding.is_shared and finding.error > 0.03, "it would show in bf16 too"
+
+
+@pytest.mark.parametrize(("own_is_wrong", "code"), [(False, 5), (True, 1)])
+def test_a_host_is_blamed_only_for_what_it_computed_alone(own_is_wrong, code, monkeypatch):
+    findings = [Finding("KDA at cp=2", 1, 0.1, is_shared=True), Finding("attention", own_is_wrong, 0.1)]
+    monkeypatch.setattr(run, "check_kernels", lambda *_: findings)
+    monkeypatch.setattr(run, "launched_ranks", lambda: 2)
+    monkeypatch.setattr(dist, "get_rank", lambda: 1)
+    with pytest.raises(RankError) as raised:
+        run.check_kernels_before_training([], id)
+    assert raised.value.exit_code == code

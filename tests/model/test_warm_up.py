@@ -45,6 +45,19 @@ def test_every_kind_of_layer_runs_backward_with_one_document_and_with_many():
     }
 
 
+def test_a_lopsided_router_is_evened_out():
+    def run(model):
+        (router,), loads = model.routers, []
+        router.expert_bias[0] += 10
+        router.weight.data[1:3] = router.weight.data[0]
+        router.register_forward_hook(lambda _, __, out: loads.append(out[1].sum(0)))
+        warm_up(model, seq_len=512)
+        return loads[0]
+
+    loads = on_ranks(run, small_model("layers=2"))
+    assert loads.max() < 1.4 * loads.float().mean()
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_trial_documents_fill_the_row(seed):
     rng = random.Random(seed)

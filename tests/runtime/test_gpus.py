@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from k3mega.config.errors import UserError
+from k3mega.config.errors import RankError, UserError
 from k3mega.runtime import gpus
 from k3mega.runtime import launch as launching
 from tests.support.models import small_run
@@ -38,6 +38,23 @@ def test_cpus_can_be_chosen_and_need_no_choosing_where_there_is_no_gpu(monkeypat
     with pytest.raises(UserError, match="CUDA_VISIBLE_DEVICES is 9"):
         gpus.refuse_hidden_gpus()
     monkeypatch.setattr(gpus, "_DRIVERS_LIST", tmp_path / "no driver")
+    gpus.refuse_hidden_gpus()
+
+
+@pytest.mark.usefixtures("_node_with_gpus")
+@pytest.mark.parametrize(("usable", "restarts", "error"), [(1, 0, RankError), (0, 1, RankError), (0, 0, UserError)])
+def test_a_gpu_that_a_node_has_lost_is_the_nodes_fault(usable, restarts, error, monkeypatch):
+    for name, value in {
+        "CUDA_VISIBLE_DEVICES": "0,1",
+        "SLURM_STEP_GPUS": "0,1",
+        "SLURM_RESTART_COUNT": restarts,
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(gpus, "has_gpu", lambda: usable > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: usable)
+    with pytest.raises(error):
+        gpus.refuse_hidden_gpus()
+    usable = 2
     gpus.refuse_hidden_gpus()
 
 

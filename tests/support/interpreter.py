@@ -1,13 +1,14 @@
-"""Triton's interpreter runs kernels on CPU tensors. Its bf16 arithmetic is wrong, so results are checked in fp32."""
+"""Triton's interpreter runs kernels on CPU tensors. Its bf16 arithmetic is wrong, unless `with_bf16` mends it."""
 
 import ast
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
@@ -51,6 +52,46 @@ def let_fla_run():
     for name, module in list(sys.modules.items()):
         if name.startswith("fla.") and "_check_cp_device" in vars(module):
             module._check_cp_device = lambda _device: None
+
+
+def _widened(x):
+    if x.dtype.scalar != tl.bfloat16:
+        return x
+    return interpreter.TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _to_bf16(values):
+    bits = torch.tensor(np.array(values, dtype=np.float32)).bfloat16().view(torch.uint16)
+    return interpreter.TensorHandle(bits.numpy(), tl.bfloat16)
+
+
+def with_bf16():
+    """The interpreter holds bf16 as its bits, and would add those. fla then also takes its fused bf16 kernels."""
+    builder = interpreter.InterpreterBuilder
+    cast, binary, dot = builder.cast_impl, builder.binary_op, builder.create_dot
+
+    def convert(self, x, to, _rounding=None):
+        return _to_bf16(_widened(x).data) if to.scalar == tl.bfloat16 else cast(self, _widened(x), to)
+
+    def combine(self, a, b, operation):
+        if a.dtype.scalar != tl.bfloat16:
+            return binary(self, a, b, operation)
+        out = operation(_widened(a).data, _widened(b).data)
+        return interpreter.TensorHandle(out, tl.int1) if out.dtype == bool else _to_bf16(out)
+
+    methods = {
+        "cast_impl": convert,
+        "create_fp_to_fp": convert,
+        "binary_op": combine,
+        "create_dot": lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest),
+        "get_bf16": lambda _, value: _to_bf16([value]),
+    }
+    stack = ExitStack()
+    stack.enter_context(mock.patch.multiple(builder, create=True, **methods))
+    for name, module in list(sys.modules.items()):
+        if name.startswith("fla.ops.kda") and "IS_TF32_SUPPORTED" in vars(module):
+            stack.enter_context(mock.patch.object(module, "IS_TF32_SUPPORTED", True))
+    return stack
 
 
 class BytesMoved(TorchDispatchMode):

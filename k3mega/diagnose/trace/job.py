@@ -92,7 +92,7 @@ def _as_traced(config: Config) -> Config:
         return config
     print(
         "Warning: Transformer Engine's Python is not here, so this traces the local back end, and no FP8. "
-        "docs/planning.md says how to fetch it.",
+        "docs/trace.md says how to fetch it.",
         file=sys.stderr,
     )
     return config.model_copy(update={"backend": "local", "precision": "bf16"})

@@ -6,10 +6,11 @@ import io
 import logging
 import multiprocessing
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -27,6 +28,7 @@ from k3mega.runtime import process
 from k3mega.runtime.children import die_with_parent
 
 _MOST_WORKERS = 16
+_DIED = "A process of the trace died. The machine may be out of memory."
 
 
 def prepare(te_folder: Path | None) -> None:
@@ -58,12 +60,17 @@ def prepare(te_folder: Path | None) -> None:
 
 
 def in_tracing_process[R](te_folder: Path | None, function: Callable[..., R], *args: Any) -> R:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare, (te_folder,)) as one:
-        return one.submit(function, *args).result()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as one:
+        try:
+            one.submit(prepare, te_folder).result()
+            return one.submit(function, *args).result()
+        except BrokenExecutor:
+            raise RankError(_DIED) from None
 
 
 def _answer(function: Callable[[], Any], sender: Connection) -> None:
     die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     sender.send(function())
 
 
@@ -83,5 +90,5 @@ def each_in_a_fork[T, R](function: Callable[[T], R], items: list[T]) -> list[R]:
             try:
                 results[running.pop(receiver)] = receiver.recv()
             except EOFError:
-                raise RankError("A process that traced a rank died. The machine may be out of memory.") from None
+                raise RankError(_DIED) from None
     return [results[index] for index in range(len(items))]

@@ -10,9 +10,10 @@ import types
 from pathlib import Path
 from typing import Any
 
+from k3mega.config.errors import UserError, first_line
 from k3mega.diagnose.trace import te_kernels
 
-_DTYPES = "kByte kInt32 kFloat32 kFloat16 kBFloat16 kFloat8E4M3 kFloat8E5M2 kFloat4E2M1"
+_DTYPES = "kByte kInt32 kFloat32 kFloat16 kBFloat16 kFloat8E4M3 kFloat8E5M2 kFloat4E2M1 kFloat8E8M0"
 
 
 def find_folder() -> Path | None:
@@ -71,4 +72,10 @@ def import_transformer_engine(folder: Path) -> None:
     package.__version__ = importlib.metadata.version("transformer-engine")
     sys.modules["transformer_engine"] = package
     vars(importlib.import_module("transformer_engine.common"))["load_framework_extension"] = lambda _framework: None
-    importlib.import_module("transformer_engine.pytorch")
+    try:
+        importlib.import_module("transformer_engine.pytorch")
+    except (ImportError, AttributeError, NotImplementedError) as error:
+        raise UserError(
+            f"The Python of Transformer Engine {package.__version__} does not load over the trace's stand-ins: "
+            f"{first_line(error)}. Trace with backend=local precision=bf16, or with a tested version."
+        ) from None

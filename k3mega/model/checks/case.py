@@ -35,6 +35,8 @@ class Finding:
     """The worst over the output and the gradients."""
     tolerance: float
     least: float = 0.0
+    is_shared: bool = False
+    """Whether other ranks had a part in it."""
 
     @property
     def passed(self) -> bool:
@@ -48,8 +50,8 @@ class Finding:
 class Inputs:
     """Random numbers that are the same on every rank."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype, self._generator = dtype, torch.Generator(device()).manual_seed(0)
+    def __init__(self, dtype: torch.dtype, seed: int = 0) -> None:
+        self.dtype, self._generator = dtype, torch.Generator(device()).manual_seed(seed)
 
     def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, dtype=dtype or self.dtype, device=device(), generator=self._generator)

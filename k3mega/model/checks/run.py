@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 import torch
 import torch.distributed as dist
 
-from k3mega.config.errors import RankError
+from k3mega.config.errors import PeerError, RankError
+from k3mega.config.layout import launched_ranks
 from k3mega.config.schema import Fp8Recipe
 from k3mega.model.checks.case import Case, Finding, Inputs, worst_error
 from k3mega.model.checks.cases import Cases
@@ -23,7 +24,7 @@ def _finding(case: Case) -> Finding:
         # FP8 has three bits of mantissa. A product that errs no more than bf16's did not run in it.
         return Finding(case.name, worst_error(case), tolerance=0.12, least=0.01)
     tolerance = _TOLERANCE if device().type == "cpu" else _GPU_TOLERANCE
-    return Finding(case.name, worst_error(case), tolerance[case.rows[0].dtype])
+    return Finding(case.name, worst_error(case), tolerance[case.rows[0].dtype], is_shared=bool(case.shared_by))
 
 
 def check_kernels(cases: Iterable[Case], made_progress: Callable[[], None] = lambda: None) -> list[Finding]:
@@ -43,7 +44,11 @@ def check_fp8_gemm(recipe: Fp8Recipe) -> Finding:
 
 def check_kernels_before_training(cases: Cases, made_progress: Callable[[], None]) -> None:
     say("Compiling the kernels and checking each against its reference.")
-    if wrong := [f"  {finding}" for finding in check_kernels(cases, made_progress) if not finding.passed]:
-        place = f"Rank {dist.get_rank()} on {host()} computes wrong results:"
-        fix = "Run `k3mega doctor` there, and try another Triton or driver. kernels.check=false trains regardless."
-        raise RankError("\n".join([place, *wrong, fix]))
+    if not (wrong := [finding for finding in check_kernels(cases, made_progress) if not finding.passed]):
+        return
+    # The ranks of a group all find what one of them got wrong, and the SLURM script must not exclude the first to exit.
+    is_own = not all(finding.is_shared for finding in wrong)
+    who = f"{'Rank' if is_own else 'The context-parallel group of rank'} {dist.get_rank()} on {host()}"
+    fix = "Run `k3mega doctor` there, and try another Triton or driver. kernels.check=false trains regardless."
+    message = "\n".join([f"{who} computes wrong results:", *(f"  {finding}" for finding in wrong), fix])
+    raise RankError(message) if is_own or launched_ranks() is None else PeerError(message)

@@ -1,0 +1,22 @@
+"""The kernel check stops a run, so right kernels must pass it in bf16, whatever it draws."""
+
+import numpy as np
+import torch
+
+from k3mega.config.compose import compose
+from k3mega.model.checks.case import Inputs
+from k3mega.model.checks.kda_case import kda_case
+from k3mega.model.checks.run import check_kernels
+from k3mega.model.specs import choose_leaves
+from k3mega.parallel.packing import unsplit_packing
+from k3mega.runtime.backend import Backend
+from tests.support.interpreter import with_bf16
+
+
+def test_flas_fused_kernels_pass():
+    """With this seed the gradient of A_log all but cancels, and its own error is 18%."""
+    model, leaves = compose(["model.kda.head_dim=128"]).model, choose_leaves(Backend(gpu_kernels=True))
+    packing = unsplit_packing(np.array([160]), torch.device("cpu"))
+    with with_bf16():
+        (finding,) = check_kernels([kda_case(model, leaves, Inputs(torch.bfloat16, seed=106), 2, packing)])
+    assert finding.error < finding.tolerance / 3
