@@ -13,7 +13,7 @@ TESTED = {
     "megatron-core": ("0.21.0",),
     "emerging-optimizers": ("0.3.0",),
     "fla-core": ("0.6.2",),
-    "transformer-engine": ("2.18", "2.19", "2.20", "2.21"),
+    "transformer-engine": ("2.18", "2.19", "2.20"),
 }
 PACKAGES = ("k3mega", *TESTED, "apex")
 _CHECKOUT = Path(__file__).parents[2]
