@@ -157,7 +157,7 @@ class Recorder(TorchDispatchMode):
         ):
             self.fault(f"{name} mixes {' and '.join(sorted(map(str, dtypes)))} in {place()}.")
         if name == "_efficient_attention_backward":  # its meta kernel has other arguments than it has
-            result = (*map(torch.empty_like, args[1:4]), None)
+            result: Any = (*map(torch.empty_like, args[1:4]), None)
         else:
             result = operation(*args, **kwargs)
         outputs = _tensors(result)
