@@ -42,6 +42,8 @@ HOOKS = {
             "grad_output input weight bias_sizes stride padding dilation transposed output_padding groups output_mask",
         ),
         *[Hook("torch:ops.mkldnn._linear_pointwise", "X W B attr scalars algorithm")] * mkldnn.is_available(),
+        # model.checks
+        Hook("torch.nn:Module.named_parameters", uses="_parameters"),
         # optim.muon
         Hook(_ATEN + "_foreach_copy_", "self src"),
         # runtime.upstream_fixes and the CPU shim

@@ -49,6 +49,7 @@ def test_a_weights_wrong_gradient_fails(name, monkeypatch):
     assert kda_finding(1).error > 0.03, "it would show in bf16 too"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exchange", ["incoming_state", "previous_rows"])
 def test_a_gradient_that_is_lost_between_ranks_fails(exchange, monkeypatch):
     right = getattr(kda_core, exchange)

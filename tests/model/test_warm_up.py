@@ -15,7 +15,11 @@ ROWS = random_rows(random.Random(0), 272, rows=2, length=16)
 
 @pytest.mark.parametrize(
     ("balancing", "parallel"),
-    [("quantile", {"cp": 2, "ep": 2, "recompute": "full"}), ("sign_bias", {"pp": 2}), ("aux_loss", {})],
+    [
+        pytest.param("quantile", {"cp": 2, "ep": 2, "recompute": "full"}, marks=pytest.mark.slow),
+        ("sign_bias", {"pp": 2}),
+        ("aux_loss", {}),
+    ],
     ids=str,
 )
 def test_it_changes_no_result(balancing, parallel):
@@ -66,6 +70,7 @@ def test_trial_documents_fill_the_row(seed):
         assert lengths.sum() == tokens * ranks and lengths.min() > 0
 
 
+@pytest.mark.slow
 def test_on_a_gpu_it_runs_before_a_phase_and_before_an_evaluation(corpus, monkeypatch):
     train = [*small_run(corpus, "model.layers=4", "parallel.pp=2", "eval.retrieval_samples=0"), "train.stop_after=2"]
     k3mega(*train, "run.dir=cold")

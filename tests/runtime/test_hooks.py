@@ -36,7 +36,7 @@ def test_the_pinned_versions_have_every_hook(package):
 def private_names():
     """Those that the source reads, imports or overrides, but that are not its own."""
     files = [*REPOSITORY.glob("k3mega/**/*.py"), *REPOSITORY.glob("kernels/**/*.py")]
-    for file in files:
+    for file in (file for file in files if file.parent.name != "trace"):  # no training goes through the trace
         nodes = list(ast.walk(ast.parse(file.read_text())))
         attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
         bodies = [each for node in nodes if isinstance(node, ast.ClassDef) for each in node.body]
