@@ -38,7 +38,7 @@ test-interpreter: setup
 test-te: setup
 	$(BIN)/pytest --on=te $(ARGS)
 
-# Only the Python of Transformer Engine, and what it imports, for `plan --trace` and `test-te`. It stays off the environment's path.
+# Only the Python of Transformer Engine, for `plan --trace` and `test-te`. It stays off the environment's path.
 .venv/te-python: .venv/.ready
 	"$(UV)" pip install --python $(BIN)/python --target $@ --no-deps --compile-bytecode \
 		transformer-engine==2.20.2 --requirement tests/te/requirements.txt

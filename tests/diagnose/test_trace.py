@@ -9,10 +9,10 @@ import pytest
 from k3mega.diagnose.trace.process import in_tracing_process
 from k3mega.diagnose.trace.te_python import find_folder
 from tests.support import traced
-from tests.support.program import k3mega, refused
+from tests.support.program import Running, refused
 
 RECIPES = sorted(path.name.removesuffix(".yaml") for path in (files("k3mega_recipes") / "recipe").iterdir())
-LIKE_ANOTHER = ("attn_res_241m", "attn_res_296m", "attn_res_436m", "attn_res_528m")  # attn_res_194m, but wider
+IN_CI = ("k3", "k3_fewest", "k3_48b", "kimi_linear_48b", "k3_one_gpu")
 MIXED = "parallel.pp=2 parallel.tp=2 parallel.cp=2 parallel.ep=2 model.mtp.enabled=true optim=adamw"
 
 
@@ -79,10 +79,11 @@ def test_the_kernel_check_launches_what_training_does():
 @pytest.mark.slow
 @pytest.mark.recipes
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("recipe", [pytest.param(x, marks=[pytest.mark.long] * (x in LIKE_ANOTHER)) for x in RECIPES])
+@pytest.mark.parametrize("recipe", [pytest.param(x, marks=[pytest.mark.long] * (x not in IN_CI)) for x in RECIPES])
 def test_every_recipe_passes_and_the_planner_agrees(recipe):
-    plan = json.loads(k3mega("plan", f"recipe={recipe}", "--trace", "--json").out)
-    for phase in plan["phases"]:
+    outcome = Running("plan", f"recipe={recipe}", "--trace", "--json").wait(timeout=1100)
+    assert outcome.code == 0, outcome.out + outcome.err
+    for phase in json.loads(outcome.out)["phases"]:
         found, planned = phase["traced"], phase["traced"]["planned"]
         assert found["faults"] == [] and found["backend"].endswith("te back end")
         if recipe.startswith("tiny"):

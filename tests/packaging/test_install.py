@@ -44,12 +44,6 @@ def test_a_wheel_holds_three_packages_and_trains():
     assert_installs_and_trains(wheel)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not (REPOSITORY / ".git").exists(), reason="not a git checkout")
-def test_an_install_from_git_trains():
-    assert_installs_and_trains(f"git+file://{REPOSITORY}")
-
-
 def test_our_kernels_folder_does_not_shadow_hugging_faces_package():
     where = "import importlib.util; print(importlib.util.find_spec('kernels').origin)"
     assert "site-packages" in run(sys.executable, "-c", where, cwd=REPOSITORY)

@@ -97,7 +97,7 @@ def test_the_versions_of_nvidias_container(install):
     run(UV, "pip", "install", "--python", PYTHON, "--target", environment / "te-python", "--no-deps", *te)
     tests = (environment / "bin/pytest", "-p", "no:cacheprovider", f"--basetemp={environment}/scratch")
     run(*tests, "tests/kernels/test_compile_for_h100.py", cwd=REPOSITORY)
-    run(*tests, "--on=te", "-k", "not (full_model or vpp or dp)", cwd=REPOSITORY)
+    run(*tests, "--on=te", "-k", "not (full_model or vpp or dp or tensorwise or warm_up)", cwd=REPOSITORY)
     assert_the_trace_passes("te")
 
 

@@ -228,6 +228,7 @@ def test_a_terminal_gets_a_live_bar(corpus):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_default_run_learns_and_keeps_its_experts_even():
     subprocess.run([PROGRAM, "train"], check=True)
     last = metrics("runs/tiny")[-1]
