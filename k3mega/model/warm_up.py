@@ -1,7 +1,7 @@
 """Runs each kind of layer once on all ranks at the same time, before a phase's first step.
 
 On first use Triton compiles and tunes a kernel, cuDNN builds a graph, and NCCL opens a group. Inside a pipeline each
-stage would wait for the one before it to do all that, which takes an hour at K3's size.
+stage would wait for the one before it to do all that, which is estimated at an hour at K3's size.
 """
 
 from collections.abc import Callable, Iterator

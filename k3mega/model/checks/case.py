@@ -57,6 +57,11 @@ class Inputs:
         return torch.randn(shape, dtype=dtype or self.dtype, device=device(), generator=self._generator)
 
 
+def three_experts(x: Tensor, weight: Tensor) -> Tensor:
+    """The reference of the grouped products: the second expert gets no rows, and the third the last seven."""
+    return torch.cat([x[:-7] @ weight[0].T, x[-7:] @ weight[2].T])
+
+
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     error = (actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30)
     return error.nan_to_num(torch.inf).item()

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from k3mega.config.model import ModelConfig
-from k3mega.model.checks.case import DOCUMENTS, ROWS, Case, Inputs
+from k3mega.model.checks.case import DOCUMENTS, ROWS, Case, Inputs, three_experts
 from k3mega.model.checks.kda_case import kda_case
 from k3mega.model.specs import choose_leaves
 from k3mega.model.trial_documents import trial_documents
@@ -123,8 +123,6 @@ class Cases:
         if self.backend.name == "te":
             return
 
-        def looped(x: Tensor, weight: Tensor) -> Tensor:
-            return torch.cat([x[:-7] @ weight[0].T, x[-7:] @ weight[2].T])
-
         ends = torch.tensor([self.tokens - 7, self.tokens - 7, self.tokens], dtype=torch.int32, device=device())
-        yield Case("grouped GEMM", bound(grouped_linear, ends), looped, rows, [self.random(3, moe.expert_width, width)])
+        weights = [self.random(3, moe.expert_width, width)]
+        yield Case("grouped GEMM", bound(grouped_linear, ends), three_experts, rows, weights)

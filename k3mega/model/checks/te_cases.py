@@ -13,7 +13,7 @@ from k3mega.config.fp8 import ALIGNMENT
 from k3mega.config.model import ModelConfig
 from k3mega.config.schema import Fp8Recipe
 from k3mega.model import te_leaves
-from k3mega.model.checks.case import Case, Inputs
+from k3mega.model.checks.case import Case, Inputs, three_experts
 from k3mega.runtime.backend import Backend
 from k3mega.runtime.process import device
 from k3mega_kernels.rms_norm.reference import rms_norm
@@ -45,11 +45,8 @@ def _grouped_product_case(recipe: Fp8Recipe | None, random: Inputs, tokens: int,
     def fast(x: Tensor, weight: Tensor) -> Tensor:
         return unpad(_run(grouped, recipe, weight.unbind(), *pad(x, counts)), counts)
 
-    def looped(x: Tensor, weight: Tensor) -> Tensor:
-        return torch.cat([x[:-7] @ weight[0].T, x[-7:] @ weight[2].T])
-
     name = f"{recipe} FP8 grouped GEMM" if recipe else "TE grouped GEMM"
-    return Case(name, fast, looped, [random(tokens, inputs)], [random(3, outputs, inputs)], in_fp8=bool(recipe))
+    return Case(name, fast, three_experts, [random(tokens, inputs)], [random(3, outputs, inputs)], in_fp8=bool(recipe))
 
 
 def _permutation_case(model: ModelConfig, random: Inputs, tokens: int) -> Case:
