@@ -60,6 +60,10 @@ def pytest_configure(config):
 
         let_transformer_engine_run()
     prepare_process()
+    if on == "gpu":
+        from tests.support.one_gpu_ranks import skip_tuning
+
+        skip_tuning()
     if on == "interpreter":
         from tests.support.interpreter import let_fla_run
 

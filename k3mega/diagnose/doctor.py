@@ -38,7 +38,7 @@ _STEP_MODEL = (
     "model.hidden_size=512 model.kda.head_dim=128 model.mla.key_dim=128 model.mla.shared_key_dim=64 "
     "model.mla.value_dim=128 model.mtp.enabled=true"
 )
-_OPTIONAL = {"fla-core": "triton", "transformer-engine": "transformer_engine"}
+_OPTIONAL = {"triton": "triton", "fla-core": "triton", "transformer-engine": "transformer_engine"}
 
 
 def _versions() -> dict[str, str]:

@@ -16,6 +16,7 @@ _P2P = _CORE + "pipeline_parallel.p2p_communication:P2PCommunicator."
 _BUCKETS = _CORE + "distributed.param_and_grad_buffer:_ParamAndGradBucketGroup."
 _STRATEGIES = _CORE + "dist_checkpointing.strategies.torch:"
 _MUON = "emerging_optimizers.orthogonalized_optimizers.orthogonalized_optimizer:OrthogonalizedOptimizer."
+_TUNER = "triton.runtime.autotuner:Autotuner."
 _TE = "transformer_engine.pytorch.module."
 
 HOOKS = {
@@ -116,6 +117,12 @@ HOOKS = {
         ),
         Hook(_STRATEGIES + "_replace_state_dict_keys_with_sharded_keys", "sharded_state_dict keep_only_main_replica"),
         Hook(_STRATEGIES + "mcore_to_pyt_state_dict", "state_dict is_loading"),
+    ),
+    "triton": (
+        # runtime.tuning
+        Hook(_TUNER + "_bench", replaced="self args config meta"),
+        Hook(_TUNER + "prune_configs", "self kwargs"),
+        Hook("triton:AsyncCompileMode", "executor ignore_errors="),
     ),
     "fla-core": (
         # runtime.upstream_fixes

@@ -14,6 +14,7 @@ from k3mega.runtime import cpu_shim, upstream_fixes
 from k3mega.runtime.allocator import expand_segments
 from k3mega.runtime.console import is_first_rank
 from k3mega.runtime.hooks import check_hooks
+from k3mega.runtime.tuning import compile_configurations_together
 from k3mega.runtime.versions import untested_versions
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
@@ -49,7 +50,9 @@ def prepare_process() -> None:
             print(f"Warning: {untested}", file=sys.stderr)  # stdout may be JSON
     upstream_fixes.import_megatron()
     if has_gpu():
+        check_hooks("triton")
         check_hooks("fla-core")
+        compile_configurations_together()
     else:
         cpu_shim.install()
 
