@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Literal, Self
 
 import torch
@@ -13,6 +14,7 @@ from k3mega.config.fp8 import is_fp8
 from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.model.shards import Weight, declare, local_shape
 from k3mega_kernels.attn_res.bank import Bank
+from k3mega_kernels.routing.reference import Routes
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class Leaves:
     attention: Callable[..., Tensor]
     max_logits: Callable[..., Tensor]
     kda_core: Callable[..., Tensor]
+    choose_experts: Callable[..., Routes]
+    sum_rows: Callable[[Tensor, Tensor], Tensor]
+    cross_entropy: ModuleType
 
 
 @dataclass(frozen=True)

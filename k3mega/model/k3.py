@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 
 import torch
 from megatron.core.models.hybrid.hybrid_model import HybridModel
@@ -29,21 +30,23 @@ class Prediction:
     losses: Tensor  # [T]
     mtp_losses: Tensor | None  # [T], in training only
     hidden: Tensor  # [T, hidden], what the head reads
+    objective: Tensor  # the weighted sum of both kinds of loss; only it has a gradient
 
 
 class Head(nn.Module):
-    """Gives each token's loss, and never the whole logits.
+    """Gives the weighted sum of the losses and each token's, and never the whole logits.
 
     As a module it gets the hook with which DDP waits for the weight's update to arrive.
     """
 
-    def __init__(self, weight: nn.Parameter, tp_group: ProcessGroup) -> None:
+    def __init__(self, weight: nn.Parameter, tp_group: ProcessGroup, kernels: ModuleType) -> None:
         super().__init__()
         self.weight = weight
         self.tp_group = tp_group
+        self.kernels = kernels
 
-    def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return head_cross_entropy(hidden, self.weight, targets, self.tp_group)
+    def forward(self, hidden: Tensor, targets: Tensor, loss_weights: Tensor) -> tuple[Tensor, Tensor]:
+        return head_cross_entropy(hidden, self.weight, targets, loss_weights, self.tp_group, self.kernels)
 
 
 def layer_pattern(model: ModelConfig, stages: tuple[Stage, ...]) -> str:
@@ -87,14 +90,14 @@ class K3Model(HybridModel):
             embedding = self.embedding.word_embeddings.weight
             declare(embedding, [Weight("model.embed_tokens.weight", shape, split=0)], groups.tp)
         if self.post_process:
-            self.output_layer: Head = Head(self.output_layer.weight, groups.tp)
+            self.output_layer: Head = Head(self.output_layer.weight, groups.tp, spec.submodules.leaves.cross_entropy)
             declare(self.output_layer.weight, [Weight("lm_head.weight", shape, split=0)], groups.tp)
 
     def set_input_tensor(self, payloads: list[Tensor | None]) -> None:
         """The pipeline schedule hands over what the previous stage sent."""
         (self.payload,) = payloads
 
-    def forward(self, batch: MicroBatch, number: int) -> Tensor | Prediction:
+    def forward(self, batch: MicroBatch, number: int, mtp_weight: float) -> Tensor | Prediction:
         """Returns the payload for the next stage, or on the last stage the prediction."""
         payload, self.payload = self.payload, None
         if payload is None:
@@ -105,16 +108,18 @@ class K3Model(HybridModel):
         bank, running_sum = self.decoder(blocks, running_sum, batch.packing)
         if not self.post_process:
             return self.cache.pack(self.stage, number, list(bank.blocks), running_sum)
-        return self._predict(partial(self.decoder.readout, bank, running_sum), batch)
+        return self._predict(partial(self.decoder.readout, bank, running_sum), batch, mtp_weight)
 
     def _embed(self, tokens: Tensor) -> Tensor:
         """[T] -> [T / tp, hidden]."""
         return self.embedding.word_embeddings(tokens[None]).flatten(0, 1)
 
-    def _predict(self, read: Callable[..., Tensor], batch: MicroBatch) -> Prediction:
+    def _predict(self, read: Callable[..., Tensor], batch: MicroBatch, mtp_weight: float) -> Prediction:
         hidden = gather_from_sequence_parallel_region(read(), group=self.tp_group)
+        ones = hidden.new_ones(len(hidden), dtype=torch.float32)
         if not (self.mtp_process and self.training):
-            return Prediction(self.output_layer(hidden, batch.targets), None, hidden)
+            objective, losses = self.output_layer(hidden, batch.targets, ones)
+            return Prediction(losses, None, hidden, objective)
 
         (mtp,) = self.mtp.layers
         # A document's last token has no next one. It stands in for it, so that no other document leaks in.
@@ -122,5 +127,6 @@ class K3Model(HybridModel):
         further = mtp(read, self._embed(following), batch.packing)
         both = torch.cat([hidden, gather_from_sequence_parallel_region(further, group=self.tp_group)])
         targets = torch.cat([batch.targets, batch.mtp_targets])
-        losses, mtp_losses = self.output_layer(both, targets).chunk(2)
-        return Prediction(losses, mtp_losses, hidden)
+        objective, both_losses = self.output_layer(both, targets, torch.cat([ones, mtp_weight * ones]))
+        losses, mtp_losses = both_losses.chunk(2)
+        return Prediction(losses, mtp_losses, hidden, objective)

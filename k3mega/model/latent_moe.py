@@ -19,6 +19,7 @@ from k3mega.model.ffn import FeedForward
 from k3mega.model.router import Router
 from k3mega.model.shards import Weight
 from k3mega.parallel.dispatch import through_experts, through_experts_overlapped
+from k3mega.parallel.expert_order import ExpertOrder
 from k3mega.parallel.gathering_dispatcher import GatheringDispatcher
 from k3mega.parallel.packing import Packing
 
@@ -33,7 +34,9 @@ class LatentMoE(MoELayer):
             first = make.groups.ep.rank() * count
             return make.leaves.experts(make.within("experts"), range(first, first + count), moe.latent_size or hidden)
 
-        super().__init__(make.config, MoESubmodules(experts=experts, router=Router), pg_collection=make.groups)
+        router = partial(Router, make.leaves.choose_experts)
+        super().__init__(make.config, MoESubmodules(experts=experts, router=router), pg_collection=make.groups)
+        self.sum_rows = make.leaves.sum_rows
         if make.config.moe_token_dispatcher_type == "alltoall" and not make.config.moe_permute_fusion:
             self.token_dispatcher: Any = GatheringDispatcher(
                 self.num_local_experts, self.local_expert_indices, make.config, make.groups
@@ -53,12 +56,21 @@ class LatentMoE(MoELayer):
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         """[T, hidden] -> [T, hidden]."""
-        weights, chosen = self.route(x[:, None])
+        weights, routes = self.router(x)
         if (moe := self.config.k3.moe).balancing == "aux_loss" and self.training:
             scores = self.router.gating(x).sigmoid()
-            weights = WithLoss.apply(weights, balance_loss(scores, chosen, moe, packing, self.router.tp_cp_group))
+            weights = WithLoss.apply(
+                weights, balance_loss(scores, routes.experts, moe, packing, self.router.tp_cp_group)
+            )
         experts = partial(recompute.run, self.experts, recompute=self.config.k3_recompute == "selective")
-        routed, shared = (self.down(x), weights, chosen), self.shared
+        shared = self.shared
+        if self.token_dispatcher.ep_size == 1:
+            order = ExpertOrder(routes.experts, self.sum_rows)
+            latent = order.token_sums(experts(order.rows(self.down(x)), routes.counts, order.row_weights(weights)))
+            out = self.up(self.norm(latent))
+            return out + shared(x, packing) if shared else out
+        dense = weights.new_zeros(len(x), moe.experts)
+        routed = self.down(x), dense.scatter(1, routes.experts, weights), dense.bool().scatter(1, routes.experts, True)
         if chunks := self.config.k3_dispatch_chunks:
             latent, shared_out = through_experts_overlapped(
                 self.token_dispatcher,

@@ -4,15 +4,14 @@ from collections.abc import Callable
 
 import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from megatron.core.tensor_parallel.layers import linear_with_grad_accumulation_and_async_allreduce
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from k3mega.model import linear as whole
 from k3mega.model.builder import Builder, LinearSpec, expert_weights
 from k3mega.model.ffn import bind_glu
 from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.model.shards import Weight
-from k3mega_kernels import matmul
 from k3mega_kernels.grouped_gemm import grouped_linear
 
 
@@ -29,29 +28,17 @@ class RowLinear(RowParallelLinear):
 class WholeLinear(nn.Module):
     """A weight that tensor parallelism does not split."""
 
-    def __init__(self, spec: LinearSpec, config: K3TransformerConfig, group: ProcessGroup) -> None:
+    def __init__(self, spec: LinearSpec, config: K3TransformerConfig) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(spec.outputs, spec.inputs, dtype=config.params_dtype))
-        self.with_apex = config.gradient_accumulation_fusion
-        self.group = group
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.with_apex:
-            return matmul.linear(x, self.weight)
-        return linear_with_grad_accumulation_and_async_allreduce(
-            x,
-            self.weight,
-            bias=None,
-            gradient_accumulation_fusion=True,
-            allreduce_dgrad=False,
-            sequence_parallel=False,
-            tp_group=self.group,
-        )
+        return whole.linear(x, self.weight)
 
 
 def linear(spec: LinearSpec, config: K3TransformerConfig, group: ProcessGroup) -> nn.Module:
     if spec.split is None or group.size() == 1:
-        return WholeLinear(spec, config, group)
+        return WholeLinear(spec, config)
     shared = {"config": config, "init_method": None, "bias": False, "skip_bias_add": True, "tp_group": group}
     if spec.split == "column":
         return ColumnLinear(spec.inputs, spec.outputs, **shared)

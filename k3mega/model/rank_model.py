@@ -166,34 +166,25 @@ class RankModel:
         """
         sums = torch.zeros(2, dtype=torch.float64, device=self.device)
 
-        def objective(prediction: Prediction) -> Tensor:
-            total = prediction.losses.sum()
-            sums[0] += total.detach()
-            if prediction.mtp_losses is None:
-                return total
-            mtp_total = prediction.mtp_losses.sum()
-            sums[1] += mtp_total.detach()
-            return total + mtp_weight * mtp_total
+        def add_up(prediction: Prediction) -> None:
+            sums[0] += prediction.losses.sum()
+            if prediction.mtp_losses is not None:
+                sums[1] += prediction.mtp_losses.sum()
 
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
         for attention in self._attentions:
             attention.largest_logits.fill_(-torch.inf)
-        self._run(batches, objective, forward_only=False)
+        self._run(batches, add_up, mtp_weight, forward_only=False)
         self._update_is_pending = False
         return sums * self.reports_losses
 
     def predict[R](self, batches: list[MicroBatch], keep: Callable[[Prediction], R]) -> list[R]:
         """`keep` of each micro-batch's prediction, on the last stage's ranks. It changes no state."""
-        kept = []
-
-        def objective(prediction: Prediction) -> Tensor:
-            kept.append(keep(prediction))
-            return prediction.losses.sum()
-
+        kept: list[R] = []
         self._gather_update()
         with torch.no_grad(), self._evaluating():
-            self._run(batches, objective, forward_only=True)
+            self._run(batches, lambda prediction: kept.append(keep(prediction)), 0.0, forward_only=True)
         return kept
 
     @contextmanager
@@ -204,15 +195,18 @@ class RankModel:
         finally:
             self.stages.train()
 
-    def _run(self, batches: list[MicroBatch], objective: Callable[[Prediction], Tensor], forward_only: bool) -> None:
+    def _run(
+        self, batches: list[MicroBatch], see: Callable[[Prediction], None], mtp_weight: float, forward_only: bool
+    ) -> None:
         layout = self.layout
 
         def loss(batch: MicroBatch, prediction: Prediction) -> tuple[Tensor, Tensor, None]:
-            return objective(prediction), (batch.targets != NO_TARGET).sum(dtype=torch.int32), None
+            see(prediction)
+            return prediction.objective.clone(), (batch.targets != NO_TARGET).sum(dtype=torch.int32), None
 
         def forward(queue: Iterator[tuple[int, MicroBatch]], chunk: nn.Module) -> tuple[Any, Callable[..., Any]]:
             number, batch = next(queue)
-            return chunk(batch, number), partial(loss, batch)
+            return chunk(batch, number, mtp_weight), partial(loss, batch)
 
         tokens = len(batches[0].tokens)
         communicator = KnownShapeCommunicator(

@@ -1,4 +1,4 @@
-"""megatron-core's router, set up as K3's.
+"""K3's router.
 
     s = sigmoid(Wr x);  chosen = top k of (s + bias);  weights = routed_scale * s / sum of the chosen s
 
@@ -6,47 +6,49 @@ Quantile Balancing sets each expert's bias, after every step, to the value that 
 its share of that step's tokens. megatron-core keeps the histogram and makes the update.
 """
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.transformer.moe.moe_utils import topk_routing_with_score_function
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
 from k3mega.model import recompute
-
-_route = partial(topk_routing_with_score_function, score_function="sigmoid")
+from k3mega.model.linear import linear
+from k3mega_kernels.routing.reference import Histogram, Routes
 
 
 class Router(TopKRouter):
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, choose: Callable[..., Routes], **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        self.kernel = choose
         # Tokens that this rank has sent to each expert in the current step.
         self.load = torch.zeros(self.num_experts, dtype=torch.int64)
 
-    def routing(self, logits: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
-        """logits: [T, 1, experts]. Returns the weights and the choices, both [T, experts]."""
-        logits = logits.view(-1, self.num_experts)
+    def forward(self, x: Tensor) -> tuple[Tensor, Routes]:
+        """x: [T, hidden]. Returns the weights, [T, top_k], and the experts that they are for."""
+        logits = self.gating(x)
         routes = recompute.decide_once(lambda: self._choose(logits.detach()))
-        scale = self.config.moe_router_topk_scaling_factor
-        weights, chosen = _route(logits, self.topk, scaling_factor=scale, precomputed_indices=routes)
         if recompute.is_counted(self):
-            counts = chosen.sum(0)
-            self.load += counts
+            self.load += routes.counts
             if self.enable_expert_bias and torch.is_grad_enabled():
-                self.local_tokens_per_expert += counts  # for the `sign_bias` rule
-        return weights, chosen
+                self.local_tokens_per_expert += routes.counts  # for the `sign_bias` rule
+        return self.weigh(logits, routes), routes
 
-    def _choose(self, logits: Tensor) -> Tensor:
-        """Each token's experts, [T, top_k]. In training, Quantile Balancing's histogram counts the token too."""
-        learning = self.training and torch.is_grad_enabled()
-        histogram = {"qb_histogram": self.qb_histogram, "qb_bin_bounds": self.qb_bin_bounds} if learning else {}
-        return _route(logits, self.topk, expert_bias=self.expert_bias, dense_output=True, **histogram)[1]
+    def weigh(self, logits: Tensor, routes: Routes) -> Tensor:
+        scores = logits.gather(1, routes.experts).sigmoid()
+        shares = scores / (scores.sum(-1, keepdim=True) + 1e-20) if self.topk > 1 else scores
+        return shares * self.config.moe_router_topk_scaling_factor
+
+    def _choose(self, logits: Tensor) -> Routes:
+        """In training, Quantile Balancing's histogram counts the tokens too."""
+        learning = self.training and torch.is_grad_enabled() and self.qb_histogram is not None
+        histogram = Histogram(self.qb_histogram, self.qb_bin_bounds) if learning else None
+        return self.kernel(logits, self.expert_bias, self.topk, histogram)
 
     def gating(self, x: Tensor) -> Tensor:
-        logits = super().gating(x)
+        logits = linear(x, self.weight, fp32_out=True)
         if self.config.k3.moe.balancing != "forced":
             return logits
         # Random logits with the real ones' gradient. The seed is fixed, so a replay weighs them alike.

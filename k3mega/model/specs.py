@@ -28,8 +28,11 @@ from k3mega.runtime.process import has_gpu
 from k3mega_kernels.attention import flash
 from k3mega_kernels.attention.max_logit import max_logits
 from k3mega_kernels.attn_res.bank import Bank
+from k3mega_kernels.cross_entropy import reference as cross_entropy
 from k3mega_kernels.glu.eager import glu
 from k3mega_kernels.rms_norm.eager import rms_norm
+from k3mega_kernels.routing.reference import choose
+from k3mega_kernels.rows.reference import sum_rows
 
 
 def _fused_rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -48,6 +51,9 @@ def choose_leaves(backend: Backend) -> Leaves:
         attention=flash.cpu_attention,
         max_logits=max_logits,
         kda_core=torch_kda_core,
+        choose_experts=choose,
+        sum_rows=sum_rows,
+        cross_entropy=cross_entropy,
     )
     if has_gpu():
         leaves = replace(
@@ -61,7 +67,10 @@ def choose_leaves(backend: Backend) -> Leaves:
         from k3mega_kernels.attention import fused_max_logit
         from k3mega_kernels.attn_res import with_fla
         from k3mega_kernels.attn_res.fused import FusedBank
+        from k3mega_kernels.cross_entropy import fused as fused_cross_entropy
         from k3mega_kernels.glu import fused
+        from k3mega_kernels.routing import fused as routing
+        from k3mega_kernels.rows import fused as rows
 
         leaves = replace(
             leaves,
@@ -69,6 +78,9 @@ def choose_leaves(backend: Backend) -> Leaves:
             glu=fused.glu,
             max_logits=fused_max_logit.max_logits,
             kda_core=fla_kda_core,
+            choose_experts=routing.choose,
+            sum_rows=rows.sum_rows,
+            cross_entropy=fused_cross_entropy,
         )
     if backend.name == "te":
         from k3mega.model import te_leaves as te

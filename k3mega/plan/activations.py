@@ -7,7 +7,7 @@ Transformer Engine keeps a linear's input as PyTorch does, but in FP8 each linea
 from dataclasses import dataclass
 from functools import cache
 
-from k3mega.config.limits import CHUNK_LOGITS
+from k3mega.config.limits import head_chunk_tokens
 from k3mega.plan.parameters import part_parameters
 from k3mega.plan.setup import SUBLAYERS, Part, Setup
 
@@ -147,7 +147,7 @@ def _moe(setup: Setup) -> Footprint:
 def _head(setup: Setup) -> Footprint:
     model, value = setup.model, setup.value_bytes
     vocabulary, tokens = model.vocab_size // setup.layout.tp, setup.tokens * (1 + model.mtp.enabled)
-    chunk = min(tokens, max(1, CHUNK_LOGITS["cuda" if setup.gpu else "cpu"] // vocabulary))
+    chunk = min(tokens, head_chunk_tokens(vocabulary, setup.gpu))
     hidden = tokens * model.hidden_size * value
     # One chunk's logits are made while the last one's gradient is still held. The weight's gradient is summed in fp32.
     logits = chunk * vocabulary * (2 * FP32 if value == FP32 else 2 * FP32 + 2 * value)

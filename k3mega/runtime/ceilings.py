@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from k3mega.runtime.process import device, has_gpu
-from k3mega_kernels.matmul import linear
+from k3mega_kernels.matmul import product
 
 # Dense bf16, from NVIDIA's data sheets. The first name that matches counts.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "H800": 989, "A100": 312}
@@ -32,7 +32,7 @@ def matrix_flops(dtype: torch.dtype, rounds: int = 10) -> float:
     """FLOP/s of one large matrix product."""
     size = 8192 if has_gpu() else 1024
     a, b = torch.randn(2, size, size, dtype=dtype, device=device())
-    return 2 * size**3 / _best_seconds(lambda: linear(a, b), rounds)
+    return 2 * size**3 / _best_seconds(lambda: product(a, b.T), rounds)
 
 
 def copy_bytes(rounds: int = 10) -> float:

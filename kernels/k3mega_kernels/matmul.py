@@ -6,10 +6,8 @@ PyTorch's default on x86 is MKL, which does not use AVX-512 on AMD's processors.
 import sys
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 # oneDNN costs more to call, and compiles a kernel for each new shape.
@@ -42,18 +40,25 @@ def onednn_weight_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return gradients[1].reshape(weight.shape)
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """x: [T, I]. weight: [O, I]."""
-    return _OneDnnLinear.apply(x, weight) if takes_onednn(x, len(x) * weight.numel()) else F.linear(x, weight)
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, with no gradient."""
+    return onednn_product(a, b) if takes_onednn(a, len(a) * b.numel()) else a @ b
 
 
-class _OneDnnLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return onednn_product(x, weight.T)
+def fp32_product(a: Tensor, b: Tensor) -> Tensor:
+    """The same, not rounded to the inputs' dtype."""
+    if a.is_cpu or a.dtype == torch.float32:
+        return product(a.float(), b.float())
+    return torch.mm(a, b, out_dtype=torch.float32)
 
-    @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
-        return onednn_product(d_out, weight), onednn_weight_gradient(d_out, x, weight)
+
+def add_weight_gradient(total: Tensor, d_out: Tensor, x: Tensor) -> None:
+    """Adds d_out.T @ x to `total`, which is in fp32."""
+    if takes_onednn(x, len(x) * total.numel()):
+        total += onednn_weight_gradient(d_out, x, total)
+    elif x.dtype == total.dtype:
+        total.addmm_(d_out.T, x)
+    elif x.is_cpu:
+        total += d_out.T @ x
+    else:
+        torch.addmm(total, d_out.T, x, out_dtype=torch.float32, out=total)

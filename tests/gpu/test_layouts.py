@@ -10,7 +10,13 @@ from tests.support.one_gpu_ranks import on_nccl_ranks
 from tests.support.program import metrics
 
 pytestmark = pytest.mark.skipif(not has_gpu(), reason="it needs a GPU")
-MODEL = ("model.layers=4", "model.mtp.enabled=true", "model.kda.heads=2", "model.mla.heads=2", "model.moe.latent_size=32")
+MODEL = (
+    "model.layers=4",
+    "model.mtp.enabled=true",
+    "model.kda.heads=2",
+    "model.mla.heads=2",
+    "model.moe.latent_size=32",
+)
 # fla fuses other kernels in bf16, at K3's head size.
 PRECISIONS = {"fp32": ("model.kda.head_dim=16", 0.02), "bf16": ("model.kda.head_dim=128", 0.1)}
 
@@ -40,6 +46,8 @@ def test_four_ranks_train_as_one_does(corpus, precision, layout):
         print(name, four, one)
         assert four == pytest.approx(one, rel=tolerance / 10)
     four, one = load_file("four.out"), load_file("one.out")
-    errors = {name: ((four[name] - values).norm() / values.norm()).item() for name, values in one.items() if values.any()}
+    errors = {
+        name: ((four[name] - values).norm() / values.norm()).item() for name, values in one.items() if values.any()
+    }
     print(sorted(errors.items(), key=lambda item: -item[1])[:5], sorted(errors.values())[len(errors) // 2])
     assert max(errors.values()) < tolerance

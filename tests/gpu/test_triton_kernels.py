@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from k3mega.runtime.process import device, has_gpu
+from k3mega_kernels.attention import fused as fused_attention
 from k3mega_kernels.attention import fused_max_logit
 from k3mega_kernels.attention import reference as attention
 from k3mega_kernels.attention.spans import Spans
@@ -13,9 +14,16 @@ from k3mega_kernels.attn_res import fused as attn_res
 from k3mega_kernels.attn_res import reference as attn_res_reference
 from k3mega_kernels.attn_res import with_fla
 from k3mega_kernels.attn_res.bank import Bank
+from k3mega_kernels.cross_entropy import fused as cross_entropy
+from k3mega_kernels.cross_entropy import reference as cross_entropy_reference
 from k3mega_kernels.glu import fused as glu
 from k3mega_kernels.glu import reference as glu_reference
+from k3mega_kernels.routing import fused as routing
+from k3mega_kernels.routing import reference as routing_reference
+from k3mega_kernels.rows import fused as rows
+from k3mega_kernels.rows import reference as rows_reference
 from tests.support.kernels import assert_same_function, through_sites
+from tests.support.oracle import assert_close
 
 PLAIN_BANK = partial(Bank, attn_res_reference.mix_and_norm)
 
@@ -79,11 +87,72 @@ def test_largest_logit(queries, keys):
     assert fused_max_logit.max_logits(q, k, spans, 0.3, 0.5).tolist() == pytest.approx(expected.tolist(), rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("queries", "keys", "key_width", "value_width"),
+    [((1, 170, 30), (1, 170, 30), 192, 128), ((5, 1, 200), (50, 9, 470), 48, 32), ((130, 3), (131, 140), 13, 5)],
+)
+def test_attention(queries, keys, key_width, value_width):
+    # The interpreter has no bf16, and a GPU's shared memory no room for fp32.
+    dtype, tolerance = (torch.bfloat16, 2e-2) if has_gpu() else (torch.float32, 1e-5)
+    spans, shapes = Spans(queries, keys, device()), ((queries, key_width), (keys, key_width), (keys, 2 * value_width))
+    inputs = [torch.randn(sum(lengths), 2, width, device=device(), dtype=dtype) for lengths, width in shapes]
+
+    def results(module, dtype):
+        q, k, both = leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
+        out = module.attention(q, k, both[..., value_width:], spans, 0.1)
+        return dict(enumerate([out, *torch.autograd.grad(out.square().sum(), leaves)]))
+
+    assert_close(results(fused_attention, dtype), results(attention, torch.float64), tolerance)
+
+
+@pytest.mark.parametrize("words", [1, 272, 20000])
+@pytest.mark.parametrize("split", [False, True])
+def test_cross_entropy(words, split):
+    logits, weights = 30 * torch.randn(5, words, device=device()), torch.randn(5, device=device())
+    columns = torch.tensor([0, words - 1, words // 2, -1, words], device=device())
+    whole = logits.logsumexp(-1) + 0.3 if split else None
+
+    def results(module):
+        gradient = logits.clone()
+        sums = module.into_gradient(gradient, columns, weights, whole)
+        return {"gradient": gradient, "whole": sums, "own": module.log_sums(logits)}
+
+    assert_close(results(cross_entropy), results(cross_entropy_reference), 1e-5)
+
+
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 2, 1), (300, 8, 3), (5, 896, 16)])
+@pytest.mark.parametrize("counting", [False, True])
+def test_routing(tokens, experts, top_k, counting):
+    logits, bias = torch.randn(tokens, experts).to(device()), torch.randn(experts).to(device()) / 10
+
+    def results(module):
+        bins, bounds = logits.new_ones(experts, 10, dtype=torch.int32), logits.new_tensor([-0.5, 0.4])
+        histogram = routing_reference.Histogram(bins, bounds) if counting else None
+        return [each.tolist() for each in (*module.choose(logits, bias, top_k, histogram), bins)]
+
+    assert results(routing) == results(routing_reference)
+
+
+def test_routes_stay_valid_when_scores_tie_or_are_not_numbers():
+    logits = torch.tensor([[0.0] * 5, [torch.nan] * 5, [torch.inf, torch.nan, -torch.inf, 1, 1]], device=device())
+    histogram = routing_reference.Histogram(logits.new_zeros(5, 4, dtype=torch.int32), logits.new_tensor([-1, 1]))
+    routes = routing.choose(logits, logits[0], 3, histogram)
+    assert routes.experts.tolist() == [[0, 1, 2], [0, 1, 2], [0, 3, 4]] and routes.counts.tolist() == [3, 2, 2, 1, 1]
+    assert histogram.bins.sum(1).tolist() == [3] * 5
+
+
+@pytest.mark.parametrize(("tokens", "choices", "width"), [(1, 1, 1), (70, 3, 100), (9, 16, 1100)])
+def test_sums_of_rows(tokens, choices, width):
+    x, chosen = torch.randn(23, width, device=device()), torch.randint(23, (tokens, choices), device=device())
+    for module in (rows, rows_reference):
+        torch.testing.assert_close(module.sum_rows(x, chosen), x[chosen].sum(1))
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not has_gpu(), reason="the interpreter would take hours")
 def test_rows_past_two_billion_elements():
-    rows, width = 2**31 // 4096 + 8, 4096
-    x = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    tokens, width = 2**31 // 4096 + 8, 4096
+    x = torch.randn(tokens, width, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     query, gain = torch.randn(2, width, device="cuda") / 64
 
     def mix(bank):

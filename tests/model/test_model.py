@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_leaves
 from k3mega.checkpoint.source import find_source
 from k3mega.checkpoint.weights import load_weights
 from k3mega.config.counts import active_parameters, layer_parameters, total_parameters
+from k3mega.config.limits import CHUNK_LOGITS
 from k3mega.inference.logits import gather_whole, score
 from k3mega.model.init import initialise
 from k3mega.model.router import Router
 from k3mega.model.stack import Sublayer
-from k3mega.parallel import cross_entropy
 from tests.support.against_plain import assert_matches_plain
 from tests.support.models import as_batch, on_ranks, random_model, random_rows, small_model
 from tests.support.oracle import K3_SMALL, assert_close
@@ -30,7 +30,9 @@ def test_every_sublayer_and_expert_choice_matches_moonshots_code():
         for sublayer in model.modules(Sublayer):
             sublayer.register_forward_hook(lambda _, __, out: outputs.append(out.view(2, 176, -1)))
         for router in model.modules(Router):
-            router.register_forward_hook(lambda _, __, out: choices.append(out[1].nonzero()[:, 1].view(2, 176, -1)))
+            router.register_forward_hook(
+                lambda _, __, out: choices.append(out[1].experts.sort().values.view(2, 176, -1))
+            )
         score(model, expected["input_ids"].numpy(), with_gradients=False)
         return outputs, choices
 
@@ -51,7 +53,7 @@ def test_random_shapes_match_the_plain_reference(seed):
 
 
 def test_mtp_matches_the_plain_reference_with_the_loss_in_many_chunks(monkeypatch):
-    monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, "cpu", 272 * 7)
+    monkeypatch.setitem(CHUNK_LOGITS, "cpu", 272 * 7)
     assert_matches_plain(small_model("mtp.enabled=true"), random_rows(random.Random(0), 272, rows=3, length=50))
 
 

@@ -51,7 +51,7 @@ def test_a_replay_whose_input_differs_in_the_last_bit_keeps_its_routes(balancing
                 return None
             nudged = x + (x.detach().nextafter(torch.tensor(torch.inf)) - x.detach())
             with torch.no_grad():
-                before, after = (choose(router.gating(each)[:, 0]).sort().values for each in (x, nudged))
+                before, after = (choose(router.gating(each)).experts.sort().values for each in (x, nudged))
             flipped.append((before != after).any().item())
             return nudged, *others
 

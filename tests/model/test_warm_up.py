@@ -54,7 +54,7 @@ def test_a_lopsided_router_is_evened_out():
         (router,), loads = model.routers, []
         router.expert_bias[0] += 10
         router.weight.data[1:3] = router.weight.data[0]
-        router.register_forward_hook(lambda _, __, out: loads.append(out[1].sum(0)))
+        router.register_forward_hook(lambda _, __, out: loads.append(out[1].counts))
         warm_up(model, seq_len=512)
         return loads[0]
 

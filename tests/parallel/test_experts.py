@@ -83,7 +83,7 @@ def test_the_histogram_counts_exactly_in_bf16_runs(count):
     def run(model):
         (router,) = model.modules(Router)
         router.qb_histogram[:, 0] = count
-        router(torch.ones(1, 1, 32, dtype=torch.bfloat16))
+        router(torch.ones(1, 32, dtype=torch.bfloat16))
         return router.qb_histogram.sum(1).tolist()
 
     assert on_ranks(run, small_model("layers=2"), torch.bfloat16) == [count + 1] * 8

@@ -20,6 +20,7 @@ from k3mega.train.folder import hold_folder, open_run
 from k3mega.train.job import load_job
 from k3mega.train.step import train_step
 from k3mega.train.trainer import Trainer
+from k3mega_kernels.routing.reference import Routes
 from tests.support.models import as_batch, on_ranks
 
 
@@ -90,15 +91,16 @@ class RoutingTape:
     def _route(self, router, inputs, outputs):
         if not router.training:
             return None
-        scores = router.gating(inputs[0])[:, 0].sigmoid()
-        ranked = (scores.detach() + router.expert_bias).topk(router.topk + 1).values
-        self.seen[self.place] = outputs[1], ranked[:, -2] - ranked[:, -1]
+        logits = router.gating(inputs[0])
+        ranked = (logits.detach().sigmoid() + router.expert_bias).topk(router.topk + 1).values
+        chosen = torch.zeros_like(logits, dtype=torch.bool).scatter(1, outputs[1].experts, True)
+        self.seen[self.place] = chosen, ranked[:, -2] - ranked[:, -1]
         if self.reference is None:
             return None
         step, layer, first = self.place
-        chosen = self.reference[step, layer][0][first : first + len(scores)]
-        weights = scores * chosen
-        return weights / weights.sum(-1, keepdim=True) * router.config.moe_router_topk_scaling_factor, chosen
+        chosen = self.reference[step, layer][0][first : first + len(logits)]
+        routes = Routes(chosen.nonzero()[:, 1].view(len(logits), -1), chosen.sum(0))
+        return router.weigh(logits, routes), routes
 
     def gather(self):
         """By step and layer: the routers' own choices [tokens, experts], and each token's margin."""

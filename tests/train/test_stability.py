@@ -31,8 +31,8 @@ def test_a_spike_on_one_rank_is_skipped_on_all_and_changes_nothing(factors, trai
         def state():
             return optimiser_state(trainer.optimiser) | gather_whole(trainer.model.boxes())
 
-        def spike(_module, _inputs, losses):
-            return losses.detach() * factors[0] + (losses - losses.detach()) * factors[1]
+        def spike(_module, _inputs, outputs):
+            return outputs[0] * factors[1], outputs[1] * factors[0]
 
         *usual, spiking, following = batches(trainer, 18)
         assert not any(trainer.step(batch)["skipped"] for batch in usual)

@@ -3,7 +3,7 @@
 import gc
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from torch import Tensor
 from k3mega.config.errors import first_line
 from k3mega.config.flops import KDA_PASSES
 from k3mega.data.loader import LoadedBatch
-from k3mega.diagnose.trace import te_kernels
+from k3mega.diagnose.trace import te_kernels, values
 from k3mega.diagnose.trace.launches import Launches
 from k3mega.diagnose.trace.record import RankTrace, Task
 from k3mega.diagnose.trace.recorder import META, Recorder
@@ -29,10 +29,11 @@ from k3mega.model.micro_batch import MicroBatch
 from k3mega.model.rank_model import RankModel
 from k3mega.model.warm_up import run_each_kind, warm_up
 from k3mega.optim.optimiser import Optimiser
-from k3mega.parallel import cross_entropy
 from k3mega.parallel.packing import Packing
 from k3mega.plan.setup import Setup
 from k3mega.train.step import train_step
+from k3mega_kernels.routing import fused as routing
+from k3mega_kernels.routing.reference import Routes
 
 _GROUPS = {"tp": "tp", "cp": "cp", "ep": "ep", "tp_ep": "ep", "pp": "pp", "embd": "pp", "dp_cp": "dp", "expt_dp": "dp"}
 # Median lengths of the random documents that the warm-up must have foreseen, as shares of the longest.
@@ -67,8 +68,8 @@ def _batch(model: RankModel, setup: Setup, micro_batches: int) -> LoadedBatch:
 
 
 def _count_what_has_no_product(recorder: Recorder, stack: ExitStack) -> None:
-    """KDA's kernels count by the model's formula. The head's logits count as repeated when backward makes them."""
-    forward, backward, chunks = ChunkKDAFunction.forward, ChunkKDAFunction.backward, cross_entropy._chunks
+    """KDA's kernels count by the model's formula."""
+    forward, backward = ChunkKDAFunction.forward, ChunkKDAFunction.backward
     recorder.is_repeating = recompute.is_replaying
 
     def kda_forward(ctx: Any, q: Tensor, *args: Any) -> Any:
@@ -80,14 +81,20 @@ def _count_what_has_no_product(recorder: Recorder, stack: ExitStack) -> None:
         recorder.counts["flops"] += 4 * KDA_PASSES * d_out.numel() * d_out.shape[-1]
         return backward(ctx, d_out, *args)
 
-    def logits(hidden: Tensor, weight: Tensor) -> Iterator[Any]:
-        is_backward = torch._C._current_graph_task_id() >= 0
-        recorder.counts["recomputed_flops"] += 2 * len(hidden) * weight.numel() * is_backward
-        return chunks(hidden, weight)
-
     stack.enter_context(mock.patch.multiple(ChunkKDAFunction, forward=kda_forward, backward=kda_backward))
-    stack.enter_context(mock.patch.object(cross_entropy, "_chunks", logits))
     stack.enter_context(mock.patch.object(te_kernels, "recorder", recorder))
+
+
+def _supply_routes(setup: Setup, stack: ExitStack) -> None:
+    choose = routing.choose
+
+    def choose_and_count(logits: Tensor, *args: Any) -> Routes:
+        routes = choose(logits, *args)
+        with torch._C._DisableTorchDispatch():
+            values.know(routes.counts, expert_counts(setup, *logits.shape))
+        return routes
+
+    stack.enter_context(mock.patch.object(routing, "choose", choose_and_count))
 
 
 class _Enough(Exception):
@@ -160,6 +167,7 @@ def trace_rank(task: Task) -> RankTrace:
     with ExitStack() as stack:
         stack.enter_context(pretend_rank(task.rank, task.setup.layout.ranks))
         _count_what_has_no_product(recorder, stack)
+        _supply_routes(task.setup, stack)
         launches = stack.enter_context(Launches(recorder, task.compiles))
         try:
             with recorder:

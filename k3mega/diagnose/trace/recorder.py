@@ -125,6 +125,8 @@ class Recorder(TorchDispatchMode):
             return operation(*(values.values_of(x) if isinstance(x, Tensor) else x for x in args), **kwargs)
         if name == "_grouped_mm" and inputs[0].dtype == inputs[1].dtype == torch.float32:
             return self._grouped_product_in_fp32(*inputs)
+        if name in costs.PRODUCTS and "dtype" in operation._overloadname:
+            return self._product_into_fp32(*args[:-1], out=kwargs.get("out"))
         if name in _CROSSING and (crossed := self._cross(name, args, kwargs)) is not None:
             return crossed
         if known := self._known.get(key):
@@ -188,6 +190,15 @@ class Recorder(TorchDispatchMode):
         self.wait("aten._grouped_mm")
         out = self.allocate([len(ends)] * (b.dim() == 2) + [len(a), b.shape[-1]], a.dtype)
         self.count(costs.product_flops(a, b), costs.bytes_of([a, b, out]))
+        return out
+
+    def _product_into_fp32(self, *tensors: Tensor, out: Tensor | None) -> Tensor:
+        """The same is true of this."""
+        a, b = tensors[-2:]
+        if a.dtype != b.dtype or a.shape[1] != len(b) or (out is not None and out.shape != (len(a), b.shape[1])):
+            self.fault(f"A product into fp32 is given factors that do not match in {place()}.")
+        out = self.allocate([len(a), b.shape[1]], torch.float32) if out is None else out
+        self.count(costs.product_flops(a, b), costs.bytes_of([*tensors, out]))
         return out
 
     def _cross(self, name: str, args: Any, kwargs: Any) -> Tensor | None:

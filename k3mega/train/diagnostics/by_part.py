@@ -46,11 +46,12 @@ class PartClock:
         def begin(*_: Any) -> None:
             spans.append([_mark()])
 
-        def end(_module: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> None:
+        def end(_module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
             spans[-1].append(_mark())
             # Backward enters at the output's gradient, and has left once the input's is whole.
             backward: list[Any] = []
-            for tensor in (output, next(each for each in inputs if isinstance(each, Tensor))):
+            result = output[0] if isinstance(output, tuple) else output
+            for tensor in (result, next(each for each in inputs if isinstance(each, Tensor))):
                 tensor.register_hook(lambda _: backward.append(_mark()))
             spans.append(backward)
 

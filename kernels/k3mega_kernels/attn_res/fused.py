@@ -18,7 +18,8 @@ from k3mega_kernels.attn_res.bank import Bank
 _SITES = 4  # each one that waits holds a [T, D] tensor
 _TILE = 1024
 _LEAST_TOKENS_IN_A_PROGRAM = 32
-_MOST_PROGRAMS = 264  # two for each of an H100's multiprocessors
+_MOST_WARPS = 132 * 16  # as many as an H100 has the registers for
+_FORWARD_CHANNELS, _BACKWARD_CHANNELS = 1024, 512  # in a warp
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -83,7 +84,7 @@ class _Ledger:
         tile = min(_TILE, triton.next_power_of_2(width))
         fused_kernels.settle[tokens, triton.cdiv(width, tile)](
             self.table(count, d_mixes), _addresses(totals), d_mixes, factors, queries, count, tokens, len(queries),
-            D=width, SITES=_SITES, TILE=tile,
+            D=width, SITES=_SITES, TILE=tile, num_warps=max(1, tile // 256),
         )  # fmt: skip
 
 
@@ -129,8 +130,9 @@ class _MixAndNorm(torch.autograd.Function):
         (tokens, width), count = running_sum.shape, len(blocks)
         out = torch.empty_like(running_sum)
         statistics = query.new_empty(tokens, count + 1), query.new_empty(tokens, count + 1), query.new_empty(tokens)
+        shape = _row_shape(width, _FORWARD_CHANNELS)
         fused_kernels.forward[(tokens,)](
-            ledger.table(count, out), running_sum, query, gain, out, *statistics, count, eps, **_row_shape(width, 1024)
+            ledger.table(count, out), running_sum, query, gain, out, *statistics, count, eps, **shape
         )
         ctx.ledger, ctx.count, ctx.eps = ledger, count, eps
         ctx.save_for_backward(running_sum, query, gain, *statistics)
@@ -143,11 +145,12 @@ class _MixAndNorm(torch.autograd.Function):
         d_running_sum = torch.empty_like(running_sum)
         # With no blocks the kernel writes neither.
         owed = ctx.ledger.reserve(count, query) if count else (d_running_sum, query)
-        programs = min(_MOST_PROGRAMS, triton.cdiv(tokens, _LEAST_TOKENS_IN_A_PROGRAM))
+        shape = _row_shape(width, _BACKWARD_CHANNELS)
+        programs = min(_MOST_WARPS // shape["num_warps"], triton.cdiv(tokens, _LEAST_TOKENS_IN_A_PROGRAM))
         partial_sums = query.new_empty(programs, 2, width)
         fused_kernels.backward[(programs,)](
             ctx.ledger.table(count, running_sum), *saved, d_out.contiguous(), d_running_sum, *owed, partial_sums,
-            count, tokens, ctx.eps, **_row_shape(width, 512),
+            count, tokens, ctx.eps, **shape,
         )  # fmt: skip
         d_query, d_gain = partial_sums.sum(0)
         return d_running_sum, d_query, d_gain.to(gain.dtype), None, None, *[None] * count

@@ -1,6 +1,6 @@
 """SiTU-GLU and the router's weight in one Triton kernel each way. Only the inputs are kept for backward.
 
-Shapes: T rows, F channels in each branch. A program takes one row, so that it can sum the weight's gradient.
+Shapes: T rows, F channels in each branch. A program takes whole rows, so that it can sum the weight's gradient.
 """
 
 from typing import Any
@@ -11,58 +11,66 @@ import triton.language as tl
 from torch import Tensor
 
 
+_VALUES_IN_A_PROGRAM, _WIDEST_TILE = 2048, 1024
+
+
 @triton.jit
-def _capped(x: tl.tensor, CAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """CAP * tanh(x / CAP), and its slope."""
+def _capped(x: tl.tensor, CAP: tl.constexpr, ROUGH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """CAP * tanh(x / CAP), and its slope. The GPU's own tanh has 11 bits, which is enough for bf16."""
     if CAP is None:
         return x, 1.0
     else:
         z = x * (1 / CAP)
-        square = z * z
-        # Near zero the exponential form cancels, and the series is exact to fp32.
-        series = z * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
-        tanh = tl.where(square < 0.04, series, 2 * tl.sigmoid(2 * z) - 1)
+        if ROUGH:
+            tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [z], tl.float32, True, 1)
+        else:
+            square = z * z
+            # Near zero the exponential form cancels, and the series is exact to fp32.
+            series = z * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+            tanh = tl.where(square < 0.04, series, 2 * tl.sigmoid(2 * z) - 1)
         return CAP * tanh, 1 - tanh * tanh
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["T"])
 def _forward(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, F: tl.constexpr, TILE: tl.constexpr, GATE_CAP: tl.constexpr,
-    UP_CAP: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, T: tl.tensor, F: tl.constexpr, ROWS: tl.constexpr,
+    TILE: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr, ROUGH: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    channels = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    inside = channels < F
-    gate = tl.load(x + row * 2 * F + channels, mask=inside).to(tl.float32)
-    up = tl.load(x + row * 2 * F + F + channels, mask=inside).to(tl.float32)
-    product = _capped(gate, GATE_CAP)[0] * tl.sigmoid(gate) * _capped(up, UP_CAP)[0]
-    if weight is not None:
-        product *= tl.load(weight + row).to(tl.float32)
-    tl.store(out + row * F + channels, product, mask=inside)
-
-
-@triton.jit
-def _backward(
-    x: tl.tensor, weight: tl.tensor, d_out: tl.tensor, d_x: tl.tensor, d_weight: tl.tensor, F: tl.constexpr,
-    TILE: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    along_out = tl.zeros([TILE], tl.float32)
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     for first in range(0, F, TILE):
         channels = first + tl.arange(0, TILE)
-        inside, gates = channels < F, row * 2 * F + channels
+        inside, gates = (rows < T) & (channels < F), rows * 2 * F + channels
+        gate = tl.load(x + gates, mask=inside).to(tl.float32)
+        up = tl.load(x + gates + F, mask=inside).to(tl.float32)
+        product = _capped(gate, GATE_CAP, ROUGH)[0] * tl.sigmoid(gate) * _capped(up, UP_CAP, ROUGH)[0]
+        if weight is not None:
+            product *= tl.load(weight + rows, mask=rows < T).to(tl.float32)
+        tl.store(out + rows * F + channels, product, mask=inside)
+
+
+@triton.jit(do_not_specialize=["T"])
+def _backward(
+    x: tl.tensor, weight: tl.tensor, d_out: tl.tensor, d_x: tl.tensor, d_weight: tl.tensor, T: tl.tensor,
+    F: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr,
+    ROUGH: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    along_out = tl.zeros([ROWS, TILE], tl.float32)
+    for first in range(0, F, TILE):
+        channels = first + tl.arange(0, TILE)
+        inside, gates = (rows < T) & (channels < F), rows * 2 * F + channels
         gate = tl.load(x + gates, mask=inside, other=0.0).to(tl.float32)
-        up, up_slope = _capped(tl.load(x + gates + F, mask=inside, other=0.0).to(tl.float32), UP_CAP)
+        up, up_slope = _capped(tl.load(x + gates + F, mask=inside, other=0.0).to(tl.float32), UP_CAP, ROUGH)
         sigmoid = tl.sigmoid(gate)
-        gate, gate_slope = _capped(gate, GATE_CAP)
-        d_product = tl.load(d_out + row * F + channels, mask=inside, other=0.0).to(tl.float32) * sigmoid
+        gate, gate_slope = _capped(gate, GATE_CAP, ROUGH)
+        d_product = tl.load(d_out + rows * F + channels, mask=inside, other=0.0).to(tl.float32) * sigmoid
         if weight is not None:
             along_out += d_product * gate * up
-            d_product *= tl.load(weight + row).to(tl.float32)
+            d_product *= tl.load(weight + rows, mask=rows < T).to(tl.float32)
         tl.store(d_x + gates, d_product * up * (gate_slope + gate * (1 - sigmoid)), mask=inside)
         tl.store(d_x + gates + F, d_product * gate * up_slope, mask=inside)
     if weight is not None:
-        tl.store(d_weight + row, tl.sum(along_out))
+        tl.store(d_weight + rows, tl.sum(along_out, 1, keep_dims=True), mask=rows < T)
 
 
 def glu(x: Tensor, weight: Tensor | None, gate_cap: float | None, up_cap: float | None) -> Tensor:
@@ -74,12 +82,14 @@ class _Glu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, gate_cap: float | None, up_cap: float | None) -> Tensor:
         width = x.shape[1] // 2
-        tile = min(1024, triton.next_power_of_2(width))
-        ctx.constants = {"F": width, "TILE": tile, "GATE_CAP": gate_cap, "UP_CAP": up_cap}
+        tile = min(_WIDEST_TILE, triton.next_power_of_2(width))
+        rows, rough = _VALUES_IN_A_PROGRAM // tile, x.dtype == torch.bfloat16 and not x.is_cpu
+        ctx.grid = (triton.cdiv(len(x), rows),)
+        ctx.constants = {"F": width, "ROWS": rows, "TILE": tile, "GATE_CAP": gate_cap, "UP_CAP": up_cap, "ROUGH": rough}
         ctx.save_for_backward(x, weight)
         out = x.new_empty(len(x), width)
         if len(x):  # a rank's experts may get no tokens
-            _forward[len(x), triton.cdiv(width, tile)](x, weight, out, **ctx.constants)
+            _forward[ctx.grid](x, weight, out, len(x), **ctx.constants)
         return out
 
     @staticmethod
@@ -87,5 +97,5 @@ class _Glu(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         d_x, d_weight = torch.empty_like(x), None if weight is None else torch.empty_like(weight)
         if len(x):
-            _backward[(len(x),)](x, weight, d_out.contiguous(), d_x, d_weight, **ctx.constants)
+            _backward[ctx.grid](x, weight, d_out.contiguous(), d_x, d_weight, len(x), **ctx.constants)
         return d_x, d_weight, None, None

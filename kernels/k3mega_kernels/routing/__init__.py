@@ -1,0 +1,1 @@
+"""The choice of each token's experts, with the counts that balancing needs."""

@@ -1,0 +1,31 @@
+"""Shapes: T tokens, E experts."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Routes(NamedTuple):
+    experts: Tensor  # [T, top_k], best first
+    counts: Tensor  # [E], the tokens that chose each
+
+
+class Histogram(NamedTuple):
+    """For each expert, the biases at which tokens would have just chosen it."""
+
+    bins: Tensor  # int32 [E, bins]
+    bounds: Tensor  # [2]
+
+
+def choose(logits: Tensor, bias: Tensor, top_k: int, histogram: Histogram | None) -> Routes:
+    """logits: [T, E]. The tokens are added to the histogram."""
+    scores = logits.float().sigmoid()
+    values, best = (scores + bias).topk(top_k + (histogram is not None))
+    if histogram is not None:
+        (low, high), size = histogram.bounds, histogram.bins.shape[1]
+        bins = ((values[:, -1:] - scores - low) * (size / (high - low))).floor().long().clamp_(0, size - 1)
+        histogram.bins.scatter_add_(1, bins.T, histogram.bins.new_ones(()).expand(bins.T.shape))
+    experts = best[:, :top_k].contiguous()
+    counts = experts.new_zeros(len(bias)).scatter_add_(0, experts.flatten(), torch.ones_like(experts).flatten())
+    return Routes(experts, counts)

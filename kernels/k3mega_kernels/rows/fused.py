@@ -1,0 +1,33 @@
+"""`reference.sum_rows` in Triton. PyTorch's own kernels read a row one value at a time."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_VALUES_IN_A_PROGRAM, _WIDEST_TILE = 4096, 512
+
+
+@triton.jit(do_not_specialize=["T"])
+def _sum_rows(
+    x: tl.tensor, rows: tl.tensor, out: tl.tensor, T: tl.tensor, K: tl.constexpr, D: tl.constexpr,
+    TOKENS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    tiles, program = tl.cdiv(D, TILE), tl.program_id(0)
+    tokens = (program // tiles).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    channels = program % tiles * TILE + tl.arange(0, TILE)
+    inside = (tokens < T)[:, None] & (channels < D)
+    total = tl.zeros([TOKENS, TILE], tl.float32)
+    for choice in tl.range(K, loop_unroll_factor=4):
+        row = tl.load(rows + tokens * K + choice, mask=tokens < T, other=0).to(tl.int64)
+        total += tl.load(x + row[:, None] * D + channels, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + tokens[:, None] * D + channels, total, mask=inside)
+
+
+def sum_rows(x: Tensor, rows: Tensor) -> Tensor:
+    (tokens, choices), width = rows.shape, x.shape[1]
+    tile = min(_WIDEST_TILE, triton.next_power_of_2(width))
+    together, out = _VALUES_IN_A_PROGRAM // tile, x.new_empty(tokens, width)
+    _sum_rows[(triton.cdiv(tokens, together) * triton.cdiv(width, tile),)](
+        x.contiguous(), rows.contiguous(), out, tokens, K=choices, D=width, TOKENS=together, TILE=tile
+    )
+    return out
