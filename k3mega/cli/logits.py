@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     source = find_source(arguments.source)
     config = compose([*arguments.overrides, "model.mtp.enabled=false"], source.architecture)
-    layout = resolve_layout(config.model, config.parallel, None, launched_ranks())
+    layout = resolve_layout(config.model, config.parallel, None, launched_ranks(), node=config.cluster.gpus_per_node)
     if config.precision == "fp8":
         check_fp8_shapes(config.model, layout, None)
     input_ids = _read_ids(arguments.ids, config.model.vocab_size)

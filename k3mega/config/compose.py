@@ -172,7 +172,7 @@ def _check_it_applies(key: str, config: Config) -> None:
             f"{key} has no effect, since this curriculum has phases ({', '.join(phases)}). "
             f"Set curriculum.phases.{next(iter(phases))}.{rest[0]}, or choose curriculum=constant."
         )
-    if group == "fp8_recipe" and config.precision != "fp8":
-        raise UserError("fp8_recipe has no effect without precision=fp8. Add that, or remove it.")
+    if (group == "fp8_recipe" or (group == "quantise" and config.quantise)) and config.precision != "fp8":
+        raise UserError(f"{group} has no effect without precision=fp8. Add that, or remove it.")
     if group == "parallel" and rest[:1] == ["phases"] and rest[1:] and rest[1] not in phases:
         raise UserError(f"{key} names no phase of the curriculum. It has: {', '.join(phases) or 'none'}.")

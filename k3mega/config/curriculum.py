@@ -89,7 +89,7 @@ def resolve_phases(config: Config, ranks: int | None = None) -> tuple[Phase, ...
 def check_layout(
     config: Config, parallel: RankSettings, batch: BatchShape, ranks: int | None, key: str = "parallel"
 ) -> Layout:
-    layout = resolve_layout(config.model, parallel, batch, ranks, key)
+    layout = resolve_layout(config.model, parallel, batch, ranks, key, config.cluster.gpus_per_node)
     if config.precision == "fp8":
         check_fp8_shapes(config.model, layout, batch.seq_len)
     return layout

@@ -8,12 +8,11 @@ from itertools import pairwise, product
 
 from k3mega.config.errors import UserError
 from k3mega.config.model import ModelConfig
-from k3mega.config.schema import RankSettings, Recompute
+from k3mega.config.schema import Offloaded, RankSettings, Recompute, Remade
 from k3mega.config.stages import Stage, balanced_cuts, make_stages
 
 _MICRO_BATCH_TOKENS = 4096
 _MOST_DERIVED_STAGES = 256
-_DISPATCH_CHUNKS = {"alltoall": 2, "deepep": 0}
 _AXES = ("tp", "pp", "vpp", "cp", "ep", "dp")
 
 
@@ -38,10 +37,26 @@ class Layout:
     stages: tuple[Stage, ...]
     micro_batch_size: int
     recompute: Recompute
+    offload: tuple[Offloaded, ...]
     keep_fp8_weights: bool
     dispatcher: str
     dispatch_chunks: int
+    pair_passes: bool
     tp_overlap: bool
+    ep_in_node: int
+    """Consecutive ranks of an expert-parallel group among which a token is handed on."""
+
+    def recomputes(self, kind: Remade) -> bool:
+        """On its own, and not as a part of something larger that is recomputed."""
+        if kind == "keys":
+            # With context parallelism a rank has the keys of the whole row, and could never keep them.
+            return not self.repeats_attention and self.recompute != "full" and (self.cp > 1 or kind in self.recompute)
+        return self.recompute == "selective" or kind in self.recompute
+
+    @property
+    def repeats_attention(self) -> bool:
+        """With its keys, and again on its own."""
+        return self.recompute == "selective" or (self.recompute == "full" and self.cp > 1)
 
     @property
     def ranks(self) -> int:
@@ -52,13 +67,12 @@ class Layout:
         """A batch must hold a multiple of this many sequences."""
         return self.dp * self.micro_batch_size * (self.pp if self.vpp > 1 else 1)
 
-    def fills_buckets(self, stage: Stage, muon: bool) -> bool:
+    def fills_buckets(self, stage: Stage) -> bool:
         """Whether a stage's gradients are summed in several buckets, during backward, or in one go after it.
 
-        Later stages finish early, and sum theirs while the pipeline drains. Muon's buckets are each padded to give
-        every rank as much as the largest matrix, which the first stage of a pipeline can least afford.
+        Later stages finish early, and sum theirs while the pipeline drains.
         """
-        return stage.index == 0 and self.ranks > self.pp and not (muon and self.pp > 1)
+        return stage.index == 0 and self.ranks > self.pp
 
     def __str__(self) -> str:
         axes = " ".join(f"{axis}={getattr(self, axis)}" for axis in _AXES if getattr(self, axis) > 1)
@@ -80,10 +94,11 @@ def resolve_layout(
     batch: BatchShape | None,
     ranks: int | None = None,
     key: str = "parallel",
+    node: int | None = None,
 ) -> Layout:
-    """`ranks` is the launcher's count. With `batch` None the caller pads its input to fit the layout.
+    """`ranks` is the launcher's count, and `node` a node's.
 
-    Advice is given as overrides under `key`.
+    With `batch` None the caller pads its input to fit the layout. Advice is given as overrides under `key`.
     """
     if problems := list(_problems(model, parallel, batch, ranks)):
         nearest = _nearest(model, parallel, batch, ranks)
@@ -93,7 +108,12 @@ def resolve_layout(
     dp = _data_parallel(parallel, ranks)
     count = parallel.pp * parallel.vpp
     cuts = balanced_cuts(model, count) if parallel.cuts is None else parallel.cuts
-    chunks = _DISPATCH_CHUNKS[parallel.dispatcher] if parallel.dispatch_chunks is None else parallel.dispatch_chunks
+    size = _micro_batch_size(parallel, dp, batch)
+    travels = parallel.ep > 1 and parallel.dispatcher == "alltoall"
+    is_cheap = (parallel.pp == 1 or parallel.vpp > 1) and parallel.recompute != "full"
+    is_paired = travels and (is_cheap if parallel.pair_passes is None else parallel.pair_passes)
+    has_a_pair = is_paired and (batch is None or batch.sequences > dp * size)
+    chunks = 2 - has_a_pair if parallel.dispatch_chunks is None else parallel.dispatch_chunks
     return Layout(
         tp=parallel.tp,
         pp=parallel.pp,
@@ -102,12 +122,15 @@ def resolve_layout(
         ep=parallel.ep,
         dp=dp,
         stages=make_stages(model, cuts, parallel.pp),
-        micro_batch_size=_micro_batch_size(parallel, dp, batch),
+        micro_batch_size=size,
         recompute=parallel.recompute,
+        offload=parallel.offload,
         keep_fp8_weights=parallel.keep_fp8_weights,
         dispatcher=parallel.dispatcher,
-        dispatch_chunks=chunks if parallel.ep > 1 else 0,
+        dispatch_chunks=chunks * travels,
+        pair_passes=is_paired,
         tp_overlap=parallel.tp_overlap and parallel.tp > 1,
+        ep_in_node=parallel.ep if node is None or parallel.ep <= node else math.gcd(parallel.ep, node),
     )
 
 
@@ -171,8 +194,8 @@ def _problems(model: ModelConfig, parallel: RankSettings, batch: BatchShape | No
         yield "parallel.dispatcher=deepep needs parallel.ep of 2 or more."
     if parallel.dispatcher == "deepep" and parallel.dispatch_chunks:
         yield "parallel.dispatch_chunks is for parallel.dispatcher=alltoall: DeepEP moves tokens in one piece."
-    if not parallel.keep_fp8_weights and parallel.recompute != "full":
-        yield "parallel.keep_fp8_weights=false needs parallel.recompute=full, or every micro-batch would keep a copy."
+    if parallel.dispatcher == "deepep" and parallel.pair_passes:
+        yield "parallel.pair_passes is for parallel.dispatcher=alltoall: nothing can run while DeepEP moves tokens."
     if vpp > 1 and pp == 1:
         yield f"parallel.vpp={vpp} interleaves a pipeline, so it needs parallel.pp of 2 or more."
     if pp * vpp > model.layers:

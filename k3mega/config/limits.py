@@ -2,6 +2,12 @@
 
 CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 30}
 """Logits that exist at once."""
+ROW_ALIGNMENT = 16
+"""Bytes. Each part of a row that travels to the experts starts at a multiple of it."""
+LEAST_OFFLOADED_BYTES = 1 << 18
+"""A smaller tensor stays on a GPU: queueing its copies would take longer than they do."""
+PARCELS_AHEAD = 2
+"""Sublayers whose offloaded tensors may be on their way to the host at once, and as many on their way back."""
 
 
 def head_chunk_tokens(vocabulary: int, gpu: bool) -> int:

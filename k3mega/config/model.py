@@ -51,6 +51,11 @@ class MlaConfig(Settings):
     """Epsilon of the two latent norms. Moonshot's code uses 1e-6; some engines use `model.norm_eps`."""
 
     @property
+    def fits_hopper_attention(self) -> bool:
+        """Wider heads do not fit in a multiprocessor, and take PyTorch's flash kernel."""
+        return self.query_dim <= 192 and self.value_dim <= 128
+
+    @property
     def query_dim(self) -> int:
         return self.key_dim + self.shared_key_dim
 

@@ -1,6 +1,6 @@
 """Every setting of a run. `recipes/` holds the values that differ from these defaults."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     Field,
@@ -9,6 +9,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     field_serializer,
+    field_validator,
     model_validator,
 )
 
@@ -18,8 +19,23 @@ from k3mega.config.model import ModelConfig
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
 BatchTokens = Annotated[int, Field(gt=0, le=2**40)]
-Recompute = Literal["none", "selective", "full"]
+Remade = Literal["kda", "keys", "experts"]
+Recompute = Literal["none", "selective", "full"] | tuple[Remade, ...]
+SavedKind = Literal["sums", "attention", "kda", "ffn", "experts"]
+Offloaded = Literal[SavedKind, "optimiser"]
+Quantised = Literal["dispatch", "ffn", "experts"]
 Fp8Recipe = Literal["blockwise", "tensorwise"]
+
+
+def _some_of(key: str, value: Any, kind: Any, alone: tuple[str, ...] = ()) -> Any:
+    """A list, in one order and without repeats, so that equal settings compare equal."""
+    names = get_args(kind)
+    if value in alone:
+        return value
+    if not isinstance(value, list | tuple) or any(each not in names for each in value):
+        choices = ", ".join(alone) + ", or " * bool(alone)
+        raise ValueError(f"{key}={value} is not allowed. It takes {choices}a list from [{','.join(names)}].")
+    return tuple(name for name in names if name in value)
 
 
 class RankSettings(Settings):
@@ -40,16 +56,33 @@ class RankSettings(Settings):
     micro_batch_size: PositiveInt | None = None
     """Sequences in one forward pass. null takes as many as fit in 4,096 tokens and still fill the pipeline."""
     recompute: Recompute = "none"
-    """What backward recomputes: the cores of attention and the routed experts, or every sublayer."""
+    """What backward [recomputes](memory.md): the cores of attention and the routed experts; every sublayer; or a list
+    from `[kda,keys,experts]`."""
+    offload: tuple[Offloaded, ...] = ()
+    """What [waits on the host](memory.md) until needed: some of `[sums,attention,kda,ffn,experts,optimiser]`."""
     keep_fp8_weights: bool = True
-    """Whether FP8 copies of the weights last a whole step. With `recompute=full`, false makes them anew for each
-    product, and saves two bytes a weight."""
+    """Whether FP8 copies of the weights last a whole step. false makes them anew for each product, and saves two bytes
+    a weight."""
     dispatcher: Literal["alltoall", "deepep"] = "alltoall"
-    """Which of megatron-core's dispatchers moves tokens to experts. DeepEP needs GPUs."""
+    """What moves tokens to experts: k3mega's own all-to-alls, or DeepEP, which needs GPUs."""
     dispatch_chunks: NonNegativeInt | None = None
-    """Chunks in which tokens travel to experts, behind compute. 0 waits for each transfer. null is 2, DeepEP 0."""
+    """Chunks in which tokens travel to experts, behind compute. 0 waits for each transfer. null is 2, or 1 where passes
+    are paired, and for DeepEP 0."""
+    pair_passes: bool | None = None
+    """Whether one micro-batch computes while another's tokens travel to experts. null pairs them where that costs
+    little memory: with `pp=1` or `vpp`, and without `recompute=full`."""
     tp_overlap: bool = True
     """Whether Transformer Engine hides tensor-parallel traffic inside its GEMMs. It cannot with blockwise FP8."""
+
+    @field_validator("recompute", mode="before")
+    @classmethod
+    def _check_recompute(cls, value: Any) -> Any:
+        return _some_of("parallel.recompute", value, Remade, alone=("none", "selective", "full")) or "none"
+
+    @field_validator("offload", mode="before")
+    @classmethod
+    def _check_offload(cls, value: Any) -> Any:
+        return _some_of("parallel.offload", value, Offloaded)
 
 
 class ParallelConfig(RankSettings):
@@ -181,11 +214,11 @@ class CurriculumConfig(Settings):
 
 class ClusterConfig(Settings):
     device: Literal["gpu", "cpu"] = "gpu"
-    """What `k3mega plan` plans for. Training uses the device that it finds, whatever this group says."""
+    """What `k3mega plan` plans for. Training uses the device that it finds, whatever this says."""
     memory_gib: PositiveFloat = 79.6
     """Of one device."""
     gpus_per_node: PositiveInt = 8
-    """Devices that NVLink joins."""
+    """Devices that NVLink joins. Training reads it too: a token crosses to each node of this many ranks once."""
     bf16_tflops: PositiveFloat = 989
     """A device's peak for dense matrices."""
     fp8_tflops: PositiveFloat = 1979
@@ -196,6 +229,10 @@ class ClusterConfig(Settings):
     """From one device to the rest of its node."""
     infiniband_gb_per_s: PositiveFloat = 50
     """From one device to other nodes."""
+    pcie_gb_per_s: PositiveFloat = 64
+    """From one device to its host. What goes to other nodes takes the same link."""
+    host_memory_gib: PositiveFloat = 2048
+    """Of one node."""
     expert_imbalance: Annotated[float, Field(ge=1)] = 1.2
     """The tokens that the plan allows the busiest expert-parallel rank, over the mean."""
 
@@ -289,6 +326,9 @@ class Config(Settings):
     """null is fp32 on CPU and bf16 on GPU. Master weights and gradient sums are always fp32."""
     fp8_recipe: Fp8Recipe = "blockwise"
     """With `precision=fp8`: one scale for each 128 values (128 x 128 in weights), or one for each tensor."""
+    quantise: tuple[Quantised, ...] = ()
+    """With `precision=fp8`: what else is [rounded to FP8](memory.md#lossy-options), from `[dispatch,ffn,experts]`.
+    A run that began without one of them goes on without it."""
     backend: Literal["auto", "local", "te"] = "auto"
     """PyTorch's linears and attention, or Transformer Engine's. `auto` takes `te` wherever it can run."""
     kernels: KernelsConfig = KernelsConfig()
@@ -304,6 +344,11 @@ class Config(Settings):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     logging: LoggingConfig = LoggingConfig()
+
+    @field_validator("quantise", mode="before")
+    @classmethod
+    def _check_quantise(cls, value: Any) -> Any:
+        return _some_of("quantise", value, Quantised)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -30,7 +30,7 @@ class _Contests:
         torch.manual_seed(0)
         config = Config()
         backend = choose_backend(config)
-        self.model, self.leaves, self.dtype = config.model, choose_leaves(backend), backend.dtype
+        self.model, self.leaves, self.dtype = config.model, choose_leaves(backend, config.model), backend.dtype
         self.shrink = 1 if has_gpu() else CPU_SHRINK
         self.tokens, self.hidden = 8192 // self.shrink, self.model.hidden_size // self.shrink
 

@@ -110,7 +110,7 @@ def _gradients(backend: Backend, overrides: list[str], length: int, cp: int = 1)
 
 def te_against_local(backend: Backend) -> Finding:
     # Routing is forced, so that rounding cannot flip it.
-    both = (backend, replace(backend, name="local", fp8=None, fused_permutation=False))
+    both = (backend, replace(backend, name="local", fp8=None, quantised=()))
     error = relative_error(*(_gradients(each, ["model.moe.balancing=forced"], 256) for each in both))
     return Finding(f"one step, {backend}, against the local back end", error, 0.3 if backend.fp8 else 0.06)
 

@@ -38,10 +38,13 @@ class Leaves:
     bank: Callable[[], Bank]
     glu: Callable[..., Tensor]
     attention: Callable[..., Tensor]
+    pads_values: bool
+    """Whether `attention` copies values that are narrower than the keys."""
     max_logits: Callable[..., Tensor]
     kda_core: Callable[..., Tensor]
     choose_experts: Callable[..., Routes]
-    sum_rows: Callable[[Tensor, Tensor], Tensor]
+    sum_rows: Callable[..., Tensor]
+    fp8_rows: ModuleType
     cross_entropy: ModuleType
 
 

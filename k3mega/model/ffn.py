@@ -7,12 +7,14 @@ from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
 from k3mega.model.builder import Builder, matrix
+from k3mega.model.saved import shelf
 from k3mega.parallel.packing import Packing
 
 
 def bind_glu(make: Builder) -> Callable[[Tensor, Tensor | None], Tensor]:
     activation = make.config.k3.activation
-    return partial(make.leaves.glu, gate_cap=activation.gate_cap, up_cap=activation.up_cap)
+    kernel = partial(make.leaves.glu, gate_cap=activation.gate_cap, up_cap=activation.up_cap)
+    return lambda x, weights: kernel(shelf.quantisable(x), weights)
 
 
 class FeedForward(MegatronModule):

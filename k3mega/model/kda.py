@@ -13,9 +13,9 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import MegatronModule
 from torch import Tensor, nn
 
-from k3mega.model import recompute
 from k3mega.model.builder import Builder, matrix
 from k3mega.model.kda_core import KdaWeights
+from k3mega.model.saved import recompute, shelf
 from k3mega.model.shards import Weight
 from k3mega.parallel.packing import Packing
 
@@ -68,5 +68,7 @@ class KimiDeltaAttention(MegatronModule):
         beta = gather_from_sequence_parallel_region(beta, group=self.tp_group)
         beta = beta.chunk(self.tp_group.size(), dim=-1)[self.tp_group.rank()]
 
-        weights, selective = self.core_weights(), self.config.k3_recompute == "selective"
-        return self.project_out(recompute.run(self.core, qkv, decay, beta, gate, weights, packing, recompute=selective))
+        weights, again = self.core_weights(), self.config.k3_layout.recomputes("kda")
+        with shelf.kind("kda"):
+            out = recompute.run(self.core, qkv, decay, beta, gate, weights, packing, recompute=again)
+        return self.project_out(out)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from k3mega.config.model import L2_EPS
-from k3mega.model.recompute import decide_once
+from k3mega.model.saved.recompute import decide_once
 from k3mega.parallel.packing import Packing
 from k3mega.parallel.state_exchange import incoming_state, previous_rows
 from k3mega_kernels.kda import reference as plain_kda

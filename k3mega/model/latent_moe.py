@@ -6,41 +6,43 @@
 The router reads the full-width x, but only the latent crosses the all-to-all.
 """
 
-from functools import partial
-from typing import Any
+from types import SimpleNamespace
 
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer import MegatronModule
 from torch import Tensor, nn
 
-from k3mega.model import recompute
+from k3mega.config.fp8 import ALIGNMENT
 from k3mega.model.balance_loss import WithLoss, balance_loss
 from k3mega.model.builder import Builder, matrix
 from k3mega.model.ffn import FeedForward
 from k3mega.model.router import Router
+from k3mega.model.saved import recompute, shelf
 from k3mega.model.shards import Weight
-from k3mega.parallel.dispatch import through_experts, through_experts_overlapped
-from k3mega.parallel.expert_order import ExpertOrder
-from k3mega.parallel.gathering_dispatcher import GatheringDispatcher
+from k3mega.parallel.deepep import DeepEpDispatcher
+from k3mega.parallel.dispatch import Dispatcher
 from k3mega.parallel.packing import Packing
+from k3mega.parallel.trip import Carriage
+from k3mega.parallel.turns import give_way_in_backward
 
 
-class LatentMoE(MoELayer):
-    """megatron-core's own latent projections need Transformer Engine, so ours come from the back end."""
+def _dispatcher(make: Builder, own: range) -> Dispatcher | DeepEpDispatcher:
+    config, groups = make.config, make.groups
+    carriage = Carriage(make.leaves.sum_rows, make.leaves.fp8_rows if "dispatch" in config.k3_quantised else None)
+    rows = ALIGNMENT if config.k3_fp8 else 1
+    if config.k3_layout.dispatcher == "alltoall":
+        return Dispatcher(groups, config.k3.moe.experts, config.k3_layout.dispatch_chunks, rows, carriage)
+    alone = SimpleNamespace(ep=groups.expt_tp, ep_across=groups.expt_tp, ep_within=groups.expt_tp)
+    return DeepEpDispatcher(config, groups, own, Dispatcher(alone, len(own), 0, rows, carriage))
 
+
+class LatentMoE(MegatronModule):
     def __init__(self, make: Builder) -> None:
-        hidden, moe = make.config.hidden_size, make.config.k3.moe
-
-        def experts(count: int, *_: Any, **__: Any) -> nn.Module:
-            first = make.groups.ep.rank() * count
-            return make.leaves.experts(make.within("experts"), range(first, first + count), moe.latent_size or hidden)
-
-        router = partial(Router, make.leaves.choose_experts)
-        super().__init__(make.config, MoESubmodules(experts=experts, router=router), pg_collection=make.groups)
-        self.sum_rows = make.leaves.sum_rows
-        if make.config.moe_token_dispatcher_type == "alltoall" and not make.config.moe_permute_fusion:
-            self.token_dispatcher: Any = GatheringDispatcher(
-                self.num_local_experts, self.local_expert_indices, make.config, make.groups
-            )
+        super().__init__(make.config)
+        hidden, moe, group = make.config.hidden_size, make.config.k3.moe, make.groups.ep
+        own = range(moe.experts * group.rank() // group.size(), moe.experts * (group.rank() + 1) // group.size())
+        self.router = Router(make.leaves.choose_experts, config=make.config, pg_collection=make.groups)
+        self.experts = make.leaves.experts(make.within("experts"), own, moe.latent_size or hidden)
+        self.dispatcher = _dispatcher(make, own)
         make.declare(self.router.weight, matrix("gate", moe.experts, hidden))
         make.declare(self.router.expert_bias, Weight("gate.e_score_correction_bias", (moe.experts,), init="zeros"))
 
@@ -56,32 +58,26 @@ class LatentMoE(MoELayer):
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         """[T, hidden] -> [T, hidden]."""
+        if self.config.k3_layout.pair_passes:
+            give_way_in_backward(x)  # where forward waits for the counts of tokens
         weights, routes = self.router(x)
         if (moe := self.config.k3.moe).balancing == "aux_loss" and self.training:
-            scores = self.router.gating(x).sigmoid()
-            weights = WithLoss.apply(
-                weights, balance_loss(scores, routes.experts, moe, packing, self.router.tp_cp_group)
-            )
-        experts = partial(recompute.run, self.experts, recompute=self.config.k3_recompute == "selective")
+            scores, group = self.router.gating(x).sigmoid(), self.router.tp_cp_group
+            weights = WithLoss.apply(weights, balance_loss(scores, routes.experts, moe, packing, group))
         shared = self.shared
-        if self.token_dispatcher.ep_size == 1:
-            order = ExpertOrder(routes.experts, self.sum_rows)
-            latent = order.token_sums(experts(order.rows(self.down(x)), routes.counts, order.row_weights(weights)))
-            out = self.up(self.norm(latent))
-            return out + shared(x, packing) if shared else out
-        dense = weights.new_zeros(len(x), moe.experts)
-        routed = self.down(x), dense.scatter(1, routes.experts, weights), dense.bool().scatter(1, routes.experts, True)
-        if chunks := self.config.k3_dispatch_chunks:
-            latent, shared_out = through_experts_overlapped(
-                self.token_dispatcher,
-                experts,
-                routed,
-                chunks,
-                before=lambda: shared and shared.widen(x),
-                after=lambda inner: shared and shared.down(inner),
-            )
-        else:
-            latent, shared_out = through_experts(self.token_dispatcher, experts, *routed), shared and shared(x, packing)
+        latent, shared_out = self.dispatcher(
+            self._routed,
+            self.down(x),
+            weights,
+            routes,
+            before=lambda: shared and shared.widen(x),
+            after=lambda inner: shared and shared.down(inner),
+        )
         # The norm needs the whole weighted sum, so it can only come after the combine.
         out = self.up(self.norm(latent))
         return out if shared_out is None else out + shared_out
+
+    def _routed(self, rows: Tensor, counts: Tensor, weights: Tensor) -> Tensor:
+        again = self.config.k3_layout.recomputes("experts")
+        with shelf.kind("experts"):
+            return recompute.run(self.experts, rows, counts, weights, recompute=again)

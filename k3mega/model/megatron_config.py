@@ -9,7 +9,7 @@ from megatron.core.transformer.enums import AttnBackend
 
 from k3mega.config.layout import Layout
 from k3mega.config.model import ModelConfig
-from k3mega.config.schema import Fp8Recipe, Recompute
+from k3mega.config.schema import Fp8Recipe, Quantised
 from k3mega.runtime.backend import Backend
 
 
@@ -18,11 +18,10 @@ class K3TransformerConfig(TransformerConfig):
     """megatron-core's modules read the inherited fields, and ours read `k3`."""
 
     k3: ModelConfig = None  # type: ignore[assignment]
-    k3_recompute: Recompute = "none"
-    k3_dispatch_chunks: int = 0
+    k3_layout: Layout = None  # type: ignore[assignment]
+    k3_quantised: tuple[Quantised, ...] = ()
     # Not megatron-core's own `fp8`, which would put whole layers in FP8.
     k3_fp8: Fp8Recipe | None = None
-    k3_keep_fp8_weights: bool = True
     k3_tp_overlap: bool = False
 
 
@@ -45,12 +44,10 @@ def megatron_config(model: ModelConfig, layout: Layout, backend: Backend) -> K3T
     interleaved, dtype = layout.vpp > 1, backend.dtype
     settings: dict[str, Any] = {
         "k3": model,
-        "k3_recompute": layout.recompute,
-        "k3_dispatch_chunks": layout.dispatch_chunks,
+        "k3_layout": layout,
+        "k3_quantised": backend.quantised,
         "k3_fp8": backend.fp8,
-        "k3_keep_fp8_weights": layout.keep_fp8_weights,
         "gradient_accumulation_fusion": backend.apex,
-        "moe_permute_fusion": backend.fused_permutation,
         # megatron-core's hybrid model counts an attention and its FFN as two layers.
         "num_layers": 2 * model.layers,
         "is_hybrid_model": True,

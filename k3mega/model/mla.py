@@ -8,18 +8,26 @@
 Shapes: T tokens, H heads on this rank.
 """
 
+from collections.abc import Sequence
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region as gather_sequence
 from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
-from k3mega.model import recompute
 from k3mega.model.builder import Builder, matrix
 from k3mega.model.rope import rotate
+from k3mega.model.saved import recompute, shelf
 from k3mega.model.shards import Weight
 from k3mega.parallel.packing import Packing
 from k3mega.parallel.query_deal import QueryDeal
+
+
+def _split(x: Tensor, heads: int) -> Sequence[Tensor]:
+    """A split into one piece would still copy its gradient."""
+    return x.split(heads, dim=1) if heads < x.shape[1] else [x]
 
 
 class GatedLatentAttention(MegatronModule):
@@ -29,7 +37,7 @@ class GatedLatentAttention(MegatronModule):
         self.mla = mla
         self.heads = mla.heads // make.groups.tp.size()
         self.tp_group = make.groups.tp
-        self.attention = make.leaves.attention
+        self.attention, self.pads_values = make.leaves.attention, make.leaves.pads_values
         self.max_logits = make.leaves.max_logits
 
         if mla.q_rank:
@@ -63,36 +71,42 @@ class GatedLatentAttention(MegatronModule):
         compressed = torch.cat([self.latent_norm(latent), shared_key], dim=-1)
         compressed = self._with_positions(gather_sequence(compressed, group=self.tp_group), packing)
         compressed = gather_sequence(compressed, group=packing.cp_group)
+        latent, shared_key = deal.select_keys(compressed).split([mla.kv_rank, mla.shared_key_dim], dim=-1)
 
         # A rank expands cp times as many keys as it holds, so it takes a cp-th of its heads at a time.
-        ranks = packing.cp_group.size()
-        step = max(1, self.heads // ranks)
-        drop = ranks > 1 or self.config.k3_recompute == "selective"
+        step, again = max(1, self.heads // packing.cp_group.size()), self.config.k3_layout.repeats_attention
         outputs = [
-            recompute.run(self._attend, group, compressed, slice(first, first + step), deal, recompute=drop)
-            for first, group in zip(range(0, self.heads, step), queries.split(step, dim=1), strict=True)
+            recompute.run(self._attend, group, latent, shared_key, slice(first, first + step), deal, recompute=again)
+            for first, group in zip(range(0, self.heads, step), _split(queries, step), strict=True)
         ]
-        out = deal.collect(torch.cat(outputs, dim=1).flatten(1))
+        out = deal.collect((torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]).flatten(1))
         return self.project_out(out * self.gate(x).sigmoid() if mla.output_gate else out)
 
     def _with_positions(self, x: Tensor, packing: Packing) -> Tensor:
         mla = self.mla
         return rotate(x, packing.positions, mla.shared_key_dim, mla.rope_base) if mla.rope_base else x
 
-    def _attend(self, queries: Tensor, compressed: Tensor, heads: slice, deal: QueryDeal) -> Tensor:
-        """queries: [Tq, h, query_dim] for these heads. compressed: [whole row, kv_rank + shared_key_dim]."""
-        mla, count = self.mla, queries.shape[1]
-        latent, shared_key = deal.select_keys(compressed).split([mla.kv_rank, mla.shared_key_dim], dim=-1)
-        weight = self.latent_up.unflatten(0, (self.heads, -1))[heads].flatten(0, 1)
-        expanded = F.linear(latent, weight).unflatten(-1, (count, mla.key_dim + mla.value_dim))
+    def _expand(self, heads: slice, latent: Tensor, shared_key: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values of these heads, laid out so that the attention kernel need not copy them."""
+        mla, weight = self.mla, self.latent_up.unflatten(0, (self.heads, -1))[heads]
+        expanded = F.linear(latent, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
         own_key, values = expanded.split([mla.key_dim, mla.value_dim], dim=-1)
-        keys = torch.cat([own_key, shared_key[:, None].expand(-1, count, -1)], dim=-1)
+        keys = torch.cat([own_key, shared_key[:, None].expand(-1, len(weight), -1)], dim=-1)
+        if self.pads_values and self.config.k3_layout.recomputes("keys"):
+            values = F.pad(values, (0, max(0, mla.query_dim - mla.value_dim)))
+        return keys, values.contiguous()
+
+    def _attend(self, queries: Tensor, latent: Tensor, shared_key: Tensor, heads: slice, deal: QueryDeal) -> Tensor:
+        """queries: [Tq, h, query_dim] for these heads. The next two have a row for each key."""
+        mla, expand, inputs = self.mla, partial(self._expand, heads), (latent, shared_key)
+        keys, values = shelf.remade(expand, *inputs) if self.config.k3_layout.recomputes("keys") else expand(*inputs)
         if not len(queries):
             # This rank was dealt nothing, but its backward must still reach the collectives.
-            return values + (queries * keys).sum(-1, keepdim=True)
+            return values[..., : mla.value_dim] + (queries * keys).sum(-1, keepdim=True)
 
         scale = mla.query_dim**-0.5
         if self.logit_floor is not None and recompute.is_counted(self):
             found = self.max_logits(queries, keys, deal.spans, scale, self.logit_floor)
             self.largest_logits[heads].clamp_(min=found)
-        return self.attention(queries, keys, values, deal.spans, scale)
+        out = self.attention(queries, keys, values, deal.spans, scale)
+        return out if out.shape[-1] == mla.value_dim else out[..., : mla.value_dim]

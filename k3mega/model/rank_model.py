@@ -1,8 +1,7 @@
 """The stages of the model that one rank holds, and running micro-batches through them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,23 +11,25 @@ from megatron.core.distributed import (
     finalize_model_grads,
 )
 from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
 from k3mega.config.layout import Layout
 from k3mega.config.limits import bucket_size
 from k3mega.config.model import ModelConfig
+from k3mega.config.pipeline_order import Visit, backward_order
 from k3mega.model.k3 import K3Model, Prediction
 from k3mega.model.megatron_config import megatron_config
 from k3mega.model.micro_batch import MicroBatch, Sequence, filler, lay_out
 from k3mega.model.mla import GatedLatentAttention
 from k3mega.model.router import Router
+from k3mega.model.saved.offload import Offloader
 from k3mega.model.shards import Box, declared_tensors, is_expert, shards_of
 from k3mega.model.specs import choose_leaves, stack_spec
 from k3mega.parallel.block_cache import BlockCache
 from k3mega.parallel.cross_entropy import NO_TARGET
 from k3mega.parallel.groups import make_groups
-from k3mega.parallel.pipeline import KnownShapeCommunicator
+from k3mega.parallel.paired_schedule import PairedSchedule
+from k3mega.parallel.pipeline import run_one_by_one
 from k3mega.runtime.backend import Backend
 from k3mega.runtime.process import device
 from k3mega.runtime.upstream_fixes import skip_lone_collectives
@@ -58,7 +59,7 @@ class RankModel:
             self.config.k3_tp_overlap = layout.tp_overlap and backend.fp8 != "blockwise"
             set_up_tp_overlap(self.config, layout.micro_batch_size * seq_len // layout.cp)
         self.cache = BlockCache(layout.stages, layout.pp)
-        spec = stack_spec(architecture, choose_leaves(backend))
+        spec = stack_spec(architecture, choose_leaves(backend, architecture))
         with self.device:
             self.stages: Any = nn.ModuleList(
                 K3Model(self.config, spec, layout, stage, self.groups, self.cache)
@@ -113,8 +114,8 @@ class RankModel:
     def prepare_gradients(self, sharded: bool = False, layer_wise: bool = False) -> None:
         """Wraps the stages in megatron-core's DDP.
 
-        With `sharded` each rank ends up with only its share of the summed gradient, and with `layer_wise`
-        that share is made of whole matrices, as Muon needs.
+        With `sharded` each rank ends up with only its share of the summed gradient. With `layer_wise` every rank gets
+        the sums of Muon's matrices, since padding them into equal shares can take more room than they do.
         """
         groups = self.groups
         overlap = groups.tp_dp_cp.size() > 1
@@ -126,11 +127,14 @@ class RankModel:
             use_distributed_optimizer=sharded,
         )
         lay_out = configure_ddp_for_layer_wise_optimizer(
-            list(self.stages), settings, use_layer_wise_distributed_optimizer=layer_wise
+            list(self.stages),
+            settings,
+            use_layer_wise_distributed_optimizer=layer_wise,
+            layer_wise_param_layout="compact",
         )
         self.chunks = []
         for stage in self.stages:
-            bucket = bucket_size(groups.dp_cp.size()) if self.layout.fills_buckets(stage.stage, layer_wise) else None
+            bucket = bucket_size(groups.dp_cp.size()) if self.layout.fills_buckets(stage.stage) else None
             buffers = lay_out and lay_out(
                 list(stage.parameters()), bucket, groups.dp_cp.size(), settings, groups.expt_dp.size()
             )
@@ -140,7 +144,6 @@ class RankModel:
             skip_lone_collectives(self.chunks[-1])
         no_sync = [chunk.no_sync for chunk in self.chunks]
         self.config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
-        self.config.finalize_model_grads_func = finalize_model_grads
 
     def micro_batches(self, sequences: list[Sequence]) -> list[MicroBatch]:
         """`sequences` are this data-parallel rank's."""
@@ -198,28 +201,27 @@ class RankModel:
     def _run(
         self, batches: list[MicroBatch], see: Callable[[Prediction], None], mtp_weight: float, forward_only: bool
     ) -> None:
-        layout = self.layout
+        layout, tokens = self.layout, len(batches[0].tokens)
+        offloads = not forward_only and set(layout.offload) - {"optimiser"}
+        offloader = Offloader(backward_order(layout.pp, layout.vpp, len(batches))) if offloads else None
+        targets = torch.zeros((), dtype=torch.int32, device=self.device)
 
-        def loss(batch: MicroBatch, prediction: Prediction) -> tuple[Tensor, Tensor, None]:
-            see(prediction)
-            return prediction.objective.clone(), (batch.targets != NO_TARGET).sum(dtype=torch.int32), None
+        def forward(visit: Visit) -> Tensor:
+            batch = batches[visit.micro_batch]
+            with offloader.forward(visit) if offloader else nullcontext():
+                out = self.chunks[visit.stage](batch, visit.micro_batch, mtp_weight)
+            if not isinstance(out, Prediction):
+                return out
+            see(out)
+            targets.add_((batch.targets != NO_TARGET).sum())
+            return out.objective.clone()
 
-        def forward(queue: Iterator[tuple[int, MicroBatch]], chunk: nn.Module) -> tuple[Any, Callable[..., Any]]:
-            number, batch = next(queue)
-            return chunk(batch, number, mtp_weight), partial(loss, batch)
-
-        tokens = len(batches[0].tokens)
-        communicator = KnownShapeCommunicator(
-            self.groups.pp, self.config, layout.stages, len(batches), tokens // layout.tp
-        )
-        get_forward_backward_func(layout.pp, layout.vpp if layout.vpp > 1 else None)(
-            forward_step_func=forward,
-            data_iterator=[enumerate(batches) for _ in self.chunks],
-            model=self.chunks,
-            num_microbatches=len(batches),
-            seq_length=tokens * layout.cp,
-            micro_batch_size=1,
-            forward_only=forward_only,
-            p2p_communicator=communicator,
-            pg_collection=self.groups,
-        )
+        if layout.pair_passes and not forward_only:
+            like_sum = targets.new_empty((), dtype=self.backend.dtype).expand(
+                tokens // layout.tp, self.config.hidden_size
+            )
+            PairedSchedule(self.chunks, layout.stages, self.groups.pp, like_sum, len(batches)).run(forward)
+        else:
+            run_one_by_one(forward, self.chunks, layout, self.groups, len(batches), tokens, forward_only)
+        if not forward_only:
+            finalize_model_grads(self.chunks, targets, self.groups)

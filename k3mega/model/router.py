@@ -14,8 +14,8 @@ import torch.distributed as dist
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from k3mega.model import recompute
 from k3mega.model.linear import linear
+from k3mega.model.saved import recompute
 from k3mega_kernels.routing.reference import Histogram, Routes
 
 

@@ -29,6 +29,7 @@ from k3mega_kernels.attention import flash
 from k3mega_kernels.attention.max_logit import max_logits
 from k3mega_kernels.attn_res.bank import Bank
 from k3mega_kernels.cross_entropy import reference as cross_entropy
+from k3mega_kernels.fp8_rows import reference as fp8_rows
 from k3mega_kernels.glu.eager import glu
 from k3mega_kernels.rms_norm.eager import rms_norm
 from k3mega_kernels.routing.reference import choose
@@ -39,7 +40,7 @@ def _fused_rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x, gain.shape, gain, eps)
 
 
-def choose_leaves(backend: Backend) -> Leaves:
+def choose_leaves(backend: Backend, model: ModelConfig) -> Leaves:
     """The imports are late, since Triton, fla and Transformer Engine are slow to load or absent."""
     leaves = Leaves(
         linear=local_leaves.linear,
@@ -49,10 +50,12 @@ def choose_leaves(backend: Backend) -> Leaves:
         bank=Bank,
         glu=glu,
         attention=flash.cpu_attention,
+        pads_values=True,
         max_logits=max_logits,
         kda_core=torch_kda_core,
         choose_experts=choose,
         sum_rows=sum_rows,
+        fp8_rows=fp8_rows,
         cross_entropy=cross_entropy,
     )
     if has_gpu():
@@ -64,10 +67,12 @@ def choose_leaves(backend: Backend) -> Leaves:
         )
     if backend.gpu_kernels:
         from k3mega.model.kda_fla import fla_kda_core
+        from k3mega_kernels.attention import fused as hopper
         from k3mega_kernels.attention import fused_max_logit
         from k3mega_kernels.attn_res import with_fla
         from k3mega_kernels.attn_res.fused import FusedBank
         from k3mega_kernels.cross_entropy import fused as fused_cross_entropy
+        from k3mega_kernels.fp8_rows import fused as fused_fp8_rows
         from k3mega_kernels.glu import fused
         from k3mega_kernels.routing import fused as routing
         from k3mega_kernels.rows import fused as rows
@@ -80,12 +85,17 @@ def choose_leaves(backend: Backend) -> Leaves:
             kda_core=fla_kda_core,
             choose_experts=routing.choose,
             sum_rows=rows.sum_rows,
+            fp8_rows=fused_fp8_rows,
             cross_entropy=fused_cross_entropy,
         )
+        is_hopper = has_gpu() and torch.cuda.get_device_capability()[0] == 9
+        if is_hopper and backend.dtype == torch.bfloat16 and model.mla.fits_hopper_attention:
+            leaves = replace(leaves, attention=hopper.attention, pads_values=False)
     if backend.name == "te":
         from k3mega.model import te_leaves as te
 
-        leaves = replace(leaves, linear=te.Linear, experts=te.GroupedExperts, norm=te.norm, attention=te.attention)
+        leaves = replace(leaves, linear=te.Linear, experts=te.GroupedExperts, norm=te.norm)
+        leaves = replace(leaves, attention=te.attention, pads_values=False)
     return leaves
 
 

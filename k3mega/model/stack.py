@@ -12,10 +12,13 @@ from megatron.core.transformer import MegatronModule
 from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 from torch import Tensor, nn
 
-from k3mega.model import recompute
+from k3mega.config.limits import LEAST_OFFLOADED_BYTES
+from k3mega.config.schema import SavedKind
 from k3mega.model.builder import Builder, Leaves
 from k3mega.model.megatron_config import K3TransformerConfig
+from k3mega.model.saved import recompute, shelf
 from k3mega.parallel.packing import Packing
+from k3mega.runtime.process import has_gpu
 from k3mega_kernels.attn_res.bank import Bank
 
 
@@ -33,18 +36,30 @@ class StackSubmodules:
     mtp_stack_submodules: Any = None
 
 
+def _policy(make: Builder) -> shelf.Policy | None:
+    """None if autograd is left to keep all that it saves."""
+    layout, quantised = make.config.k3_layout, make.config.k3_quantised
+    changes = {*layout.offload, *quantised} - {"optimiser", "dispatch"}
+    if not (changes or layout.recomputes("keys") or not layout.keep_fp8_weights):
+        return None
+    return shelf.Policy(layout.offload, quantised, make.leaves.fp8_rows, LEAST_OFFLOADED_BYTES * has_gpu())
+
+
 class Sublayer(nn.Module):
-    def __init__(self, reader: nn.Module, body: nn.Module, full_recompute: bool) -> None:
+    def __init__(self, make: Builder, reader: nn.Module, body: nn.Module, kind: SavedKind) -> None:
         super().__init__()
         self.reader = reader
         self.body = body
-        self.full_recompute = full_recompute
+        self.kind, self.policy, self.full_recompute = kind, _policy(make), make.config.k3_layout.recompute == "full"
 
     def forward(self, bank: Bank, running_sum: Tensor, packing: Packing) -> Tensor:
-        return recompute.run(self._compute, bank, running_sum, packing, recompute=self.full_recompute)
+        with shelf.sublayer(self.policy, lasting=bank.blocks):
+            return recompute.run(self._compute, bank, running_sum, packing, recompute=self.full_recompute)
 
     def _compute(self, bank: Bank, running_sum: Tensor, packing: Packing) -> Tensor:
-        return self.body(self.reader(bank, running_sum), packing)
+        x = self.reader(bank, running_sum)
+        with shelf.kind(self.kind):
+            return self.body(x, packing)
 
 
 class Layer(MegatronModule):
@@ -57,14 +72,14 @@ class Layer(MegatronModule):
         self.starts_block = block is not None and number < model.layers and number % block == 0
         self.ffn_starts_block = self.starts_block and model.attn_res_full
 
-        def sublayer(site: str, norm: str, body: ModuleSpec, name: str) -> Sublayer:
+        def sublayer(kind: SavedKind, site: str, norm: str, body: ModuleSpec, name: str) -> Sublayer:
             reader = build_module(specs.reader, make, site, norm)
-            return Sublayer(reader, build_module(body, make.within(name)), make.config.k3_recompute == "full")
+            return Sublayer(make, reader, build_module(body, make.within(name)), kind)
 
         attention = specs.mla if model.is_mla(number) else specs.kda
         ffn = (specs.moe, "block_sparse_moe") if model.is_moe(number) else (specs.dense, "mlp")
-        self.attention = sublayer("self_attention_res", "input_layernorm", attention, "self_attn")
-        self.ffn = sublayer("mlp_res", "post_attention_layernorm", *ffn)
+        self.attention = sublayer("attention", "self_attention_res", "input_layernorm", attention, "self_attn")
+        self.ffn = sublayer("ffn", "mlp_res", "post_attention_layernorm", *ffn)
 
     def forward(self, bank: Bank, running_sum: Tensor, packing: Packing) -> tuple[Bank, Tensor]:
         for sublayer, starts_block in ((self.attention, self.starts_block), (self.ffn, self.ffn_starts_block)):

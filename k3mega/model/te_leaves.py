@@ -5,7 +5,7 @@ Each leaf opens the FP8 context around its own product. No stack, schedule or re
 
 import os
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,11 +16,11 @@ from transformer_engine.common import recipe
 from transformer_engine.pytorch.module.base import destroy_ub
 
 from k3mega.config.errors import UserError
-from k3mega.config.fp8 import ALIGNMENT
 from k3mega.config.schema import Fp8Recipe
 from k3mega.model.builder import Builder, LinearSpec, expert_weights
 from k3mega.model.ffn import bind_glu
 from k3mega.model.megatron_config import K3TransformerConfig
+from k3mega.model.saved import shelf
 from k3mega.model.shards import Weight, shards_of
 from k3mega.runtime.timeouts import group_timeout
 from k3mega_kernels.attention.spans import Spans
@@ -37,6 +37,12 @@ def fp8_recipe(name: Fp8Recipe) -> Any:
     return recipe.Float8CurrentScaling(fp8_format=recipe.Format.HYBRID)
 
 
+def _quantised_again(quantiser: Any, weight: Tensor) -> Tensor:
+    quantiser = quantiser.copy()
+    quantiser.internal = False
+    return quantiser(weight.detach())
+
+
 class Product:
     """What `Linear` and `GroupedLinear` add to Transformer Engine's classes."""
 
@@ -46,6 +52,7 @@ class Product:
     fp8: bool
     _fp8_workspaces: dict[str, Any]
     parameters: Callable[[], Iterator[Tensor]]
+    get_parameter: Callable[[str], Tensor]
 
     @staticmethod
     def arguments(config: K3TransformerConfig) -> dict[str, Any]:
@@ -59,9 +66,13 @@ class Product:
 
     def multiply(self, forward: Callable[..., Tensor], *inputs: Any) -> Tensor:
         with te.autocast(self.k3_recipe is not None, recipe=self.k3_recipe, amax_reduction_group=self.k3_group):
-            # With True, backward would overwrite the gradient that other chunks have already added. With False or
-            # None it always adds. False keeps the FP8 copy of the weight until `weights_changed`.
-            out = forward(*inputs, is_first_microbatch=False if self.k3_keeps_weight else None)
+            # With True, backward would overwrite the gradient that other chunks have already added. With False it
+            # adds, and the FP8 copy of the weight stays until `weights_changed`.
+            out = forward(*inputs, is_first_microbatch=False)
+        if not self.k3_keeps_weight:
+            for name, copy in self._fp8_workspaces.items():
+                shelf.forget(copy, partial(_quantised_again, copy._quantizer, self.get_parameter(name)))
+            self.weights_changed()
         if self.fp8 != (self.k3_recipe is not None):
             name = shards_of(next(self.parameters()))[0].weight.name
             raise RuntimeError(f"Transformer Engine ran {name} with fp8={self.fp8}, against the table in config.fp8.")
@@ -84,7 +95,7 @@ class Linear(Product, te.Linear):
                 arguments["ub_name"] = "qkv" if spec.split == "column" else "proj"
         super().__init__(spec.inputs, spec.outputs, **arguments)
         self.k3_recipe = fp8_recipe(config.k3_fp8) if config.k3_fp8 and spec.fp8 else None
-        self.k3_group, self.k3_keeps_weight = group, config.k3_keep_fp8_weights
+        self.k3_group, self.k3_keeps_weight = group, config.k3_layout.keep_fp8_weights
 
     def forward(self, x: Tensor) -> Tensor:
         return self.multiply(super().forward, x)
@@ -96,7 +107,7 @@ class GroupedLinear(Product, te.GroupedLinear):
         inputs, outputs = first[0].shape[1], sum(weight.shape[0] for weight in first)
         super().__init__(len(by_expert), inputs, outputs, **self.arguments(config))
         self.k3_recipe = fp8_recipe(config.k3_fp8) if config.k3_fp8 and make.is_fp8(*first) else None
-        self.k3_group, self.k3_keeps_weight = make.groups.expt_tp, config.k3_keep_fp8_weights
+        self.k3_group, self.k3_keeps_weight = make.groups.expt_tp, config.k3_layout.keep_fp8_weights
         for index, weights in enumerate(by_expert):
             make.declare_experts(self.get_parameter(f"weight{index}"), *weights)
 
@@ -112,15 +123,11 @@ class GroupedExperts(nn.Module):
         each = (expert_weights(number, make.config.k3.moe.expert_width, width) for number in numbers)
         self.gate_up, self.down = (GroupedLinear(make, by_expert) for by_expert in zip(*each, strict=True))
         self.glu = bind_glu(make)
-        multiple = ALIGNMENT if make.config.k3_fp8 else 1
-        self.pad, self.unpad = te.Fp8Padding(len(numbers), multiple), te.Fp8Unpadding(len(numbers), multiple)
 
     def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> Tensor:
+        """In FP8 each count is a multiple of 16. The rows that fill it up are zeros, which add to no gradient."""
         rows = counts.tolist()
-        # The padding is zeros, which add nothing to any gradient.
-        tokens, padded_rows = self.pad(tokens, rows)
-        weights = self.pad(weights[:, None], rows)[0][:, 0]
-        return self.unpad(self.down(self.glu(self.gate_up(tokens, padded_rows), weights), padded_rows), rows)
+        return self.down(self.glu(self.gate_up(tokens, rows), weights), rows)
 
 
 def norm(width: int, eps: float, dtype: torch.dtype) -> nn.Module:

@@ -16,6 +16,7 @@ from k3mega.model.rank_model import RankModel
 from k3mega.model.shards import Box, shards_of
 from k3mega.optim.masters import Master, find_masters
 from k3mega.optim.muon import PiecewiseOrthogonaliser
+from k3mega.optim.on_host import StateOnHost
 from k3mega.optim.qk_clip import QkClip
 
 _UNDECAYED = ParamKey(name=("*.a_log", "*.dt_bias"))
@@ -33,6 +34,7 @@ def _megatron_settings(optim: OptimConfig, model: RankModel) -> OptimizerConfig:
         use_distributed_optimizer=True,
         # It selects the master-weight wrapper, which layer-wise Muon needs for fp32 parameters too.
         bf16=True,
+        layer_wise_param_layout="compact",
         muon_momentum=optim.momentum,
         muon_nesterov=True,
         muon_coefficient_type="simple",  # Moonlight's
@@ -61,6 +63,7 @@ class Optimiser:
         for inner in self._inner:
             self._set_up(inner, [master for master in self.masters if master.optimiser is inner], model)
         self.set_updates_done(0)
+        self._on_host = StateOnHost(self.masters if "optimiser" in model.layout.offload else [])
 
     def _set_up(self, inner: Any, masters: list[Master], model: RankModel) -> None:
         is_muon = isinstance(inner, TensorParallelMuon)
@@ -104,12 +107,14 @@ class Optimiser:
     def zero_grad(self) -> None:
         """An fp32 parameter's `grad` aliases its `main_grad` after a step, and backward would add to it twice."""
         self._megatron.zero_grad()
+        self._on_host.leave()
 
     def squared_gradient_norm(self) -> Tensor:
         """This rank's share, with each weight counted on one rank. Call it before `update`.
 
         megatron-core's own norm makes the host wait for the device once for each of its optimisers.
         """
+        self._on_host.come_back()
         self._megatron.prepare_grads()
         gradients: list[Any] = [master.values.grad for master in self.masters if master.is_first_copy]
         return torch.nn.utils.get_total_norm(gradients).to(self._model.device, torch.float64).square()

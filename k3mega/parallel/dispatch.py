@@ -1,89 +1,128 @@
-"""Moves tokens to their experts and back, with megatron-core's dispatchers. No token is dropped.
+"""Takes a layer's tokens through its routed experts, in chunks. `trip` has each chunk's way.
 
 In two chunks, every transfer has work to hide behind. Backward runs the same table from right to left.
 
     travels     chunk 0 out       chunk 1 out         chunk 0 back        chunk 1 back
     computes    `before`          experts, chunk 0    experts, chunk 1    `after`
+
+Wherever one is awaited, another micro-batch may take a turn as well: see `turns`.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from k3mega.parallel.transfer import Transfer
+from k3mega.parallel.transfer import AtOnce, Transfer
+from k3mega.parallel.trip import Carriage, Hop, Places, Trip
+from k3mega.parallel.turns import give_way
+from k3mega.runtime.lane import Errand, Steps
+from k3mega_kernels.routing.reference import Routes
 
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes rows sorted by local expert, how many each expert has, and the rows' weights."""
 
 
-class _Chunk:
-    """Some tokens and their own copy of the dispatcher, which remembers how it sorted them."""
+class Dispatcher:
+    def __init__(self, groups: Any, experts: int, chunks: int, row_multiple: int, carriage: Carriage) -> None:
+        """Empty rows fill each expert's up to a `row_multiple`. With 0 `chunks` nothing hides a transfer."""
+        self._group, self._across, self._within = groups.ep, groups.ep_across, groups.ep_within
+        self._chunks, self._row_multiple, self._carriage = chunks, row_multiple, carriage
+        nodes, near, own = self._across.size(), self._within.size(), experts // groups.ep.size()
+        self._nodes, self._all_ranks = Places(own * near, 0, nodes), Places(own, 0, nodes * near)
+        self._near_ranks = Places(own, self._across.rank() * near, near)
+        self._all_experts, self._own_experts = Places(1, 0, experts), Places(1, groups.ep.rank() * own, own)
 
-    def __init__(self, dispatcher: Any, tokens: Tensor, weights: Tensor, chosen: Tensor) -> None:
-        self._dispatcher = copy.copy(dispatcher)
-        self._outgoing = self._dispatcher.dispatch_preprocess(tokens, chosen, weights)
+    def __call__[T](
+        self,
+        experts: Experts,
+        tokens: Tensor,
+        weights: Tensor,
+        routes: Routes,
+        before: Callable[[], T],
+        after: Callable[[T], T],
+    ) -> tuple[Tensor, T]:
+        """Each token's weighted sum over its experts, and `after(before())`, which is any other work.
 
-    def send(self) -> None:
-        dispatcher, (tokens, weights) = self._dispatcher, self._outgoing
-        dispatcher.d2h_event.synchronize()  # an all-to-all needs its sizes on the host
-        self._sizes = dispatcher.input_splits.tolist(), dispatcher.output_splits.tolist()
-        # The small one goes first: on a GPU with one work queue, a transfer that waits would hold up the compute.
-        self._transfer = Transfer(dispatcher.ep_group, *self._sizes, weights, tokens)
-        self._outgoing = None
+        tokens: [T, width]. weights: [T, top_k].
+        """
+        if self._group.size() == 1:
+            counts = routes.counts if self._row_multiple == 1 else routes.counts.cpu()
+            trip, counts = self._trip(routes.experts, [], routes.experts.numel(), counts)
+            rows, weights = AtOnce.apply(trip.out, trip.out_gradient, tokens, weights)
+            return AtOnce.apply(trip.home, trip.home_gradient, experts(rows, counts, weights))[0], after(before())
+        if not self._chunks:
+            return self._in_chunks(experts, tokens, weights, routes, lambda: None, lambda _: None)[0], after(before())
+        return self._in_chunks(experts, tokens, weights, routes, before, after)
 
-    def receive(self) -> None:
-        self._arrived = self._transfer.finish()
+    def _in_chunks[T](
+        self,
+        experts: Experts,
+        tokens: Tensor,
+        weights: Tensor,
+        routes: Routes,
+        before: Callable[[], T],
+        after: Callable[[T], T],
+    ) -> tuple[Tensor, T]:
+        chosen, *pieces = (
+            x.chunk(self._chunks) if self._chunks > 1 else [x] for x in (routes.experts, tokens, weights)
+        )
+        trips = self._plan(chosen)
+        leaving = (Transfer(trip.out, trip.out_gradient, *own) for (trip, _), *own in zip(trips, *pieces, strict=True))
+        outward, results, sums = next(leaving), [], []
+        other = before()
+        for trip, counts in trips:
+            rows, row_weights = outward.finish()
+            homeward = Transfer(*results.pop()) if results else None
+            outward = next(leaving, outward)
+            results.append((trip.home, trip.home_gradient, experts(rows, counts, row_weights)))
+            del rows
+            sums += homeward.finish() if homeward else []
+        homeward = Transfer(*results.pop())
+        other = after(other)
+        sums += homeward.finish()
+        return torch.cat(sums) if len(sums) > 1 else sums[0], other
 
-    def compute(self, experts: Experts) -> None:
-        weights, tokens = self._arrived
-        outputs = experts(*self._dispatcher.dispatch_postprocess(tokens, weights))
-        self._arrived, self._outgoing = (), self._dispatcher.combine_preprocess(outputs)
+    def _plan(self, chunks: Any) -> list[tuple[Trip, Tensor]]:
+        """An all-to-all needs its sizes on the host. One wait brings those of every hop and chunk."""
+        counting = Errand("experts", self._sizes(chunks), holds=chunks)
+        give_way("forward")
+        nodes, near = self._across.size(), self._within.size()
+        trips = []
+        for chosen, sizes in zip(chunks, counting.finish(for_host=True), strict=True):
+            *by_hop, counts = sizes.split([nodes, nodes, near, near, self._own_experts.count])
+            across = Hop(self._across, self._nodes, *(each.tolist() for each in by_hop[:2]))
+            within = Hop(self._within, self._near_ranks, *(each.tolist() for each in by_hop[2:]))
+            hops = [hop for hop in (across, within) if hop.group.size() > 1]
+            trips.append(self._trip(chosen, hops, int(counts.sum()), counts))
+        return trips
 
-    def send_back(self) -> None:
-        sent, received = self._sizes
-        self._transfer = Transfer(self._dispatcher.ep_group, received, sent, self._outgoing)
-        self._outgoing = None
+    def count(self, chosen: Tensor) -> Tensor:
+        """The tokens that go to each node, to each rank, and to each expert."""
+        levels = self._nodes, self._all_ranks, self._all_experts
+        return torch.cat([places.reached(chosen).sum(0, dtype=torch.int32) for places in levels])
 
-    def receive_back(self) -> Tensor:
-        return self._dispatcher.combine_postprocess(*self._transfer.finish())
+    def _sizes(self, chunks: Any) -> Steps[Tensor]:
+        """[chunks, ...] on the host: tokens sent and received across nodes, the same within this one, and rows."""
+        own = torch.stack([self.count(chosen) for chosen in chunks])
+        everyones = own.new_empty(self._group.size() * len(own), own.shape[1])
+        yield dist.all_gather_into_tensor(everyones, own, self._group, async_op=own.is_cpu)
+        nodes, near, node, place = self._across.size(), self._within.size(), self._across.rank(), self._within.rank()
+        # Each is [chunks, the sender's node, the sender's place there, where its tokens go].
+        to_nodes, to_ranks, to_experts = (
+            everyones.view(nodes, near, len(own), -1)
+            .movedim(2, 0)
+            .split([nodes, nodes * near, self._all_experts.count], 3)
+        )
+        handed_on = to_ranks.narrow(3, node * near, near).sum(1)  # [chunks, from which place, to which]
+        rows = to_experts.narrow(3, self._own_experts.first, self._own_experts.count).sum((1, 2))
+        sizes = to_nodes[:, node, place], to_nodes[:, :, place, node], handed_on[:, place], handed_on[..., place], rows
+        return torch.cat(sizes, dim=1).to("cpu", non_blocking=True)
 
-
-def through_experts_overlapped[T](
-    dispatcher: Any,
-    experts: Experts,
-    routed: tuple[Tensor, Tensor, Tensor],
-    count: int,
-    before: Callable[[], T],
-    after: Callable[[T], T],
-) -> tuple[Tensor, T]:
-    """`through_experts` of `routed` in `count` chunks, and `after(before())`, which is any other work."""
-    pieces = (tensor.chunk(count) for tensor in routed)
-    chunks = [_Chunk(dispatcher, *piece) for piece in zip(*pieces, strict=True)]
-    results = []
-    chunks[0].send()
-    other = before()
-    for index, chunk in enumerate(chunks):
-        chunk.receive()
-        if index > 0:
-            chunks[index - 1].send_back()
-        if index + 1 < len(chunks):
-            chunks[index + 1].send()
-        chunk.compute(experts)
-        if index > 0:
-            results.append(chunks[index - 1].receive_back())
-    chunks[-1].send_back()
-    other = after(other)
-    return torch.cat([*results, chunks[-1].receive_back()]), other
-
-
-def through_experts(dispatcher: Any, experts: Experts, tokens: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
-    """Each token's weighted sum over its experts. tokens: [T, width]. weights, chosen: [T, all experts]."""
-    tokens, weights = dispatcher.dispatch_preprocess(tokens, chosen, weights)
-    if dispatcher.ep_size == 1:
-        # The rows are already sorted. The dispatcher would copy them twice more, into the same order.
-        return dispatcher.combine_postprocess(experts(tokens, chosen.sum(0), weights))
-    outputs = experts(*dispatcher.dispatch_postprocess(*dispatcher.token_dispatch(tokens, weights)))
-    return dispatcher.combine_postprocess(dispatcher.token_combine(dispatcher.combine_preprocess(outputs)))
+    def _trip(self, chosen: Tensor, hops: list[Hop], rows: int, counts: Tensor) -> tuple[Trip, Tensor]:
+        """With each expert's count of rows."""
+        padding = None if self._row_multiple == 1 else -counts % self._row_multiple
+        trip = Trip(chosen, hops, self._own_experts, rows, padding, self._carriage)
+        return trip, counts if padding is None else counts + padding

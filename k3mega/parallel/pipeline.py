@@ -1,12 +1,18 @@
-"""Pipeline transfers whose sizes differ between boundaries."""
+"""megatron-core's pipeline schedules, with transfers whose sizes differ between boundaries."""
 
 from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import count, repeat
 from typing import Any
 
+from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
-from megatron.core.pipeline_parallel.schedules import get_schedule_table
+from megatron.core.utils import get_model_config
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from k3mega.config.layout import Layout
+from k3mega.config.pipeline_order import Visit, forward_order
 from k3mega.config.stages import Stage
 
 
@@ -23,7 +29,7 @@ class KnownShapeCommunicator(P2PCommunicator):
         """`tokens` is a micro-batch's on one rank, after the splits by cp and tp."""
         super().__init__(group, config)
         own = stages[group.rank() :: group.size()]
-        visits = [visit for _, visit in get_schedule_table(micro_batches, len(own), group.size())]
+        visits = [visit.stage for visit in forward_order(group.size(), len(own), micro_batches)]
 
         def entering(index: int) -> list[int]:
             return [tokens * (len(stages[index].received_blocks) + 1), config.hidden_size]
@@ -40,3 +46,31 @@ class KnownShapeCommunicator(P2PCommunicator):
             self._activations.popleft() if recv_prev else None,
             self._gradients.popleft() if recv_next else None,
         )
+
+
+def run_one_by_one(
+    forward: Callable[[Visit], Tensor],
+    chunks: list[Any],
+    layout: Layout,
+    groups: Any,
+    micro_batches: int,
+    tokens: int,
+    forward_only: bool,
+) -> None:
+    """`forward` returns a stage's payload, or on the last stage the objective. `tokens` is a micro-batch's over tp."""
+
+    def step(visits: Iterator[Visit], _chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
+        return forward(next(visits)), lambda objective: (objective, 0, None)
+
+    config = get_model_config(chunks[0])
+    get_forward_backward_func(layout.pp, layout.vpp if layout.vpp > 1 else None)(
+        forward_step_func=step,
+        data_iterator=[map(Visit, repeat(stage), count()) for stage in range(len(chunks))],
+        model=chunks,
+        num_microbatches=micro_batches,
+        seq_length=tokens * layout.cp,
+        micro_batch_size=1,
+        forward_only=forward_only,
+        p2p_communicator=KnownShapeCommunicator(groups.pp, config, layout.stages, micro_batches, tokens // layout.tp),
+        pg_collection=groups,
+    )

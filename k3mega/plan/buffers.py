@@ -127,7 +127,7 @@ def stage_buffers(setup: Setup, stage: Stage) -> list[Buffer]:
         ranks = replicas * layout.tp // layout.ep if parameter.role == "expert" else replicas
         muon = setup.optim.name == "muon" and bool(parameter.matrices)
         groups[parameter.role == "expert", ranks, muon, 4 if parameter.fp32 else setup.value_bytes].append(parameter)
-    limit = bucket_size(replicas) if layout.fills_buckets(stage, setup.optim.name == "muon") else math.inf
+    limit = bucket_size(replicas) if layout.fills_buckets(stage) else math.inf
     return [_lay_out(parameters, *key[1:], limit) for key, parameters in groups.items()]
 
 

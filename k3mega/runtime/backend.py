@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from packaging.version import Version
 
 from k3mega.config.errors import UserError
-from k3mega.config.schema import Config, Fp8Recipe
+from k3mega.config.schema import Config, Fp8Recipe, Quantised
 from k3mega.runtime.hooks import check_hooks
 from k3mega.runtime.process import has_gpu
 
@@ -23,9 +22,8 @@ class Backend:
     """Whether our Triton kernels and fla's take the place of the PyTorch ones."""
     attn_res: Literal["k3mega", "fla"] = "k3mega"
     apex: bool = False
-    """Whether PyTorch linears add their weight gradients straight into the fp32 sums, with apex's kernel."""
-    fused_permutation: bool = False
-    """Whether Transformer Engine's kernels sort tokens by expert."""
+    """Whether the `local` linears that `tp` splits add their weight gradients into the fp32 sums with apex's kernel."""
+    quantised: tuple[Quantised, ...] = ()
 
     def __str__(self) -> str:
         precision = f"{self.fp8} fp8" if self.fp8 else "fp32" if self.dtype == torch.float32 else "bf16"
@@ -34,11 +32,6 @@ class Backend:
 
 def _installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
-
-
-def te_permutes_rightly(te_version: str) -> bool:
-    """Before 2.20 a race between warps can zero the router's gradients."""
-    return Version(te_version).release >= (2, 20)
 
 
 def missing_for_te(fp8: Fp8Recipe | None) -> list[str]:
@@ -73,5 +66,5 @@ def choose_backend(config: Config) -> Backend:
         gpu_kernels=has_gpu(),
         attn_res=config.kernels.attn_res,
         apex=has_gpu() and _installed("fused_weight_gradient_mlp_cuda"),
-        fused_permutation=not local and te_permutes_rightly(importlib.import_module("transformer_engine").__version__),
+        quantised=config.quantise if fp8 else (),
     )

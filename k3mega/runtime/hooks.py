@@ -10,7 +10,6 @@ _ATEN = "torch:ops.aten."
 _GLOO = "torch.distributed.distributed_c10d:ProcessGroupGloo."
 _DCP = "torch.distributed.checkpoint."
 _CORE = "megatron.core."
-_DISPATCHER = _CORE + "transformer.moe.token_dispatcher:MoEAlltoAllTokenDispatcher."
 _ROUTER = _CORE + "transformer.moe.router:TopKRouter."
 _P2P = _CORE + "pipeline_parallel.p2p_communication:P2PCommunicator."
 _BUCKETS = _CORE + "distributed.param_and_grad_buffer:_ParamAndGradBucketGroup."
@@ -45,6 +44,10 @@ HOOKS = {
         *[Hook("torch:ops.mkldnn._linear_pointwise", "X W B attr scalars algorithm")] * mkldnn.is_available(),
         # model.checks
         Hook("torch.nn:Module.named_parameters", uses="_parameters"),
+        # parallel.turns
+        Hook("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", ""),
+        Hook("torch.utils._python_dispatch:_push_mode", "mode"),
+        Hook("torch.utils._python_dispatch:_pop_mode"),
         # optim.muon
         Hook(_ATEN + "_foreach_copy_", "self src"),
         # runtime.upstream_fixes and the CPU shim
@@ -68,24 +71,14 @@ HOOKS = {
         Hook(_MUON + "step", uses="orthogonalize momentum_buffer"),
     ),
     "megatron-core": (
-        # model.router and model.latent_moe
+        # model.router
         Hook(_ROUTER + "__init__", uses="qb_histogram qb_bin_bounds local_tokens_per_expert enable_expert_bias"),
-        Hook(_ROUTER + "forward", uses="gating routing"),
         Hook(_ROUTER + "gating", replaced="self input"),
-        Hook(_ROUTER + "routing", replaced="self logits padding_mask input_ids packed_seq_params"),
+        # parallel.paired_schedule
         Hook(
-            _CORE + "transformer.moe.moe_utils:topk_routing_with_score_function",
-            "logits topk score_function= scaling_factor= expert_bias= dense_output= precomputed_indices= "
-            "qb_histogram= qb_bin_bounds=",
+            _CORE + "pipeline_parallel.schedules:backward_step", "input_tensor output_tensor output_tensor_grad config"
         ),
-        # parallel.dispatch and parallel.gathering_dispatcher
-        Hook(
-            _DISPATCHER + "dispatch_preprocess",
-            replaced="self hidden_states routing_map probs",
-            uses="reversed_local_input_permutation_mapping probs",
-        ),
-        Hook(_DISPATCHER + "combine_postprocess", replaced="self permutated_local_input_tokens"),
-        Hook(_DISPATCHER + "_maybe_dtoh_and_synchronize", uses="d2h_event input_splits output_splits"),
+        Hook(_CORE + "pipeline_parallel.schedules:deallocate_output_tensor", "out deallocate_pipeline_outputs="),
         # parallel.pipeline
         Hook(_P2P + "_communicate", uses="_communicate_shapes"),
         Hook(_P2P + "_communicate_shapes", replaced="self tensor_send_next tensor_send_prev recv_prev recv_next"),
@@ -141,6 +134,7 @@ HOOKS = {
     "transformer-engine": (
         # model.te_leaves
         Hook(_TE + "base:destroy_ub", ""),
+        Hook("transformer_engine.pytorch:Float8BlockwiseQTensorStorage.__new__", uses="_quantizer"),
         Hook(_TE + "base:TransformerEngineBaseModule.__init__", uses="_fp8_workspaces fp8"),
         Hook(_TE + "linear:Linear.forward", "self inp is_first_microbatch=", uses="_fp8_workspaces"),
         Hook(

@@ -32,8 +32,10 @@ def device() -> torch.device:
 def prepare_process() -> None:
     """Call it before anything imports megatron-core, or starts CUDA."""
     expand_segments()
-    # Sequence-parallel linears rely on kernels starting in the order of their launch.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    # In a single work queue, a transfer that waits would hold up the compute. Priority lets collectives start first.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")
+    warnings.filterwarnings("ignore", message=".* CUDA_DEVICE_MAX_CONNECTIONS ")
     if not has_gpu():
         # Decayed states reach the denormal range, where some processors are a hundred times slower.
         torch.set_flush_denormal(True)

@@ -69,7 +69,7 @@ def load_eval_job(name: str, overrides: Sequence[str]) -> EvalJob:
     phases = resolve_phases(config.model_copy(update=plain))
     phase = next((phase for phase in phases if state["tokens"] <= phase.end), phases[-1])
     seq_len = config.eval.seq_len or phase.seq_len
-    layout = resolve_layout(config.model, config.parallel, None, launched_ranks())
+    layout = resolve_layout(config.model, config.parallel, None, launched_ranks(), node=config.cluster.gpus_per_node)
     if seq_len % (layout.tp * layout.cp) or seq_len // layout.cp < config.model.kda.conv_width * (layout.cp > 1):
         raise UserError(f"Sequences of {seq_len} cannot be split over {layout}. Change eval.seq_len or the layout.")
     if config.precision == "fp8":

@@ -61,8 +61,6 @@ def _announce(trainer: Trainer) -> None:
         f"tokens a step, in micro-batches of {layout.micro_batch_size}, on {layout}, "
         f"{model.device.type}, {model.backend}."
     )
-    if model.backend.name == "te" and not model.backend.fused_permutation:
-        say("  Tokens are sorted by expert in plain PyTorch: Transformer Engine's faster kernels need 2.20 or newer.")
     for line in describe_stages(layout.stages, layout.pp) if layout.pp > 1 else []:
         say(f"  {line}")
 

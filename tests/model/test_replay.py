@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from k3mega.inference.logits import gather_whole
-from k3mega.model import recompute
 from k3mega.model.kda_core import KdaWeights, torch_kda_core
+from k3mega.model.saved import recompute
 from k3mega.parallel.packing import unsplit_packing
 from k3mega_kernels.kda.segment import LEAST_LOG_FADE
 from tests.support.models import as_batch, on_ranks, random_rows, small_model

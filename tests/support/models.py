@@ -90,8 +90,8 @@ def random_model(rng, tp=1, ep=1, least_layers=1):
     )
 
 
-def layout_of(model, **parallel):
-    return resolve_layout(model, RankSettings(**parallel), None)
+def layout_of(model, node=None, **parallel):
+    return resolve_layout(model, RankSettings(**parallel), None, node=node)
 
 
 def lively(weight, slow_decay=False):

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from k3mega.config.schema import OptimConfig
 from k3mega.data.loader import load_batches
 from k3mega.inference.logits import gather_whole
 from k3mega.inference.validation import position_losses
+from k3mega.model import rank_model
 from k3mega.model.latent_moe import LatentMoE
 from k3mega.model.warm_up import warm_up
 from k3mega.optim.optimiser import Optimiser
@@ -65,7 +67,7 @@ class RoutingTape:
         for layer, moe in zip(own, model.modules(LatentMoE), strict=True):
             moe.register_forward_pre_hook(lambda _, inputs, layer=layer: self._locate(layer, *inputs))
             moe.router.register_forward_hook(self._route)
-        finalise = model.config.finalize_model_grads_func
+        finalise = rank_model.finalize_model_grads
 
         def count_then_finalise(*args, **kwargs):
             totals = [router.qb_histogram.sum(1) for router in model.routers if router.qb_histogram is not None]
@@ -74,7 +76,13 @@ class RoutingTape:
             self.histogram_totals += [count for total in totals for count in total.tolist()]
             finalise(*args, **kwargs)
 
-        model.config.finalize_model_grads_func = count_then_finalise
+        backward = model.backward
+
+        def counting_backward(*args):
+            with mock.patch.object(rank_model, "finalize_model_grads", count_then_finalise):
+                return backward(*args)
+
+        model.backward = counting_backward
 
     def begin(self, step, batch):
         layout, self.step = self.model.layout, step

@@ -12,12 +12,12 @@ from k3mega.config.errors import UserError
 from k3mega.config.schema import Config
 from k3mega.diagnose.trace.peers import choose_peers, differences
 from k3mega.diagnose.trace.record import RankTrace, Task
-from k3mega.diagnose.trace.te_python import find_folder, te_version
+from k3mega.diagnose.trace.te_python import find_folder
 from k3mega.plan.estimate import Estimate
 from k3mega.plan.memory import GIB
 from k3mega.plan.setup import Setup, set_up
 from k3mega.plan.timing import KINDS
-from k3mega.runtime.backend import Backend, te_permutes_rightly
+from k3mega.runtime.backend import Backend
 
 
 def _first_ranks(setup: Setup, backend: Backend, compiles: bool) -> list[Task]:
@@ -108,7 +108,7 @@ def first_tasks(config: Config, phases: tuple[Phase, ...], compiles: bool) -> li
         fp8=config.fp8_recipe if setups[0].fp8 else None,
         gpu_kernels=True,
         attn_res=config.kernels.attn_res,
-        fused_permutation=setups[0].te and te_permutes_rightly(te_version()),
+        quantised=config.quantise if setups[0].fp8 else (),
     )
     return [_first_ranks(setup, backend, compiles) for setup in setups]
 

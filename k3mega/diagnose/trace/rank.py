@@ -24,9 +24,9 @@ from k3mega.diagnose.trace.launches import Launches
 from k3mega.diagnose.trace.record import RankTrace, Task
 from k3mega.diagnose.trace.recorder import META, Recorder
 from k3mega.diagnose.trial_build import pretend_rank
-from k3mega.model import recompute
 from k3mega.model.micro_batch import MicroBatch
 from k3mega.model.rank_model import RankModel
+from k3mega.model.saved import recompute
 from k3mega.model.warm_up import run_each_kind, warm_up
 from k3mega.optim.optimiser import Optimiser
 from k3mega.parallel.packing import Packing

@@ -125,16 +125,6 @@ def swap_first_dims(x: Tensor, out: Tensor) -> Tensor:
     return out.copy_(x.transpose(0, 1))
 
 
-def fused_multi_row_padding(x: Tensor, out: Tensor, rows: list[int], out_rows: list[int]) -> None:
-    _require(x.is_contiguous() and (len(x), len(out)) == (sum(rows), sum(out_rows)), "whole rows to pad")
-    count(0, bytes_of([x, out]))
-    for source, target in zip(x.split(rows), out.zero_().split(out_rows), strict=True) if x.is_cpu else ():
-        target[: len(source)] = source[: len(target)]
-
-
-fused_multi_row_unpadding = fused_multi_row_padding
-
-
 # Products
 
 

@@ -32,7 +32,7 @@ class Cases:
     ) -> None:
         """`tokens` are a micro-batch's on one rank of `cp_group`. With 0 the cases are as few and small as can be."""
         self.model, self.backend, self.tp, self.cp_group = model, backend, tp, cp_group
-        self.leaves, self.random = choose_leaves(backend), Inputs(backend.dtype)
+        self.leaves, self.random = choose_leaves(backend, model), Inputs(backend.dtype)
         self.tokens, self._is_brief = max(tokens, 2 * ROWS), not tokens
 
     def packing(self, like: Tensor) -> Any:

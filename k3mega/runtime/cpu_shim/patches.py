@@ -1,9 +1,9 @@
 """One function for each assumption that megatron-core makes about CUDA."""
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -56,31 +56,27 @@ def type_names_say_cuda() -> None:
     _replace(torch.Tensor, type=type_name)
 
 
-class _Stream:
-    """Stands for a stream and for its events. CPU work is already in order."""
-
-    wait_stream = synchronize = _nothing
-
-    def record_event(self) -> "_Stream":
-        return self
-
-
 def streams_do_nothing() -> None:
-    """The expert dispatcher copies its counts to the host on a side stream."""
-    _replace(torch.cuda, Stream=_Stream, current_stream=_Stream, stream=contextlib.nullcontext)
+    """DDP asks for the current stream before it sums gradients."""
+    _replace(torch.cuda, current_stream=_nothing)
 
 
-def split_sizes_become_lists() -> None:
-    """The dispatcher converts its split sizes only if they are CUDA tensors."""
-    original = torch.distributed.all_to_all_single
+def gathers_may_be_uneven() -> None:
+    """Muon's ranks each bring their own matrices. NCCL gathers those with one broadcast each, and gloo refuses."""
+    original = torch.distributed.all_gather
 
-    def all_to_all_single(*args: Any, **kwargs: Any) -> Any:
-        for key in ("output_split_sizes", "input_split_sizes"):
-            if isinstance(kwargs.get(key), torch.Tensor):
-                kwargs[key] = kwargs[key].tolist()
-        return original(*args, **kwargs)
+    def all_gather(outputs: list[torch.Tensor], own: torch.Tensor, group: Any = None, async_op: bool = False) -> Any:
+        if all(each.shape == own.shape for each in outputs):
+            return original(outputs, own, group, async_op)
+        outputs[torch.distributed.get_rank(group)].copy_(own)
+        works: list[Any] = [
+            torch.distributed.broadcast(each, group=group, async_op=async_op, group_src=rank)
+            for rank, each in enumerate(outputs)
+            if each.numel()
+        ]
+        return SimpleNamespace(wait=lambda: [work.wait() for work in works]) if async_op else None
 
-    _replace(torch.distributed, all_to_all_single=all_to_all_single)
+    _replace(torch.distributed, all_gather=all_gather)
 
 
 def nothing_is_compiled() -> None:
@@ -94,6 +90,6 @@ PATCHES = [
     tensors_stay_put,
     type_names_say_cuda,
     streams_do_nothing,
-    split_sizes_become_lists,
+    gathers_may_be_uneven,
     nothing_is_compiled,
 ]

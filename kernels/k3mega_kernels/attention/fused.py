@@ -1,6 +1,6 @@
 """Attention in Triton, for Hopper. PyTorch's flash kernel is Ampere's, and pads the values to the keys' width.
 
-Backward sums in a fixed order, so it repeats bit for bit.
+Backward sums in a fixed order, so it repeats bit for bit. Keys wider than 192 or values wider than 128 do not fit.
 """
 
 from functools import lru_cache
@@ -16,9 +16,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from k3mega_kernels.attention import fused_kernels
 from k3mega_kernels.attention.spans import Spans
 
-WIDEST_KEY, WIDEST_VALUE = 192, 128
-"""Wider heads do not fit in a multiprocessor."""
-
 
 class Tiling(NamedTuple):
     own: int
@@ -29,7 +26,8 @@ class Tiling(NamedTuple):
     num_stages: int
 
 
-_FORWARD, _BY_QUERY, _BY_KEY = Tiling(128, 128, 8, 2), Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3)
+# The fastest of 17 on an H200, at K3's head size and 8,192 tokens.
+_FORWARD, _BY_QUERY, _BY_KEY = Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 2)
 _DOT_ROWS = 32
 
 

@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-
 _VALUES_IN_A_PROGRAM, _WIDEST_TILE = 2048, 1024
 
 

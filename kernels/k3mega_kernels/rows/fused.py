@@ -9,7 +9,7 @@ _VALUES_IN_A_PROGRAM, _WIDEST_TILE = 4096, 512
 
 @triton.jit(do_not_specialize=["T"])
 def _sum_rows(
-    x: tl.tensor, rows: tl.tensor, out: tl.tensor, T: tl.tensor, K: tl.constexpr, D: tl.constexpr,
+    x: tl.tensor, rows: tl.tensor, out: tl.tensor, T: tl.tensor, K: tl.constexpr, D: tl.constexpr, STRIDE: tl.constexpr,
     TOKENS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles, program = tl.cdiv(D, TILE), tl.program_id(0)
@@ -18,16 +18,18 @@ def _sum_rows(
     inside = (tokens < T)[:, None] & (channels < D)
     total = tl.zeros([TOKENS, TILE], tl.float32)
     for choice in tl.range(K, loop_unroll_factor=4):
-        row = tl.load(rows + tokens * K + choice, mask=tokens < T, other=0).to(tl.int64)
-        total += tl.load(x + row[:, None] * D + channels, mask=inside, other=0.0).to(tl.float32)
+        row = tl.load(rows + tokens * K + choice, mask=tokens < T, other=0).to(tl.int64)[:, None]
+        total += tl.load(x + row * STRIDE + channels, mask=inside & (row >= 0), other=0.0).to(tl.float32)
     tl.store(out + tokens[:, None] * D + channels, total, mask=inside)
 
 
-def sum_rows(x: Tensor, rows: Tensor) -> Tensor:
+def sum_rows(x: Tensor, rows: Tensor, gaps: bool = True) -> Tensor:
+    x = x if x.stride(1) == 1 else x.contiguous()
     (tokens, choices), width = rows.shape, x.shape[1]
     tile = min(_WIDEST_TILE, triton.next_power_of_2(width))
     together, out = _VALUES_IN_A_PROGRAM // tile, x.new_empty(tokens, width)
-    _sum_rows[(triton.cdiv(tokens, together) * triton.cdiv(width, tile),)](
-        x.contiguous(), rows.contiguous(), out, tokens, K=choices, D=width, TOKENS=together, TILE=tile
-    )
+    if tokens:
+        _sum_rows[(triton.cdiv(tokens, together) * triton.cdiv(width, tile),)](
+            x, rows.contiguous(), out, tokens, K=choices, D=width, STRIDE=x.stride(0), TOKENS=together, TILE=tile
+        )
     return out

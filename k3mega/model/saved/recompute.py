@@ -34,6 +34,16 @@ def is_replaying() -> bool:
     return (current := _current.get()) is not None and current.is_replay
 
 
+def replaying() -> _Pass:
+    """Marks a repeat that has no decisions in it."""
+    return _Pass([], 0, is_replay=True)
+
+
+def will_replay() -> bool:
+    """Whether what is saved now is thrown away, and made again."""
+    return _current.get() is not None
+
+
 def is_counted(module: nn.Module) -> bool:
     """Whether this pass is training's first over its tokens: not a validation, and not a recomputation."""
     return module.training and not is_replaying()

@@ -1,0 +1,27 @@
+"""In which order a pipeline rank meets micro-batches. It is megatron-core's, whether or not passes are paired."""
+
+from typing import NamedTuple
+
+
+class Visit(NamedTuple):
+    stage: int
+    """Among the rank's own."""
+    micro_batch: int
+
+
+def forward_order(pp: int, vpp: int, micro_batches: int) -> list[Visit]:
+    """`pp` micro-batches go through one of the rank's stages, and then through its next."""
+    rounds = (range(first, min(first + pp, micro_batches)) for first in range(0, micro_batches, pp))
+    return [Visit(stage, number) for numbers in rounds for stage in range(vpp) for number in numbers]
+
+
+def backward_order(pp: int, vpp: int, micro_batches: int) -> list[Visit]:
+    return [Visit(vpp - 1 - stage, number) for stage, number in forward_order(pp, vpp, micro_batches)]
+
+
+def first_ticks(pp: int, vpp: int, rank: int) -> tuple[int, int]:
+    """With paired passes: when a rank's forward passes begin, and its backward passes. It runs one of each a tick.
+
+    Whatever a rank makes in one tick, its neighbour takes up in the next.
+    """
+    return rank, pp * vpp + pp - 1 - rank

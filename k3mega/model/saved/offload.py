@@ -1,0 +1,133 @@
+"""Saved tensors wait on the host between forward and backward. A sublayer's travel together, as one parcel."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from k3mega.config.limits import PARCELS_AHEAD
+from k3mega.config.pipeline_order import Visit
+from k3mega.runtime import host_memory
+from k3mega.runtime.lane import Errand, Steps
+
+_visiting: ContextVar[tuple["Offloader", Visit] | None] = ContextVar("visiting", default=None)
+
+
+class Slot:
+    """Call it for its tensor, which may have been away in between."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Any = tensor
+
+    def __call__(self) -> Tensor:
+        return self.tensor
+
+
+class Parcel:
+    def __init__(self) -> None:
+        self.slots: list[Slot] = []
+        self._offloader: Offloader | None = None
+        self._errand: Errand[None] | None = None
+        self._on_host: list[tuple[list[Tensor], dict[str, Any]]] = []
+        self._is_away = False
+
+    def leave(self) -> None:
+        """Outside a step's schedule it stays."""
+        if visiting := _visiting.get():
+            self._offloader, self.visit = visiting
+            self._errand = Errand("to_host", self._to_host())
+            self._offloader.note_leaving(self)
+
+    def let_go(self) -> None:
+        """If the copies are late, the compute waits here. That bounds the memory."""
+        self._finish()
+        self._is_away = True
+        for slot in self.slots:
+            slot.tensor = None
+
+    def fetch(self) -> None:
+        if self._is_away:
+            self._is_away = False
+            for slot, (_, kind) in zip(self.slots, self._on_host, strict=True):
+                slot.tensor = torch.empty(**kind)
+            self._errand = Errand("to_device", self._to_device())
+
+    def arrive(self) -> None:
+        """Backward has reached its sublayer."""
+        if offloader := self._offloader:
+            self._offloader = None
+            offloader.note_arriving(self)
+            self._finish()
+        self.slots, self._on_host = [], []
+
+    def stay(self) -> None:
+        """It is wanted before it has left. Whatever still reaches the host is never read."""
+        self._errand = None
+
+    def _finish(self) -> None:
+        errand, self._errand = self._errand, None
+        if errand:
+            errand.finish()
+
+    def _to_host(self) -> Steps[None]:
+        for x in (slot.tensor for slot in self.slots):
+            self._on_host.append((host_memory.to_host(x), {"size": x.shape, "dtype": x.dtype, "device": x.device}))
+        yield
+
+    def _to_device(self) -> Steps[None]:
+        for slot, (pieces, _) in zip(self.slots, self._on_host, strict=True):
+            host_memory.to_device(pieces, slot.tensor)
+        yield
+
+
+class Offloader:
+    """Serves one step. It knows the order of the backward passes, so it fetches ahead from one into the next."""
+
+    def __init__(self, backward_order: list[Visit]) -> None:
+        self._parcels: dict[Visit, list[Parcel]] = {visit: [] for visit in backward_order}
+        self._leaving: deque[Parcel] = deque()
+        self._forward_is_over: set[Visit] = set()
+
+    @contextmanager
+    def forward(self, visit: Visit) -> Iterator[None]:
+        token = _visiting.set((self, visit))
+        try:
+            yield
+        finally:
+            _visiting.reset(token)
+        self._forward_is_over.add(visit)
+        self._fetch_ahead()
+
+    def note_leaving(self, parcel: Parcel) -> None:
+        self._parcels[parcel.visit].append(parcel)
+        self._leaving.append(parcel)
+        if len(self._leaving) > PARCELS_AHEAD:
+            self._leaving.popleft().let_go()
+
+    def note_arriving(self, parcel: Parcel) -> None:
+        self._want(parcel)
+        self._parcels[parcel.visit].remove(parcel)
+        if not self._parcels[parcel.visit]:
+            del self._parcels[parcel.visit]
+        self._fetch_ahead()
+
+    def _fetch_ahead(self) -> None:
+        for parcel in islice(self._upcoming(), PARCELS_AHEAD):
+            self._want(parcel)
+
+    def _want(self, parcel: Parcel) -> None:
+        if parcel in self._leaving:
+            self._leaving.remove(parcel)
+            parcel.stay()
+        parcel.fetch()
+
+    def _upcoming(self) -> Iterator[Parcel]:
+        for visit, parcels in self._parcels.items():
+            if visit not in self._forward_is_over:
+                return
+            yield from reversed(parcels)

@@ -1,0 +1,56 @@
+"""Work that runs beside the compute: on a GPU, on a stream of its own."""
+
+from collections.abc import Generator
+from functools import cache
+from typing import Any, Literal
+
+import torch
+
+from k3mega.runtime.process import has_gpu
+
+Lane = Literal["experts", "to_host", "to_device"]
+type Steps[T] = Generator[Any, None, T]
+"""It yields the handle of each collective that it must wait for, and returns its result."""
+
+
+@cache
+def _stream(_lane: Lane) -> Any:
+    return torch.cuda.Stream(priority=-1)  # or its kernels would queue behind a long product's blocks
+
+
+def complete[T](steps: Steps[T], work: Any = None) -> T:
+    while True:
+        if work is not None:
+            work.wait()
+        try:
+            work = next(steps)
+        except StopIteration as stop:
+            return stop.value
+
+
+class Errand[T]:
+    """It starts when it is made, after all that the compute has queued so far.
+
+    The allocator knows only the stream that made a tensor. So an errand `holds` the compute's tensors until it is
+    finished. Its results are safe to free at any time, since the lane's next errand again waits for the compute.
+    On CPU only its first collective travels in the background.
+    """
+
+    def __init__(self, lane: Lane, steps: Steps[T], holds: object = None) -> None:
+        self._holds, self._event = holds, None
+        if has_gpu():
+            _stream(lane).wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(_stream(lane)):
+                self._result = complete(steps)
+            self._event = _stream(lane).record_event()
+        else:
+            self._steps, self._work = steps, next(steps)
+
+    def finish(self, for_host: bool = False) -> T:
+        """The compute's stream waits for it. The host waits only if it is to read the result."""
+        if self._event is None:
+            return complete(self._steps, self._work)
+        if for_host:
+            self._event.synchronize()
+        torch.cuda.current_stream().wait_event(self._event)
+        return self._result
