@@ -47,6 +47,8 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if on == "interpreter":
         os.environ["TRITON_INTERPRET"] = "1"
+    if on == "gpu":
+        os.environ["TRITON_F32_DEFAULT"] = "ieee"  # or fla's fp32 products would round their inputs to 10 bits
     import torch
 
     from k3mega.runtime.process import has_gpu, prepare_process

@@ -12,6 +12,7 @@ Both sides take turns in one process. Kernels run forward and backward.
   conv        KDA's short convolution
   norm        RMSNorm
   overlap     the share of expert traffic that two CPU ranks hide on a slow link; it needs root and iproute2
+  offload     the share of the copies to the host and back that a GPU hides, in the layers of `slice`
   prepare     `k3mega prepare` with GPT-2's tokenizer, which it downloads; one round
   save        how long a checkpoint holds up training, beside waiting for it; it writes in this folder
   decode      a token from the cache, and the cache's bytes, by length, beside a model that is all MLA
@@ -26,7 +27,7 @@ from typing import Any
 from k3mega.cli.arguments import positive
 
 _KERNELS = ("attn_res", "glu", "attention", "experts", "conv", "norm")
-NAMES = ("step", "slice", "kda", *_KERNELS, "overlap", "prepare", "save", "decode")
+NAMES = ("step", "slice", "kda", *_KERNELS, "overlap", "offload", "prepare", "save", "decode")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -203,10 +203,10 @@ def _problems(model: ModelConfig, parallel: RankSettings, batch: BatchShape | No
     elif parallel.cuts is None and pp * vpp > _MOST_DERIVED_STAGES:
         yield f"More than {_MOST_DERIVED_STAGES} stages need parallel.cuts, and parallel.pp x vpp = {pp * vpp}."
     elif parallel.cuts is not None and (
-        len(parallel.cuts) != pp * vpp - 1 or any(a >= b for a, b in pairwise((*parallel.cuts, model.layers)))
+        len(parallel.cuts) != pp * vpp - 1 or any(a >= b for a, b in pairwise((*parallel.cuts, model.layers + 1)))
     ):
         yield (
-            f"parallel.cuts={list(parallel.cuts)} must be {pp * vpp - 1} rising layer numbers below "
+            f"parallel.cuts={list(parallel.cuts)} must be {pp * vpp - 1} rising layer numbers up to "
             f"{model.layers}, one for each stage but the first."
         )
     if batch is not None:

@@ -52,7 +52,8 @@ class RankSettings(Settings):
     dp: PositiveInt | None = None
     """Data-parallel ranks. null takes what the launcher leaves, or with no launcher the least that fits."""
     cuts: tuple[PositiveInt, ...] | None = None
-    """The first layer of each pipeline stage but the first. null derives them."""
+    """The first layer of each pipeline stage but the first. `model.layers` leaves the last stage only the head and MTP.
+    null derives them."""
     micro_batch_size: PositiveInt | None = None
     """Sequences in one forward pass. null takes as many as fit in 4,096 tokens and still fill the pipeline."""
     recompute: Recompute = "none"

@@ -59,6 +59,6 @@ def describe_stages(stages: tuple[Stage, ...], pp: int) -> list[str]:
     for stage in stages:
         received = f"receives {len(stage.received_blocks) + 1} x hidden" if stage.index else "embedding"
         head = ", head" if stage is stages[-1] else ""
-        layers = f"layers {stage.layers[0]}-{stage.layers[-1]}"
-        lines.append(f"stage {stage.index} on pipeline rank {stage.index % pp}: {received}, {layers}{head}")
+        layers = f", layers {stage.layers[0]}-{stage.layers[-1]}" if stage.layers else ""
+        lines.append(f"stage {stage.index} on pipeline rank {stage.index % pp}: {received}{layers}{head}")
     return lines

@@ -1,5 +1,6 @@
 """Forward and backward through a few layers at K3's width, with real routing. There is no optimiser step."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases
 from k3mega.config.flops import training_flops
+from k3mega.config.schema import Config
 from k3mega.diagnose.contest import against_ceilings
 from k3mega.diagnose.timing import machine, peak_bytes, time_in_turn
 from k3mega.model.init import draw
@@ -23,10 +25,14 @@ _ON_GPU = ["model=k3", "model.layers=4", "model.moe.experts=32", "model.vocab_si
 _ONE_SEQUENCE = ["curriculum.seq_len=8192", "curriculum.batch_tokens=8192"]
 
 
-def _measure(rounds: int) -> dict[str, Any]:
-    config = compose([*_ON_GPU, *_ONE_SEQUENCE] if has_gpu() else [])
-    architecture, length, backend = config.model, config.curriculum.seq_len, choose_backend(config)
-    model = RankModel(architecture, resolve_phases(config)[0].layout, backend)
+def slice_config(*overrides: str) -> Config:
+    return compose([*[*_ON_GPU, *_ONE_SEQUENCE] * has_gpu(), *overrides])
+
+
+def build_slice(config: Config) -> tuple[RankModel, Callable[[], object]]:
+    """With a function that runs this rank's share of a batch of random tokens."""
+    architecture, length, layout = config.model, config.curriculum.seq_len, resolve_phases(config)[0].layout
+    model = RankModel(architecture, layout, choose_backend(config))
     for tensor in model.tensors():
         for shard in shards_of(tensor):
             values = shard.box(tensor).data
@@ -35,9 +41,15 @@ def _measure(rounds: int) -> dict[str, Any]:
             else:
                 values.copy_(draw(shard.weight, config.seed, architecture.init_std))
     model.prepare_gradients()
-    tokens = config.curriculum.batch_tokens
-    rows = np.random.default_rng(0).integers(architecture.vocab_size, size=(tokens // length, length))
-    passes = partial(model.backward, model.micro_batches([pack_documents([row]) for row in rows]))
+    shape = config.curriculum.batch_tokens // layout.dp // length, length
+    rows = np.random.default_rng(0).integers(architecture.vocab_size, size=shape)
+    return model, partial(model.backward, model.micro_batches([pack_documents([row]) for row in rows]))
+
+
+def _measure(rounds: int) -> dict[str, Any]:
+    model, passes = build_slice(config := slice_config())
+    architecture, backend = model.architecture, model.backend
+    tokens, length = config.curriculum.batch_tokens, config.curriculum.seq_len
     peak = peak_bytes(passes)
     seconds = time_in_turn({"ours": passes}, rounds)["ours"]
     flops = training_flops(architecture, tokens, tokens * (length + 1) // 2)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from k3mega.model.attn_res import DepthAttention
+from k3mega.model.k3 import Head
 from k3mega.model.kda import KimiDeltaAttention
 from k3mega.model.mla import GatedLatentAttention
 from k3mega.model.rank_model import RankModel
@@ -86,6 +87,14 @@ def run_each_kind(model: RankModel, trials: list[np.ndarray], made_progress: Cal
         with _leaving_no_mark(reader):
             for blocks in range(architecture.snapshots_before(architecture.layers) + 1):
                 run(reader, blocks)
+    # An evaluation takes other variants of these two.
+    for learns in (torch.is_grad_enabled(), False):
+        with torch.set_grad_enabled(learns):
+            for head in model.modules(Head):
+                head(x[:1], x.new_zeros(1, dtype=torch.int64), x.new_ones(1, dtype=torch.float32))
+    for router in model.routers[:1]:
+        with _leaving_no_mark(router), torch.no_grad():
+            router(x)
     model.weights_were_loaded()
 
 

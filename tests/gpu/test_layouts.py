@@ -17,8 +17,12 @@ MODEL = (
     "model.mla.heads=2",
     "model.moe.latent_size=32",
 )
-# fla fuses other kernels in bf16, at K3's head size.
-PRECISIONS = {"fp32": ("model.kda.head_dim=16", 0.02), "bf16": ("model.kda.head_dim=128", 0.1)}
+PRECISIONS = {
+    "fp32": ("model.kda.head_dim=16", 0.02),
+    # fla fuses other kernels in bf16, at K3's head size. Rounding would flip routes, so each token takes every expert.
+    "bf16": ("model.kda.head_dim=128 model.moe.top_k=8 model.moe.balancing=none", 0.1),
+}
+OFFLOADED = "offload=[sums,attention,kda,ffn,experts,optimiser]"
 
 
 @pytest.mark.parametrize(
@@ -26,16 +30,17 @@ PRECISIONS = {"fp32": ("model.kda.head_dim=16", 0.02), "bf16": ("model.kda.head_
     [
         ("fp32", "pp=2 vpp=2 dp=2 ep=2 recompute=full"),
         ("fp32", "tp=2 cp=2 ep=4 recompute=selective"),
-        ("bf16", "pp=2 cp=2 ep=2"),
+        ("fp32", f"dp=4 ep=4 micro_batch_size=1 recompute=[kda,keys] {OFFLOADED}"),
+        ("bf16", f"pp=2 vpp=2 cuts=[1,2,4] cp=2 ep=2 {OFFLOADED}"),
     ],
 )
 def test_four_ranks_train_as_one_does(corpus, precision, layout):
-    head, tolerance = PRECISIONS[precision]
+    model, tolerance = PRECISIONS[precision]
     save_file({"input_ids": torch.randint(256, (4, 64))}, "ids")
-    train = small_run(corpus, *MODEL, head, "train.stop_after=3", "eval.retrieval_samples=0")
+    train = small_run(corpus, *MODEL, *model.split(), "train.stop_after=3", "eval.retrieval_samples=0")
 
     def commands(name, *parallel):
-        settings = [f"precision={precision}", *(f"parallel.{each}" for each in parallel)]
+        settings = [f"precision={precision}", "cluster.gpus_per_node=2", *(f"parallel.{each}" for each in parallel)]
         gradients = ["logits", "four", *settings, "--ids=ids", f"--out={name}.out", "--grads"]
         return [*train, *settings, f"run.dir={name}"], gradients
 

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -45,6 +46,21 @@ def test_a_whole_step_in_bf16_follows_fp32():
     model = small_model("layers=2", "kda.heads=2", "kda.head_dim=128", "moe.balancing=forced")
     half, full = (on_ranks(gradients, model, backend=Backend(dtype=dtype, gpu_kernels=True)) for dtype in DTYPES)
     assert (half - full).norm() < 0.1 * full.norm()
+
+
+def test_copies_to_the_host_race_with_nothing():
+    """The tensors are large, so that a copy that nothing waited for would still be on its way."""
+
+    def gradients(model):
+        model.prepare_gradients()
+        rows = [[np.arange(row, row + 16384) % 272] for row in range(3)]
+        model.backward(as_batch(model, rows).micro_batches)
+        return gather_gradients(model)
+
+    model = small_model("layers=4", "hidden_size=2048", "kda.heads=2", "kda.head_dim=128", "moe.latent_size=512")
+    backend, kinds = Backend(dtype=torch.bfloat16, gpu_kernels=True), ["sums", "attention", "kda", "ffn", "experts"]
+    kept, offloaded = (on_ranks(gradients, model, backend=backend, offload=each) for each in ([], kinds))
+    assert_close(offloaded, kept, 1e-5)
 
 
 def test_forward_and_backward_never_wait_for_the_device():

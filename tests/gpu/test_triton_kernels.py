@@ -16,6 +16,8 @@ from k3mega_kernels.attn_res import with_fla
 from k3mega_kernels.attn_res.bank import Bank
 from k3mega_kernels.cross_entropy import fused as cross_entropy
 from k3mega_kernels.cross_entropy import reference as cross_entropy_reference
+from k3mega_kernels.fp8_rows import fused as fp8_rows
+from k3mega_kernels.fp8_rows import reference as fp8_rows_reference
 from k3mega_kernels.glu import fused as glu
 from k3mega_kernels.glu import reference as glu_reference
 from k3mega_kernels.routing import fused as routing
@@ -143,9 +145,23 @@ def test_routes_stay_valid_when_scores_tie_or_are_not_numbers():
 
 @pytest.mark.parametrize(("tokens", "choices", "width"), [(1, 1, 1), (70, 3, 100), (9, 16, 1100)])
 def test_sums_of_rows(tokens, choices, width):
-    x, chosen = torch.randn(23, width, device=device()), torch.randint(23, (tokens, choices), device=device())
+    x, chosen = torch.randn(23, width, device=device()), torch.randint(-1, 23, (tokens, choices), device=device())
     for module in (rows, rows_reference):
-        torch.testing.assert_close(module.sum_rows(x, chosen), x[chosen].sum(1))
+        torch.testing.assert_close(module.sum_rows(x, chosen.abs(), gaps=False), x[chosen.abs()].sum(1))
+        torch.testing.assert_close(module.sum_rows(x, chosen), (x[chosen] * (chosen >= 0)[..., None]).sum(1))
+
+
+@pytest.mark.parametrize("width", [16, 400, 3584])
+def test_fp8_rows(width):
+    x = torch.randn(9, width, device=device()) * torch.logspace(-20, 20, 9, device=device())[:, None]
+    x[1], x[2, 3], x[3, 0] = 0, torch.inf, torch.nan
+    expected = fp8_rows_reference.dequantise(packed := fp8_rows_reference.quantise(x), width, x.dtype)
+    # The interpreter rounds to FP8 wrongly, so there the kernel gets values that need no rounding.
+    ours = fp8_rows.quantise(x if has_gpu() else expected)
+    torch.testing.assert_close(fp8_rows.dequantise(ours, width, x.dtype), expected, rtol=0, atol=0, equal_nan=True)
+    chosen = torch.tensor([8, -1, 0, 8], device=device(), dtype=torch.int32)
+    picked = (module.dequantise(packed, width, x.dtype, chosen) for module in (fp8_rows, fp8_rows_reference))
+    assert torch.equal(*picked)
 
 
 @pytest.mark.slow

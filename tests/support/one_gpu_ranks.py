@@ -1,5 +1,6 @@
 """Real NCCL ranks on one GPU. Each passes for a host of its own, so they talk over loopback sockets, and not NVLink."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -54,6 +55,7 @@ if __name__ == "__main__":
     from k3mega.runtime.process import has_gpu, prepare_process
 
     prepare_process()
+    importlib.import_module("k3mega.model.stack").LEAST_OFFLOADED_BYTES = 0  # the tests' tensors are all smaller
     if has_gpu():
         skip_tuning()
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

@@ -68,9 +68,11 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def results(function: Callable[..., Tensor], rows: list[Tensor], weights: list[Tensor], checked: int) -> list[Tensor]:
-    """The output, and each input's gradient."""
+    """The output, and each input's gradient if it has any."""
     inputs = [tensor.detach().requires_grad_() for tensor in (*rows, *weights)]
     out = function(*inputs)[-checked:]
+    if not out.requires_grad:
+        return [out]
     direction = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).bfloat16().to(out)
     gradients = torch.autograd.grad(out, inputs, direction, materialize_grads=True)
     return [out.detach(), *(gradient[-checked:] for gradient in gradients[: len(rows)]), *gradients[len(rows) :]]

@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from k3mega.config.model import ModelConfig
 from k3mega.model.checks.case import DOCUMENTS, ROWS, Case, Inputs, three_experts
+from k3mega.model.checks.forward_cases import loss_cases, routing_cases, row_cases
 from k3mega.model.checks.kda_case import kda_case
 from k3mega.model.specs import choose_leaves
 from k3mega.model.trial_documents import trial_documents
@@ -48,10 +49,15 @@ class Cases:
         if model.attn_res_block:
             yield self.depth_mix()
         yield from self.feed_forward()
+        moe, leaves, random, own = model.moe, self.leaves, self.random, max(ROWS, self.tokens // self.tp)
+        yield from routing_cases(moe, leaves, random, own)
+        width = moe.latent_size or model.hidden_size
+        yield from row_cases(leaves, random, own, moe.top_k, width, bool(self.backend.quantised))
+        yield from loss_cases(leaves, random, model.vocab_size // self.tp, self.tp > 1)
         if self.backend.name == "te":
             from k3mega.model.checks.te_cases import te_cases
 
-            yield from te_cases(model, self.backend, self.random, max(ROWS, self.tokens // self.tp))
+            yield from te_cases(model, self.backend, random, own)
 
     def kda(self) -> Iterator[Case]:
         if all(map(self.model.is_mla, self.model.all_layers)):
@@ -83,12 +89,11 @@ class Cases:
         yield Case("attention to earlier keys", fast, slow, short, [])
 
         def largest(q: Tensor, k: Tensor) -> Tensor:
-            # It has no gradient, so a term of zero stands in for one.
-            return self.leaves.max_logits(q, k, self.packing(q).query_deal.spans, scale, 0.1) + 0 * q.sum()
+            return self.leaves.max_logits(q.detach(), k.detach(), self.packing(q).query_deal.spans, scale, 0.1)
 
         def plain(q: Tensor, k: Tensor) -> Tensor:
             logits = attention.logits(q.detach(), k.detach(), self.packing(q).query_deal.spans, scale)
-            return logits.amax((1, 2)).clamp(min=0.1) + 0 * q.sum()
+            return logits.amax((1, 2)).clamp(min=0.1)
 
         yield Case("largest logit", largest, plain, short[:2], [])
 

@@ -1,0 +1,65 @@
+"""How much of the copying to the host and back hides behind the layers of `bench slice`."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+
+from k3mega.config.errors import UserError
+from k3mega.diagnose.bench_slice import build_slice, slice_config
+from k3mega.diagnose.timing import machine, peak_bytes, time_in_turn
+from k3mega.model.stack import Sublayer
+from k3mega.runtime import host_memory
+from k3mega.runtime.launch import launch
+from k3mega.runtime.process import device, has_gpu
+
+_KINDS = "[sums,attention,ffn]"  # their copies take most of the forward pass
+
+
+def _link_rates(rounds: int) -> list[float]:
+    """Bytes a second to the host, and back."""
+    x = torch.empty(1 << 30, dtype=torch.uint8, device=device())
+    work = {"there": partial(host_memory.to_host, x), "back": partial(host_memory.to_device, host_memory.to_host(x), x)}
+    return [x.nbytes / seconds for seconds in time_in_turn(work, rounds).values()]
+
+
+def _measure(rounds: int) -> dict[str, Any]:
+    model, passes = build_slice(slice_config(f"parallel.offload={_KINDS}"))
+    sublayers = model.modules(Sublayer)
+    offloading = sublayers[0].policy
+    assert offloading is not None
+
+    def run(policy: Any) -> None:
+        for sublayer in sublayers:
+            sublayer.policy = policy
+        passes()
+
+    work = {"ours": partial(run, offloading), "peer": partial(run, replace(offloading, offloaded=()))}
+    sizes, to_host = [], host_memory.to_host
+    with mock.patch.object(host_memory, "to_host", lambda x: sizes.append(x.nbytes) or to_host(x)):  # type: ignore[func-returns-value]
+        work["ours"]()
+    peaks, seconds, rates = list(map(peak_bytes, work.values())), time_in_turn(work, rounds), _link_rates(rounds)
+    link = sum(sum(sizes) / rate for rate in rates)
+    return {
+        "work": f"bench slice, with parallel.offload={_KINDS}",
+        "machine": machine(),
+        "offloaded_gb": sum(sizes) / 1e9,
+        "to_host_gb_per_s": rates[0] / 1e9,
+        "to_device_gb_per_s": rates[1] / 1e9,
+        "link_s": link,
+        "ours_s": seconds["ours"],
+        "ours_peak_gb": peaks[0] / 1e9,
+        "peer": "keeping everything",
+        "peer_s": seconds["peer"],
+        "peer_peak_gb": peaks[1] / 1e9,
+        "speedup": seconds["peer"] / seconds["ours"],
+        "hidden_share": 1 - (seconds["ours"] - seconds["peer"]) / link,
+    }
+
+
+def bench(_name: str, rounds: int) -> dict[str, Any]:
+    if not has_gpu():
+        raise UserError("This benchmark times copies between a GPU and its host, and there is no GPU here.")
+    return launch(partial(_measure, rounds), 1)
