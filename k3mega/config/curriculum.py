@@ -89,8 +89,9 @@ def resolve_phases(config: Config, ranks: int | None = None) -> tuple[Phase, ...
 def check_layout(
     config: Config, parallel: RankSettings, batch: BatchShape, ranks: int | None, key: str = "parallel"
 ) -> Layout:
-    layout = resolve_layout(config.model, parallel, batch, ranks, key, config.cluster.gpus_per_node)
-    if config.precision == "fp8":
+    fp8 = config.precision == "fp8"
+    layout = resolve_layout(config.model, parallel, batch, ranks, key, config.cluster.gpus_per_node, fp8)
+    if fp8:
         check_fp8_shapes(config.model, layout, batch.seq_len)
     return layout
 

@@ -51,6 +51,8 @@ class Layout:
         if kind == "keys":
             # With context parallelism a rank has the keys of the whole row, and could never keep them.
             return not self.repeats_attention and self.recompute != "full" and (self.cp > 1 or kind in self.recompute)
+        if kind == "glu":
+            return kind in self.recompute and not self.recomputes("experts")
         return self.recompute == "selective" or kind in self.recompute
 
     @property
@@ -95,6 +97,7 @@ def resolve_layout(
     ranks: int | None = None,
     key: str = "parallel",
     node: int | None = None,
+    fp8: bool = False,
 ) -> Layout:
     """`ranks` is the launcher's count, and `node` a node's.
 
@@ -107,13 +110,12 @@ def resolve_layout(
         raise UserError("\n".join(problems + advice))
     dp = _data_parallel(parallel, ranks)
     count = parallel.pp * parallel.vpp
-    cuts = balanced_cuts(model, count) if parallel.cuts is None else parallel.cuts
+    cuts = balanced_cuts(model, count, batch.seq_len if batch else 0, fp8) if parallel.cuts is None else parallel.cuts
     size = _micro_batch_size(parallel, dp, batch)
     travels = parallel.ep > 1 and parallel.dispatcher == "alltoall"
     is_cheap = (parallel.pp == 1 or parallel.vpp > 1) and parallel.recompute != "full"
     is_paired = travels and (is_cheap if parallel.pair_passes is None else parallel.pair_passes)
     has_a_pair = is_paired and (batch is None or batch.sequences > dp * size)
-    chunks = 2 - has_a_pair if parallel.dispatch_chunks is None else parallel.dispatch_chunks
     return Layout(
         tp=parallel.tp,
         pp=parallel.pp,
@@ -127,11 +129,16 @@ def resolve_layout(
         offload=parallel.offload,
         keep_fp8_weights=parallel.keep_fp8_weights,
         dispatcher=parallel.dispatcher,
-        dispatch_chunks=chunks * travels,
+        dispatch_chunks=chunks_for(parallel, has_a_pair) * travels,
         pair_passes=is_paired,
         tp_overlap=parallel.tp_overlap and parallel.tp > 1,
         ep_in_node=parallel.ep if node is None or parallel.ep <= node else math.gcd(parallel.ep, node),
     )
+
+
+def chunks_for(parallel: RankSettings, is_paired: bool) -> int:
+    """Another micro-batch hides more than a second chunk does, and leaves the experts' products whole."""
+    return 2 - is_paired if parallel.dispatch_chunks is None else parallel.dispatch_chunks
 
 
 def is_valid(model: ModelConfig, parallel: RankSettings, batch: BatchShape | None, ranks: int | None = None) -> bool:

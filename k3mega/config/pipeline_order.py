@@ -25,3 +25,16 @@ def first_ticks(pp: int, vpp: int, rank: int) -> tuple[int, int]:
     Whatever a rank makes in one tick, its neighbour takes up in the next.
     """
     return rank, pp * vpp + pp - 1 - rank
+
+
+def paired_ticks(pp: int, vpp: int, rank: int, micro_batches: int) -> tuple[dict[int, Visit], dict[int, Visit]]:
+    """Its forward and its backward passes, by tick. A last round that is not full leaves gaps."""
+    forwards, backwards = (
+        {
+            tick: visit
+            for tick, visit in enumerate(order(pp, vpp, -(-micro_batches // pp) * pp), first)
+            if visit.micro_batch < micro_batches
+        }
+        for order, first in zip((forward_order, backward_order), first_ticks(pp, vpp, rank), strict=True)
+    )
+    return forwards, backwards

@@ -19,7 +19,7 @@ from k3mega.config.model import ModelConfig
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
 BatchTokens = Annotated[int, Field(gt=0, le=2**40)]
-Remade = Literal["kda", "keys", "experts"]
+Remade = Literal["kda", "keys", "glu", "experts"]
 Recompute = Literal["none", "selective", "full"] | tuple[Remade, ...]
 SavedKind = Literal["sums", "attention", "kda", "ffn", "experts"]
 Offloaded = Literal[SavedKind, "optimiser"]
@@ -58,7 +58,7 @@ class RankSettings(Settings):
     """Sequences in one forward pass. null takes as many as fit in 4,096 tokens and still fill the pipeline."""
     recompute: Recompute = "none"
     """What backward [recomputes](memory.md): the cores of attention and the routed experts; every sublayer; or a list
-    from `[kda,keys,experts]`."""
+    from `[kda,keys,glu,experts]`."""
     offload: tuple[Offloaded, ...] = ()
     """What [waits on the host](memory.md) until needed: some of `[sums,attention,kda,ffn,experts,optimiser]`."""
     keep_fp8_weights: bool = True
@@ -234,6 +234,8 @@ class ClusterConfig(Settings):
     """From one device to its host. What goes to other nodes takes the same link."""
     host_memory_gib: PositiveFloat = 2048
     """Of one node."""
+    host_gb_per_s: PositiveFloat = 614
+    """The bandwidth of that memory: 16 channels of DDR5-4800."""
     expert_imbalance: Annotated[float, Field(ge=1)] = 1.2
     """The tokens that the plan allows the busiest expert-parallel rank, over the mean."""
 

@@ -14,7 +14,14 @@ from k3mega.parallel.packing import Packing
 def bind_glu(make: Builder) -> Callable[[Tensor, Tensor | None], Tensor]:
     activation = make.config.k3.activation
     kernel = partial(make.leaves.glu, gate_cap=activation.gate_cap, up_cap=activation.up_cap)
-    return lambda x, weights: kernel(shelf.quantisable(x), weights)
+
+    def glu(x: Tensor, weights: Tensor | None) -> Tensor:
+        """`weights` are the router's, in a routed expert."""
+        if weights is None or not make.config.k3_layout.recomputes("glu"):
+            return kernel(shelf.quantisable(x), weights)
+        return shelf.remade(lambda *inputs: (kernel(*inputs),), shelf.quantisable(x), weights)[0]
+
+    return glu
 
 
 class FeedForward(MegatronModule):

@@ -40,7 +40,7 @@ def _policy(make: Builder) -> shelf.Policy | None:
     """None if autograd is left to keep all that it saves."""
     layout, quantised = make.config.k3_layout, make.config.k3_quantised
     changes = {*layout.offload, *quantised} - {"optimiser", "dispatch"}
-    if not (changes or layout.recomputes("keys") or not layout.keep_fp8_weights):
+    if not (changes or layout.recomputes("keys") or layout.recomputes("glu") or not layout.keep_fp8_weights):
         return None
     return shelf.Policy(layout.offload, quantised, make.leaves.fp8_rows, LEAST_OFFLOADED_BYTES * has_gpu())
 

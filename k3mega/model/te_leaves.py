@@ -70,8 +70,12 @@ class Product:
             # adds, and the FP8 copy of the weight stays until `weights_changed`.
             out = forward(*inputs, is_first_microbatch=False)
         if not self.k3_keeps_weight:
-            for name, copy in self._fp8_workspaces.items():
-                shelf.forget(copy, partial(_quantised_again, copy._quantizer, self.get_parameter(name)))
+            # Autograd saves other wrappers of the same data.
+            remakes = {
+                id(copy.get_data_tensors()[0]): partial(_quantised_again, copy._quantizer, self.get_parameter(name))
+                for name, copy in self._fp8_workspaces.items()
+            }
+            shelf.forget(lambda saved: remakes.get(id(saved.get_data_tensors()[0])))  # type: ignore[attr-defined]
             self.weights_changed()
         if self.fp8 != (self.k3_recipe is not None):
             name = shards_of(next(self.parameters()))[0].weight.name
@@ -123,6 +127,7 @@ class GroupedExperts(nn.Module):
         each = (expert_weights(number, make.config.k3.moe.expert_width, width) for number in numbers)
         self.gate_up, self.down = (GroupedLinear(make, by_expert) for by_expert in zip(*each, strict=True))
         self.glu = bind_glu(make)
+        self.down.save_original_input = make.config.k3_layout.recomputes("glu")  # and not a copy in FP8
 
     def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> Tensor:
         """In FP8 each count is a multiple of 16. The rows that fill it up are zeros, which add to no gradient."""

@@ -34,7 +34,7 @@ def _megatron_settings(optim: OptimConfig, model: RankModel) -> OptimizerConfig:
         use_distributed_optimizer=True,
         # It selects the master-weight wrapper, which layer-wise Muon needs for fp32 parameters too.
         bf16=True,
-        layer_wise_param_layout="compact",
+        layer_wise_param_layout="compact" if optim.name == "muon" else "padded",  # AdamW takes only the default
         muon_momentum=optim.momentum,
         muon_nesterov=True,
         muon_coefficient_type="simple",  # Moonlight's

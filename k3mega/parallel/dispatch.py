@@ -93,8 +93,11 @@ class Dispatcher:
         trips = []
         for chosen, sizes in zip(chunks, counting.finish(for_host=True), strict=True):
             *by_hop, counts = sizes.split([nodes, nodes, near, near, self._own_experts.count])
-            across = Hop(self._across, self._nodes, *(each.tolist() for each in by_hop[:2]))
-            within = Hop(self._within, self._near_ranks, *(each.tolist() for each in by_hop[2:]))
+            listed = [each.tolist() for each in by_hop]
+            across, within = (
+                Hop(self._across, self._nodes, *listed[:2]),
+                Hop(self._within, self._near_ranks, *listed[2:]),
+            )
             hops = [hop for hop in (across, within) if hop.group.size() > 1]
             trips.append(self._trip(chosen, hops, int(counts.sum()), counts))
         return trips

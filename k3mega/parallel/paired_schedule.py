@@ -17,7 +17,7 @@ from megatron.core.pipeline_parallel.schedules import backward_step, deallocate_
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from k3mega.config.pipeline_order import Visit, backward_order, first_ticks, forward_order
+from k3mega.config.pipeline_order import Visit, paired_ticks
 from k3mega.config.stages import Stage
 from k3mega.parallel.turns import Turns
 
@@ -28,10 +28,8 @@ class PairedSchedule:
     ) -> None:
         """`chunks` are this rank's stages, in DDP. `like_sum` has the shape and dtype of a running sum."""
         self._chunks, self._stages, self._group, self._like_sum = chunks, stages, group, like_sum
-        self._micro_batches, sizes = micro_batches, (group.size(), len(chunks))
-        first_forward, first_backward = first_ticks(*sizes, group.rank())
-        self._forwards = dict(enumerate(forward_order(*sizes, micro_batches), first_forward))
-        self._backwards = dict(enumerate(backward_order(*sizes, micro_batches), first_backward))
+        self._micro_batches = micro_batches
+        self._forwards, self._backwards = paired_ticks(group.size(), len(chunks), group.rank(), micro_batches)
         self._in_flight: dict[Visit, tuple[Tensor | None, Tensor]] = {}
 
     def run(self, forward: Callable[[Visit], Tensor]) -> None:

@@ -26,6 +26,17 @@ class Footprint:
     dispatch: float = 0
     """More again, for tokens on their way to or from experts."""
     logits: float = 0
+    core: float = 0
+    """Of `kept`, what is of the kind `kda` or `experts`."""
+    indices: float = 0
+    """Of `kept`, what never leaves the device."""
+    offloaded: float = 0
+    """Of `kept`, what waits on the host."""
+
+
+def row_bytes(width: int) -> int:
+    """Of a row that k3mega's own kernel quantises."""
+    return width + FP32 * -(-width // 128)
 
 
 def _product_input(setup: Setup) -> float:
@@ -68,9 +79,11 @@ def _kda(setup: Setup) -> Footprint:
     outer = _sublayer_input(setup, 1, True) + setup.own_tokens * kda.head_dim * value * (2 - kda.full_rank_gate)
     inputs = values * (5 * value + _product_input(setup))
     core = kda_core(setup)
-    if setup.layout.recompute == "selective":
-        return Footprint(outer + inputs, core.kept + core.working - values * value * (6 if setup.gpu else 3))
-    return Footprint(outer + core.kept, core.working)
+    after = values * _product_input(setup)
+    if setup.layout.recomputes("kda"):
+        working = core.kept + core.working - values * value * (6 if setup.gpu else 3)
+        return Footprint(outer + inputs, working, core=inputs - after)
+    return Footprint(outer + core.kept - values * value + after, core.working, core=core.kept - values * value)
 
 
 def _attention_core(setup: Setup, heads: int) -> Footprint:
@@ -83,18 +96,12 @@ def _attention_core(setup: Setup, heads: int) -> Footprint:
         gradients = queries * (mla.query_dim + mla.value_dim) + keys * (mla.query_dim + mla.value_dim)
         return Footprint(latent + FP32 * keys * (mla.query_dim + expanded), FP32 * (gradients + tiles) + latent)
     # PyTorch's kernels need the values padded to the keys' width.
-    width = mla.value_dim if setup.te else max(mla.query_dim, mla.value_dim)
+    is_ours = setup.gpu and value < FP32 and mla.fits_hopper_attention and not setup.te
+    width = mla.value_dim if setup.te or is_ours else max(mla.query_dim, mla.value_dim)
     kept = value * (keys * (mla.query_dim + width) + queries * width) + FP32 * queries
     gradients = value * (queries + keys) * (mla.query_dim + width)
-    scratch = FP32 * queries * mla.query_dim if setup.gpu else gradients * setup.document / setup.row
+    scratch = FP32 * queries * mla.query_dim * (not is_ours) if setup.gpu else gradients * setup.document / setup.row
     return Footprint(latent + kept, max(gradients + scratch, 2 * latent))
-
-
-def expanded_keys(setup: Setup) -> float:
-    """Bytes that a pass of MLA makes and drops with context parallelism: each group of heads copies the latent."""
-    heads = setup.model.mla.heads // setup.layout.tp
-    step = max(1, heads // setup.layout.cp)
-    return _attention_core(setup, step).kept * heads / step * (setup.layout.cp > 1)
 
 
 def _mla(setup: Setup) -> Footprint:
@@ -104,44 +111,48 @@ def _mla(setup: Setup) -> Footprint:
     outer = _sublayer_input(setup, 2 + mla.output_gate, False) + queries * value + setup.row * latent * value
     outer += setup.own_tokens * (latent * value + (mla.q_rank or 0) * (value + _product_input(setup)))
     after = outputs * (2 * value * mla.output_gate + _product_input(setup))
-    if layout.cp == 1 and layout.recompute != "selective":
-        core = _attention_core(setup, heads)
+    core = _attention_core(setup, setup.heads_at_once)
+    if not (layout.repeats_attention or layout.recomputes("keys")):
         return Footprint(outer + after + core.kept, max(core.working - after, 2 * outputs * value))
-    core = _attention_core(setup, max(1, heads // layout.cp))
     # Each group of heads adds to the gradients of the queries and of the whole row's latent.
     sums = (queries + outputs + 2 * setup.row * latent) * value * (layout.cp > 1)
-    return Footprint(outer + after, max(core.kept + core.working + sums - after, 2 * outputs * value))
+    results = (outputs * value * (layout.cp > 1) + FP32 * setup.tokens * heads) * layout.recomputes("keys")
+    return Footprint(outer + after + results, max(core.kept + core.working + sums - after, 2 * outputs * value))
 
 
-def _glu(setup: Setup, values: float) -> Footprint:
+def _glu(setup: Setup, values: float, is_quantised: bool) -> Footprint:
     """From its input to the next product's. PyTorch's version has six temporaries in fp32."""
-    value = setup.value_bytes
+    value, is_quantised = setup.value_bytes, is_quantised and setup.layout.recompute != "full"
     temporaries = 0 if setup.gpu else FP32 * (4 if value == FP32 else 8)
-    return Footprint(values * (2 * value + _product_input(setup)), values * (2 * value + temporaries))
+    kept, working = 2 * (FP8 if is_quantised else value), 2 * value * (1 + is_quantised)
+    return Footprint(values * (kept + _product_input(setup)), values * (working + temporaries))
 
 
 def _dense(setup: Setup) -> Footprint:
-    glu = _glu(setup, setup.tokens * setup.model.dense_width / setup.layout.tp)
+    glu = _glu(setup, setup.tokens * setup.model.dense_width / setup.layout.tp, "ffn" in setup.quantised)
     return Footprint(_sublayer_input(setup, 1, False) + glu.kept, glu.working)
 
 
 def _moe(setup: Setup) -> Footprint:
     moe, layout, value = setup.model.moe, setup.layout, setup.value_bytes
     width, rows, chunks = moe.latent_size or setup.model.hidden_size, setup.expert_rows, max(1, layout.dispatch_chunks)
-    shared = _glu(setup, setup.tokens * moe.shared_width / layout.tp)
+    shared = _glu(setup, setup.tokens * moe.shared_width / layout.tp, "ffn" in setup.quantised)
     outer = _sublayer_input(setup, bool(moe.latent_size) + bool(moe.shared_experts), True)
-    outer += setup.own_tokens * moe.experts * (FP32 + 1) + rows * (4 * INDEX + 2 * FP32)  # the router's
+    arrived = setup.own_tokens * layout.ep * setup.reach(layout.ep) * setup.imbalance
+    indices = rows * 3 * FP32 + (setup.own_tokens * 2 * INDEX + arrived * FP32) * moe.top_k
+    outer += setup.own_tokens * moe.experts * FP32 + indices
     after = setup.own_tokens * (moe.latent_size or 0) * (value * moe.latent_norm + _product_input(setup))
-    routed = _glu(setup, rows * moe.expert_width)
-    if layout.recompute == "selective":
+    again = layout.recomputes("experts")
+    routed = _glu(setup, rows * moe.expert_width, "experts" in setup.quantised and not again)
+    remade = rows * moe.expert_width * _product_input(setup) * layout.recomputes("glu")
+    if again:
         kept, working = rows * width * value, (routed.kept + routed.working) / chunks
     else:
-        kept, working = rows * width * _product_input(setup) + routed.kept, routed.working / chunks
-    # Copies of the rows: their gradient, and with ep what is being sent, received, sorted and padded.
-    copies = 1 if layout.ep == 1 else 1 + (1 + setup.fp8) / chunks
-    return Footprint(
-        outer + after + shared.kept + kept, max(working - after, shared.working), dispatch=copies * rows * width * value
-    )
+        kept, working = rows * width * _product_input(setup) + routed.kept - remade, routed.working / chunks
+    # The rows' gradient, and what has arrived or is leaving.
+    dispatch = (rows / chunks + arrived * (layout.ep > 1)) * width * value
+    kept_by_all = outer + after + shared.kept + kept
+    return Footprint(kept_by_all, max(working - after, shared.working), dispatch, core=kept, indices=indices)
 
 
 def _head(setup: Setup) -> Footprint:
@@ -149,11 +160,10 @@ def _head(setup: Setup) -> Footprint:
     vocabulary, tokens = model.vocab_size // setup.layout.tp, setup.tokens * (1 + model.mtp.enabled)
     chunk = min(tokens, head_chunk_tokens(vocabulary, setup.gpu))
     hidden = tokens * model.hidden_size * value
-    # One chunk's logits are made while the last one's gradient is still held. The weight's gradient is summed in fp32.
-    logits = chunk * vocabulary * (2 * FP32 if value == FP32 else 2 * FP32 + 2 * value)
-    return Footprint(
-        hidden + setup.stream_bytes, hidden + vocabulary * model.hidden_size * (FP32 + value), logits=logits
-    )
+    # Forward makes both gradients and keeps them. It sums the weight's in fp32, and rounds that at the end.
+    weight, logits = vocabulary * model.hidden_size, chunk * vocabulary * value
+    logits = logits if value == FP32 else max(0, logits - weight * value) if setup.gpu else 3 * logits
+    return Footprint(hidden + weight * value + setup.stream_bytes, hidden + weight * FP32, logits=logits)
 
 
 def passing_fp8_weights(setup: Setup, part: Part) -> int:
@@ -178,6 +188,18 @@ def footprint(setup: Setup, part: Part) -> Footprint:
         return Footprint(0, weight_gradient + _gathered(setup) / 2)
     body = {"kda": _kda, "mla": _mla, "dense": _dense, "moe": _moe}[part](setup)
     working = max(body.working, _gathered(setup) - body.dispatch, weight_gradient)
+    working += passing_fp8_weights(setup, part)
     if setup.layout.recompute == "full":
-        return Footprint(0, body.kept + working + passing_fp8_weights(setup, part), body.dispatch)
-    return Footprint(body.kept, working, body.dispatch)
+        return Footprint(0, body.kept + working, body.dispatch)
+    offload, (outer, core) = (
+        setup.layout.offload,
+        ("attention", "kda") if part in ("kda", "mla") else ("ffn", "experts"),
+    )
+    away = (body.kept - body.core - body.indices) * (outer in offload) + body.core * (core in offload)
+    return Footprint(body.kept, working, body.dispatch, offloaded=away)
+
+
+def offloaded_bytes(setup: Setup, part: Part) -> float:
+    """With the running sum."""
+    sums = setup.stream_bytes * ("sums" in setup.layout.offload and part in SUBLAYERS)
+    return footprint(setup, part).offloaded + sums

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from k3mega.config.flops import KDA_PASSES
+from k3mega.config.schema import Remade
 from k3mega.plan.parameters import Parameter, part_parameters
 from k3mega.plan.setup import SUBLAYERS, Part, Setup
 
@@ -27,27 +28,28 @@ class Work:
         return self.flops * (self.forwards + self.backward)
 
 
-def forwards(setup: Setup, part: Part, in_core: bool = False) -> int:
-    """How often it runs forward. The core is what `recompute=selective` drops."""
+def forwards(setup: Setup, part: Part, core: Literal[Remade, "attention"] | None = None) -> int:
+    """How often the part runs forward, or that core of it."""
     layout = setup.layout
-    # With context parallelism MLA always drops its keys, so inside a recomputed sublayer it attends a third time.
-    dropped = in_core and (layout.recompute == "selective" or (part == "mla" and layout.cp > 1))
-    return 1 + (layout.recompute == "full" and part in SUBLAYERS) + dropped
+    again = core is not None and core != "attention" and layout.recomputes(core)
+    again |= core in ("keys", "attention") and layout.repeats_attention
+    return 1 + (layout.recompute == "full" and part in SUBLAYERS) + again
 
 
 def product(setup: Setup, part: Part, parameter: Parameter) -> Work:
     rows: float = setup.tokens
-    each, repeats = rows, forwards(setup, part, in_core=parameter.role in ("expert", "key_value"))
+    each, repeats = rows, forwards(setup, part)
     match parameter.role:
         case "whole":
             each = rows = setup.own_tokens
         case "key_value":
             each = rows = setup.keys
+            repeats = forwards(setup, part, "keys")
         case "expert":
             rows = setup.expert_rows / setup.local_experts
-            each = rows / max(1, setup.layout.dispatch_chunks)
+            each, repeats = rows / max(1, setup.layout.dispatch_chunks), forwards(setup, part, "experts")
         case "vocabulary":
-            rows, repeats = rows * (1 + setup.model.mtp.enabled), 2  # backward makes the logits again
+            rows *= 1 + setup.model.mtp.enabled
     return Work("gemm", 2 * rows * parameter.size, repeats, rows=each, fp8=parameter.fp8)
 
 
@@ -58,7 +60,7 @@ def part_work(setup: Setup, part: Part) -> Iterator[Work]:
         if parameter.role != "vector":
             one = product(setup, part, parameter)
             yield replace(one, flops=count * one.flops)
-    kda, mla, core = setup.model.kda, setup.model.mla, forwards(setup, part, in_core=True)
+    kda, mla, core = setup.model.kda, setup.model.mla, forwards(setup, part, "kda" if part == "kda" else "attention")
     if part == "kda":
         yield Work("kda", 2 * KDA_PASSES * setup.tokens * kda.heads / setup.layout.tp * kda.head_dim**2, core)
     if part == "mla":

@@ -1,16 +1,15 @@
 """The flat buffers in which megatron-core keeps weights and gradients, and how data-parallel ranks share them.
 
-Muon needs whole matrices, so each rank's share is padded to the largest. With more ranks than a stage has large
-matrices, that padding can outweigh the model. Tests hold these sizes equal to megatron-core's.
+Muon's buffers are compact: every rank gets all the sums, and updates the whole matrices that it owns. AdamW's are cut
+into equal shares. Tests hold these sizes equal to megatron-core's.
 """
 
-import heapq
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from operator import attrgetter
 
 from k3mega.config.limits import bucket_size
 from k3mega.config.stages import Stage
@@ -18,8 +17,6 @@ from k3mega.plan.parameters import Parameter, stage_parameters
 from k3mega.plan.setup import Setup
 
 _PARAMETER_ALIGNMENT, _BUCKET_ALIGNMENT = 64, 128
-# megatron-core closes a Muon bucket only when it is this full, and lets a share exceed the mean by this much.
-_LEAST_FILL, _MOST_SHARE = 0.9, 1.3
 
 
 @dataclass(frozen=True)
@@ -30,8 +27,6 @@ class Buffer:
     value_bytes: int
     buckets: list[int]
     """Elements in each, padding included."""
-    owned: list[int]
-    """For each rank, the elements whose master weights and optimiser state it keeps."""
 
     @property
     def size(self) -> int:
@@ -68,56 +63,19 @@ def _adamw_buckets(parameters: list[Parameter], ranks: int, limit: float) -> Ite
         yield _round_up(size, multiple)
 
 
-def _muon_buckets(parameters: list[Parameter], ranks: int, limit: float, multiple: int) -> Iterator[list[Parameter]]:
-    bucket: list[Parameter] = []
-    shares, size, largest, fullest = [0] * ranks, 0, 0, 0
+def _muon_buckets(parameters: list[Parameter], limit: float) -> Iterator[int]:
+    size = 0
     for parameter in reversed(parameters):
-        is_full = size >= max(limit, int(ranks * largest * _LEAST_FILL))
-        if is_full and _round_up(shares[0]) + parameter.size > _round_up(fullest, multiple):
-            yield bucket
-            bucket, shares, size, largest, fullest = [], [0] * ranks, 0, 0, 0
-        grown = _round_up(shares[0]) + parameter.size
-        heapq.heapreplace(shares, grown)
-        bucket.append(parameter)
-        size, largest, fullest = size + parameter.size, max(largest, parameter.size), max(fullest, grown)
-    yield bucket
-
-
-def _share_out(bucket: list[Parameter], work: list[int]) -> list[int]:
-    """Dearest first, each matrix goes to the least busy rank with room, or failing that to the emptiest.
-
-    `work` is each rank's Newton-Schulz cost so far, and grows.
-    """
-
-    def cost(shape: tuple[int, int]) -> int:
-        return shape[0] * shape[1] * min(shape)
-
-    ranks, shares = len(work), [0] * len(work)
-    room = sum(parameter.size for parameter in bucket) / ranks * _MOST_SHARE
-    for shape, alike in groupby(sorted((parameter.shape for parameter in bucket), key=cost, reverse=True)):
-        size = shape[0] * shape[1]
-
-        def turn(rank: int, size: int = size) -> tuple[bool, int, int]:
-            is_full = _round_up(shares[rank]) + size > room
-            return is_full, shares[rank] if is_full else work[rank], rank
-
-        queue = sorted(map(turn, range(ranks)))
-        for _ in alike:
-            rank = queue[0][-1]
-            shares[rank], work[rank] = _round_up(shares[rank]) + size, work[rank] + cost(shape)
-            heapq.heapreplace(queue, turn(rank))
-    return shares
+        if (size := size + parameter.size) >= limit:
+            yield size
+            size = 0
+    if size:
+        yield size
 
 
 def _lay_out(parameters: list[Parameter], ranks: int, muon: bool, value_bytes: int, limit: float) -> Buffer:
-    if not muon:
-        buckets = list(_adamw_buckets(parameters, ranks, limit))
-        return Buffer(parameters, ranks, muon, value_bytes, buckets, [sum(buckets) // ranks] * ranks)
-    multiple = math.lcm(_PARAMETER_ALIGNMENT, math.lcm(ranks, _BUCKET_ALIGNMENT) // ranks)
-    work = [0] * ranks
-    shares = [_share_out(bucket, work) for bucket in _muon_buckets(parameters, ranks, limit, multiple)]
-    buckets = [ranks * _round_up(max(each), multiple) for each in shares]
-    return Buffer(parameters, ranks, muon, value_bytes, buckets, [sum(own) for own in zip(*shares, strict=True)])
+    buckets = _muon_buckets(parameters, limit) if muon else _adamw_buckets(parameters, ranks, limit)
+    return Buffer(parameters, ranks, muon, value_bytes, list(buckets))
 
 
 def stage_buffers(setup: Setup, stage: Stage) -> list[Buffer]:
@@ -133,3 +91,30 @@ def stage_buffers(setup: Setup, stage: Stage) -> list[Buffer]:
 
 def rank_buffers(setup: Setup, pipeline_rank: int) -> list[Buffer]:
     return [buffer for stage in setup.stages_of(pipeline_rank) for buffer in stage_buffers(setup, stage)]
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank updates."""
+
+    matrices: Counter[Parameter]
+    """Muon's."""
+    elements: int
+    movable_bytes: int
+    """Of its master weights and state. The master of an fp32 weight is that weight, and is not counted."""
+
+
+def largest_share(setup: Setup, buffers: list[Buffer]) -> Share:
+    """`buffers` are those of all the rank's stages."""
+    matrices: Counter[Parameter] = Counter()
+    for of_experts in (False, True):
+        if own := [buffer for buffer in buffers if buffer.muon and buffer.of_experts == of_experts]:
+            # Smallest first, megatron-core deals them out to and fro.
+            ordered, ranks = sorted((each for x in own for each in x.parameters), key=attrgetter("size")), own[0].ranks
+            hands = (ordered[rank :: 2 * ranks] + ordered[2 * ranks - 1 - rank :: 2 * ranks] for rank in range(ranks))
+            matrices.update(max(hands, key=lambda hand: sum(each.size for each in hand)))
+    # The elements, their states, and their weights' bytes.
+    pieces = [(each.size * count, 1, setup.value_bytes) for each, count in matrices.items()]
+    pieces += [(buffer.size // buffer.ranks, 2, buffer.value_bytes) for buffer in buffers if not buffer.muon]
+    movable = sum(4 * size * (states + (value_bytes < 4)) for size, states, value_bytes in pieces)
+    return Share(matrices, sum(size for size, *_ in pieces), movable)

@@ -39,8 +39,21 @@ class Estimate:
         return max(self.memories, key=lambda memory: memory.total)
 
     @property
-    def fits(self) -> bool:
+    def host_bytes(self) -> float:
+        """Page-locked, on a node whose ranks are all like the fullest."""
+        return max(memory.pinned for memory in self.memories) * self.setup.ranks_in_node
+
+    @property
+    def fits_host(self) -> bool:
+        return self.host_bytes <= self.setup.cluster.host_memory_gib * GIB
+
+    @property
+    def fits_device(self) -> bool:
         return self.worst.total <= self.setup.cluster.memory_gib * GIB
+
+    @property
+    def fits(self) -> bool:
+        return self.fits_device and self.fits_host
 
     @cached_property
     def times(self) -> list[RankTime]:

@@ -16,7 +16,12 @@ def refuse_what_cannot_fit(config: Config, phases: Iterable[Phase]) -> None:
         f"Phase {name} would need {each.worst.total / GIB:,.1f} GiB on pipeline rank {each.worst.pipeline_rank}, "
         f"and a GPU here has {config.cluster.memory_gib:.1f}."
         for name, each in estimates.items()
-        if not each.fits
+        if not each.fits_device
+    ] + [
+        f"Phase {name} would offload {each.host_bytes / GIB:,.1f} GiB on a node, which has "
+        f"{config.cluster.host_memory_gib:.1f}."
+        for name, each in estimates.items()
+        if not each.fits_host
     ]:
         fix = (
             "That is a prediction: `k3mega plan` with the same overrides shows it, and with --search finds layouts "

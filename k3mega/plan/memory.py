@@ -1,15 +1,19 @@
 """A rank's memory at the worst moment of a step, by kind."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
 from k3mega.config.counts import head_parameters, layer_parameters, total_parameters
+from k3mega.config.layout import Layout
+from k3mega.config.limits import PARCELS_AHEAD
 from k3mega.config.model import ModelConfig
+from k3mega.config.pipeline_order import first_ticks, forward_order
 from k3mega.config.stages import Stage
-from k3mega.plan.activations import FP32, INDEX, Footprint, footprint
-from k3mega.plan.buffers import Buffer
+from k3mega.plan.activations import FP32, INDEX, footprint, offloaded_bytes
+from k3mega.plan.buffers import Buffer, largest_share
 from k3mega.plan.setup import SUBLAYERS, Setup
 
 GIB = 2**30
@@ -18,6 +22,7 @@ KINDS = ("weights", "gradients", "optimiser", "activations", "bank", "dispatch",
 # From a published DeepSeek-V3 run on 64 H100s: what lay outside PyTorch's allocator, and what fragmentation took.
 _CUDA_AND_NCCL, _FRAGMENTATION = 6.25 * GIB, 0.10
 _CUDA_ALONE = 1.5 * GIB
+_PINNED_ROUNDING = 1.5
 _WAITING_SITES = 4  # in the fused AttnRes kernel's ledger
 
 Bytes = Counter[str]
@@ -27,6 +32,13 @@ Bytes = Counter[str]
 class Memory:
     pipeline_rank: int
     by_kind: dict[str, float]
+    on_host: float
+    """The most that it has offloaded at once."""
+
+    @property
+    def pinned(self) -> float:
+        """What the host sets aside for that. PyTorch rounds each block up to a power of two."""
+        return self.on_host * _PINNED_ROUNDING
 
     @property
     def total(self) -> float:
@@ -49,17 +61,18 @@ def _lasting(setup: Setup, buffers: list[Buffer]) -> Bytes:
     for buffer in buffers:
         # FP8 products keep the weight quantised twice, by rows and by columns.
         quantised = 2 * sum(each.size * count for each, count in buffer.kinds.items() if each.fp8)
-        state = (1 if buffer.muon else 2) + (buffer.value_bytes < FP32)
         found += _bytes(
             weights=buffer.size * buffer.value_bytes + quantised * setup.layout.keep_fp8_weights,
             gradients=buffer.size * FP32,
-            optimiser=max(buffer.owned) * state * FP32,
         )
-    return found
+    # Transformer Engine hands autograd a stand-in for a weight's gradient, and keeps one of each shape.
+    shapes = {each.shape for x in buffers for each in x.kinds if each.matrices and each.role != "key_value"}
+    return found + _bytes(gradients=sum(map(math.prod, shapes)) * setup.value_bytes * setup.te)
 
 
 def _after_backward(setup: Setup, buffers: list[Buffer]) -> Iterator[Bytes]:
-    parameters = {parameter for buffer in buffers if buffer.muon for parameter in buffer.parameters}
+    parameters = {parameter for buffer in buffers if buffer.muon for parameter in buffer.kinds}
+    yield _bytes()
     for parameter in parameters:
         # The Nesterov step and the update, and Newton-Schulz's three temporaries of a gathered matrix or of the stack.
         whole = max(parameter.size, *(matrix.outputs * matrix.inputs for matrix in parameter.matrices))
@@ -69,59 +82,104 @@ def _after_backward(setup: Setup, buffers: list[Buffer]) -> Iterator[Bytes]:
         yield _bytes(gradients=FP32 * replicated)  # flattened, to be summed over tp
 
 
-def _in_flight(setup: Setup, pipeline_rank: int) -> set[tuple[tuple[int, ...], int]]:
-    """At the start of each backward pass: how many micro-batches each stage holds, and whose turn it is."""
-    pp, vpp = setup.layout.pp, setup.layout.vpp
-    later_ranks = pp - 1 - pipeline_rank
-    ahead = later_ranks if vpp == 1 else 2 * later_ranks + (vpp - 1) * pp
+def _held_at_first(layout: Layout, pipeline_rank: int) -> int:
+    """The forward passes that a rank has ended when its first backward pass begins."""
+    forward, backward = first_ticks(layout.pp, layout.vpp, pipeline_rank)
+    return backward - forward if layout.vpp > 1 or layout.pair_passes else layout.pp - pipeline_rank
+
+
+def _in_flight(setup: Setup, pipeline_rank: int) -> set[tuple[tuple[int, ...], int, int | None]]:
+    """As each backward pass begins: the micro-batches that each stage holds, its stage, and that of its partner."""
+    layout, vpp, ahead = setup.layout, setup.layout.vpp, _held_at_first(setup.layout, pipeline_rank)
     # The schedule repeats, so four rounds show every state.
-    order = [turn // pp % vpp for turn in range(vpp * min(setup.micro_batches, 4 * pp))]
+    order = [visit.stage for visit in forward_order(layout.pp, vpp, min(setup.micro_batches, 4 * layout.pp))]
     held, states = Counter(order[:ahead]), set()
     for turn, visit in enumerate(order):
-        held.update(order[turn + ahead : turn + ahead + 1])
-        states.add((tuple(held[stage] for stage in range(vpp)), vpp - 1 - visit))
+        following = order[turn + ahead : turn + ahead + 1]
+        partner = following[0] if following and layout.pair_passes else None
+        states.add((tuple(held[stage] for stage in range(vpp)), vpp - 1 - visit, partner))
         held[vpp - 1 - visit] -= 1
+        held.update(following)
     return states
 
 
-def _walk(setup: Setup, stage: Stage, footprints: dict[str, Footprint]) -> tuple[Bytes, Bytes]:
-    """What one micro-batch leaves in a stage, and what it holds at the worst moment of its backward pass."""
+@dataclass
+class _Walk:
+    """One micro-batch in one stage. Paired passes keep step by their MoE layers, so lists go by those."""
+
+    kept: Bytes
+    on_host: float
+    parcels: list[float]
+    forward: list[Bytes]
+    """The most that it holds from each MoE layer of its forward pass to the next."""
+    backward: list[Bytes]
+    """The same, from the last layer down."""
+
+
+def _largest(*moments: Bytes) -> Bytes:
+    return max(moments, key=Counter.total)
+
+
+def _walk(setup: Setup, stage: Stage) -> _Walk:
     model, stream, stages = setup.model, setup.stream_bytes, setup.layout.stages
     received = len(stage.received_blocks) + 1 if stage.index else 0
     sent = len(stages[stage.index + 1].received_blocks) + 1 if stage is not stages[-1] else 0
-    kept = _bytes(bank=len(stage.received_blocks) * stream)
+    kept, parcels = _bytes(bank=len(stage.received_blocks) * stream), []
     # The output's gradient, and the last input and its gradient, which the schedule has not yet let go.
-    around = _bytes(pipeline=(sent + received * (setup.micro_batches > 1)) * stream)
-    moments = [kept + around + _bytes(bank=received * stream, pipeline=received * stream)]
-    for part, layer in setup.parts(stage):
+    lingers = setup.micro_batches > 1 and not setup.layout.pair_passes
+    around = _bytes(pipeline=(sent + received * lingers) * stream)
+    forward, backward = [kept.copy()], [kept + around + _bytes(bank=received * stream, pipeline=received * stream)]
+    for number, (part, layer) in enumerate(setup.parts(stage)):
         counts = model.snapshots_before(layer), model.snapshots_before_ffn(layer), model.snapshots_before(layer + 1)
         before, after = counts[1:] if part in ("dense", "moe") else counts[:2]
-        own, blocks = footprints[part], min(before, model.snapshots_before(model.layers))
+        own, blocks = footprint(setup.of_one_part, part), min(before, model.snapshots_before(model.layers))
         banked = part in SUBLAYERS and layer < model.layers and after > before
         reads = part in SUBLAYERS or part == "head"
         kept += _bytes(**{"bank" if banked else "activations": reads * stream})
         waiting = _WAITING_SITES * bool(blocks) if setup.gpu else 0
-        backward = kept + around + _bytes(bank=(blocks + waiting) * stream, activations=stream)
+        beside = kept + around + _bytes(bank=(blocks + waiting) * stream, activations=stream)
         site = (2 if setup.gpu else (blocks + 4) * FP32 / setup.value_bytes) * stream * reads
-        moments.append(backward + _bytes(activations=site))
-        moments.append(backward + _bytes(activations=own.kept + own.working, dispatch=own.dispatch, logits=own.logits))
-        kept += _bytes(activations=own.kept)
-    return kept, max(moments, key=Counter.total)
+        inside = _bytes(activations=own.kept + own.working, dispatch=own.dispatch, logits=own.logits)
+        backward[-1] = _largest(backward[-1], beside + _bytes(activations=site), beside + inside)
+        if part == "moe":
+            forward.append(forward[-1])
+            backward.append(_bytes())
+        # While the other pass computes, a forward pass waits with its tokens on their way.
+        running = inside if part == "head" else _bytes(activations=own.kept + stream, dispatch=own.dispatch)
+        forward[-1] = _largest(forward[-1], kept + running)
+        parcels.append(offloaded_bytes(setup.of_one_part, part))
+        # The bank, or the schedule, holds on to a sum that was copied to the host.
+        kept["activations"] += round(own.kept - (own.offloaded if banked or not number else parcels[-1]))
+    forward[-1] = _largest(forward[-1], kept + _bytes(pipeline=sent * stream))
+    return _Walk(kept, sum(parcels), parcels, forward, backward[::-1])
 
 
-def _during_backward(setup: Setup, pipeline_rank: int, footprints: dict[str, Footprint]) -> Iterator[Bytes]:
+def _beside(backward: _Walk, forward: _Walk) -> Bytes:
+    """The worst moment of two paired passes."""
+    ahead = forward.forward
+    return _largest(*(moment + ahead[min(max(1, n), len(ahead) - 1)] for n, moment in enumerate(backward.backward)))
+
+
+def _during_backward(setup: Setup, pipeline_rank: int) -> Iterator[tuple[Bytes, float]]:
+    """On the device, and on the host."""
     stages, layout = setup.stages_of(pipeline_rank), setup.layout
-    walks = [_walk(setup, stage, footprints) for stage in stages]
-    for counts, turn in _in_flight(setup, pipeline_rank):
-        found = walks[turn][1].copy()
-        for index, (count, (kept, _)) in enumerate(zip(counts, walks, strict=True)):
-            found += _bytes(**{kind: size * (count - (index == turn)) for kind, size in kept.items()})
+    walks = [_walk(setup, stage) for stage in stages]
+    # Parcels are on their way in both directions, unless the next ones needed are those that have not yet left.
+    parcels = [size for walk in walks for size in walk.parcels]
+    travelling = max(sum(parcels[first : first + PARCELS_AHEAD]) for first in range(len(parcels)))
+    travelling *= 1 + (_held_at_first(layout, pipeline_rank) > 1 or layout.pair_passes)
+    for counts, turn, partner in _in_flight(setup, pipeline_rank):
+        found = _largest(*walks[turn].backward) if partner is None else _beside(walks[turn], walks[partner])
+        on_host = sum(count * walk.on_host for count, walk in zip(counts, walks, strict=True))
+        found = found + _bytes(activations=min(on_host, travelling))
+        for index, (count, walk) in enumerate(zip(counts, walks, strict=True)):
+            found += _bytes(**{kind: size * (count - (index == turn)) for kind, size in walk.kept.items()})
         if layout.vpp > 1:
-            # Cached blocks' gradients wait for a round of micro-batches. Transfers run one ahead in each direction.
+            # Cached blocks' gradients wait for a round. megatron-core's transfers run one ahead in each direction.
             cached = stages[min(turn + 1, layout.vpp - 1)].cached_blocks
-            ahead = 2 * max(len(stage.received_blocks) + 1 for stage in stages)
+            ahead = 2 * max(len(stage.received_blocks) + 1 for stage in stages) * (not layout.pair_passes)
             found += _bytes(bank=layout.pp * len(cached) * setup.stream_bytes, pipeline=ahead * setup.stream_bytes)
-        yield found
+        yield found, on_host
 
 
 @cache
@@ -132,12 +190,22 @@ def _experts_and_others(model: ModelConfig) -> tuple[int, int]:
 
 
 def least_memory(setup: Setup) -> float:
-    """A quick lower bound: the weights, their gradients and state, and the running sums, all spread evenly."""
+    """A quick lower bound, with the weights and each micro-batch's activations spread evenly over the pipeline."""
     layout, (experts, others) = setup.layout, _experts_and_others(setup.model)
     own = (experts / layout.ep + others / layout.tp) / layout.pp
+    weights = own * (setup.value_bytes + FP32) + experts / layout.ep / layout.pp * 2 * (
+        setup.fp8 and layout.keep_fp8_weights
+    )
     state = (experts + others) / layout.ranks * FP32 * (1 + (setup.value_bytes < FP32))
-    sums = setup.model.layers / layout.pp * min(layout.pp, setup.micro_batches) * setup.stream_bytes
-    return _with_headroom(setup, own * (setup.value_bytes + FP32) + state + sums)
+    each = sum(
+        count
+        * (footprint(setup.of_one_part, part).kept + setup.stream_bytes - offloaded_bytes(setup.of_one_part, part))
+        for part, count in Counter(setup.all_parts).items()
+        if part in SUBLAYERS
+    )
+    held = min(_held_at_first(layout, layout.pp // 2), setup.micro_batches * layout.vpp)
+    activations = each / len(layout.stages) * held
+    return _with_headroom(setup, weights + (max if "optimiser" in layout.offload else sum)([state, activations]))
 
 
 def _with_headroom(setup: Setup, tensors: float) -> float:
@@ -147,9 +215,10 @@ def _with_headroom(setup: Setup, tensors: float) -> float:
 
 def rank_memory(setup: Setup, pipeline_rank: int, buffers: list[Buffer]) -> Memory:
     """`buffers` are those of all the rank's stages."""
-    parts = {part for stage in setup.stages_of(pipeline_rank) for part, _ in setup.parts(stage)}
-    footprints: dict[str, Footprint] = {part: footprint(setup.of_one_part, part) for part in parts}
-    moments = [*_during_backward(setup, pipeline_rank, footprints), *_after_backward(setup, buffers)]
-    found = _lasting(setup, buffers) + max(moments, key=Counter.total)
+    state = _bytes(optimiser=largest_share(setup, buffers).movable_bytes)
+    away = state if "optimiser" in setup.layout.offload else _bytes()
+    on_device, on_host = zip(*_during_backward(setup, pipeline_rank), strict=True)
+    worst = _largest(_largest(*on_device) + (state - away), _largest(*_after_backward(setup, buffers)) + state)
+    found = _lasting(setup, buffers) + worst
     found += _bytes(headroom=_with_headroom(setup, found.total()) - found.total())
-    return Memory(pipeline_rank, {kind: found[kind] for kind in KINDS})
+    return Memory(pipeline_rank, {kind: found[kind] for kind in KINDS}, max(on_host) + away.total())

@@ -7,7 +7,32 @@ from k3mega.plan.traffic import Group, Message
 
 # Of a link's nominal rate. These are assumptions; `k3mega doctor` measures a cluster's own.
 NVLINK_EFFICIENCY, INFINIBAND_EFFICIENCY = 0.7, 0.85
+_PCIE_EFFICIENCY, _HOST_MEMORY_EFFICIENCY = 0.85, 0.7
 _LATENCY_S = 20e-6
+
+
+@dataclass
+class Link:
+    """One kind of parallelism, for one rank."""
+
+    handed_bytes: float = 0
+    nvlink_bytes: float = 0
+    infiniband_bytes: float = 0
+    exposed_s: float = 0
+
+
+class Links(dict[str, Link]):
+    def __missing__(self, kind: str) -> Link:
+        return self.setdefault(kind, Link())
+
+    def add(self, others: dict[str, Link], times: float = 1) -> None:
+        for kind, other in others.items():
+            for name, value in vars(other).items():
+                vars(self[kind])[name] += times * value
+
+    @property
+    def exposed_s(self) -> float:
+        return sum(link.exposed_s for link in self.values())
 
 
 @dataclass(frozen=True)
@@ -28,7 +53,8 @@ def _members(setup: Setup, group: Group) -> tuple[int, int]:
         "cp": (layout.cp, layout.tp),
         "dp": (layout.cp * layout.dp, layout.tp),
         "pp": (layout.pp, stage_ranks),
-        "ep": (layout.ep, 1),
+        "ep_across": (layout.ep // layout.ep_in_node, setup.cluster.gpus_per_node),
+        "ep_within": (layout.ep_in_node, 1),
         "expert_dp": (stage_ranks // layout.ep, layout.ep),
     }[group]
     return ranks, max(1, min(ranks, setup.cluster.gpus_per_node // stride))
@@ -37,15 +63,11 @@ def _members(setup: Setup, group: Group) -> tuple[int, int]:
 def cross(setup: Setup, message: Message) -> Crossing:
     """For one of the message's `count`."""
     ranks, near = _members(setup, message.group)
-    size = message.bytes * (setup.imbalance if message.group == "ep" else 1)
+    size = message.bytes * (setup.imbalance if message.kind == "ep" else 1)
     if message.operation == "send":
         nvlink, infiniband = (size, 0.0) if near == ranks else (0.0, size)
     elif message.operation == "all_to_all":
         nvlink, infiniband = size * (near - 1) / ranks, size * (ranks - near) / ranks
-        if message.group == "ep" and setup.layout.dispatcher == "deepep" and near < ranks:
-            # A token crosses to each node once, and NVLink takes it on from there.
-            nodes, top_k = ranks / near, setup.model.moe.top_k
-            nvlink, infiniband = size * (near - 1) / near, size / top_k * (nodes - 1) * (1 - (1 - 1 / nodes) ** top_k)
     else:
         # On rings, one hop in `near` leaves the node.
         ring = size * (ranks - 1) * {"gather": 1, "scatter": 1 / ranks, "sum": 2 / ranks}[message.operation]
@@ -57,3 +79,14 @@ def cross(setup: Setup, message: Message) -> Crossing:
         infiniband / (cluster.infiniband_gb_per_s * 1e9 * INFINIBAND_EFFICIENCY),
     )
     return Crossing(nvlink, infiniband, seconds + _LATENCY_S * bool(size))
+
+
+def pcie_rate(setup: Setup) -> float:
+    return setup.cluster.pcie_gb_per_s * 1e9 * _PCIE_EFFICIENCY
+
+
+def host_copy_seconds(setup: Setup, to_host: float, to_device: float, between_nodes: float) -> float:
+    """Bytes for other nodes take the same PCIe link, both ways. A node's ranks share their host's memory."""
+    cluster = setup.cluster
+    on_host = (to_host + to_device) * setup.ranks_in_node / (cluster.host_gb_per_s * 1e9 * _HOST_MEMORY_EFFICIENCY)
+    return max(on_host, (max(to_host, to_device) + between_nodes) / pcie_rate(setup))

@@ -1,6 +1,7 @@
 """The parameters that one rank holds, in the order of the modules'. Tests hold them equal to the built model's."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
 
 from k3mega.config.fp8 import FP8_WEIGHTS
@@ -119,6 +120,7 @@ def _moe(make: _Maker) -> list[Parameter]:
     return found + make.ffn(moe.shared_width) if moe.shared_experts else found
 
 
+@lru_cache(maxsize=256)
 def part_parameters(setup: Setup, part: Part) -> list[Parameter]:
     """Without the norms and AttnRes sites between the parts."""
     model, make = setup.model, _Maker(setup, part)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from k3mega.plan.search import as_override
+
 _MEMORY = {
     "weights": "weights",
     "gradients": "gradients",
@@ -21,18 +23,19 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}" if value >= 0.001 or not value else "<0.001"
 
 
-def _memory(phase: dict[str, Any], available: float) -> Iterator[str]:
-    verdict = "fits in" if phase["fits"] else "DOES NOT FIT in"
-    yield (
-        f"  Memory at its peak, on pipeline rank {phase['worst_pipeline_rank']}: "
-        f"{_number(phase['peak_memory_gib'])} GiB, which {verdict} {available:g} GiB"
-    )
+def _fit(needed: float, available: float) -> str:
+    return f"{_number(needed)} GiB, which {'fits in' if needed <= available else 'DOES NOT FIT in'} {available:,g} GiB"
+
+
+def _memory(phase: dict[str, Any], plan: dict[str, Any]) -> Iterator[str]:
+    peak = _fit(phase["peak_memory_gib"], plan["device_memory_gib"])
+    yield f"  Memory at its peak, on pipeline rank {phase['worst_pipeline_rank']}: {peak}"
     for kind, label in _MEMORY.items():
         yield f"    {label:<30}{_number(phase['memory_gib'][kind]):>9}"
-    if phase["padding_gib"] >= 1:
-        yield f"    Of the weights and gradients, {_number(phase['padding_gib'])} GiB is padding between ranks' shares."
     if phase["tp_overlap_gib"] >= 1:
         yield f"    Of the headroom, {_number(phase['tp_overlap_gib'])} GiB is the buffers of parallel.tp_overlap."
+    if phase["host_memory_gib"]:
+        yield f"  A node's host memory: {_fit(phase['host_memory_gib'], plan['host_memory_gib'])}"
 
 
 def _time(phase: dict[str, Any]) -> Iterator[str]:
@@ -43,6 +46,9 @@ def _time(phase: dict[str, Any]) -> Iterator[str]:
                 _number, (link["nvlink_bytes"] / 1e9, link["infiniband_bytes"] / 1e9, link["exposed_s"])
             )
             yield f"    {label + ' traffic, exposed':<30}{near:>9}{far:>16}{seconds:>14}"
+    if phase["offloaded_bytes"]:
+        label = f"offloading {_number(phase['offloaded_bytes'] / 1e9)} GB, exposed"
+        yield f"    {label:<40}{_number(phase['offload_s']):>29}"
     for key, label in (("compute_s", "compute"), ("optimiser_s", "optimiser"), ("bubble_s", "pipeline bubble")):
         yield f"    {label:<30}{_number(phase[key]):>39}"
     yield (
@@ -58,6 +64,7 @@ def _traced(traced: dict[str, Any]) -> Iterator[str]:
         ("  of which run a second time", traced["recomputed_flops"] / 1e12, None),
         ("peak of tensors, GiB", traced["peak_memory_gib"], planned["peak_memory_gib"]),
         ("  in the warm-up", traced["warm_up_memory_gib"], None),
+        ("  on the host", traced["host_memory_gib"], planned["host_memory_gib"]),
         ("memory traffic of products, GB", moved["products"] / 1e9, None),
         ("  of KDA's kernels", moved["kda"] / 1e9, None),
         ("  of all else", moved["others"] / 1e9, planned["other_memory_traffic_bytes"] / 1e9),
@@ -90,9 +97,11 @@ def describe(plan: dict[str, Any]) -> str:
             "",
             f"Phase {phase['name']}: {phase['tokens']:,} tokens in {phase['steps']:,} steps, on {phase['layout']}.",
             f"  {phase['micro_batches']:,} micro-batches of {phase['micro_batch_size']} x {phase['seq_len']:,} tokens, "
-            f"recompute={phase['recompute']}",
+            f"recompute={as_override(phase['recompute'])} offload={as_override(phase['offload'])}"
+            + ", passes paired"
+            * phase["pair_passes"],
             *(f"  {line}" for line in phase["stages"]),
-            *_memory(phase, plan["device_memory_gib"]),
+            *_memory(phase, plan),
             *_time(phase),
             *(_traced(phase["traced"]) if "traced" in phase else []),
         ]

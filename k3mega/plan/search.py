@@ -9,9 +9,8 @@ from typing import get_args
 
 from k3mega.config.curriculum import Phase, check_layout
 from k3mega.config.errors import UserError
-from k3mega.config.layout import BatchShape, Layout, divisors, is_valid
-from k3mega.config.schema import Config, RankSettings, Recompute
-from k3mega.plan.buffers import rank_buffers
+from k3mega.config.layout import BatchShape, Layout, chunks_for, divisors, is_valid
+from k3mega.config.schema import Config, Offloaded, RankSettings, Recompute
 from k3mega.plan.estimate import Estimate
 from k3mega.plan.memory import GIB, least_memory, rank_memory
 from k3mega.plan.setup import Setup, set_up
@@ -19,10 +18,18 @@ from k3mega.plan.timing import least_seconds
 
 # Of a device's memory, the share that a layout may plan to use: 72 GiB on an H100.
 USABLE = 0.904
-_MOST_VPP, _MOST_TOKENS = 4, 32_768
-
-
-_PLAIN = {"cuts": None, "recompute": "none", "keep_fp8_weights": True, "tp_overlap": True}
+_MOST_VPP, _MOST_TOKENS = 4, 262_144
+_PLAIN = {"cuts": None, "recompute": "none", "offload": (), "keep_fp8_weights": True, "tp_overlap": True}
+# `selective` is not among them, since the longest list saves as much and repeats no attention.
+_RECOMPUTED: list[Recompute] = [
+    "none",
+    ("kda",),
+    ("keys", "glu"),
+    ("kda", "keys", "glu"),
+    ("kda", "keys", "experts"),
+    "full",
+]
+_OFFLOADED_TOGETHER = ("sums",), ("attention", "ffn"), ("kda",), ("experts",)
 
 
 def _layouts(config: Config, phase: Phase, gpus: int) -> Iterator[Layout]:
@@ -32,7 +39,9 @@ def _layouts(config: Config, phase: Phase, gpus: int) -> Iterator[Layout]:
     for tp, pp, cp in product(divisors(config.cluster.gpus_per_node), divisors(gpus), divisors(gpus)):
         if gpus % (tp * pp * cp) or pp > model.layers or batch.sequences % (dp := gpus // (tp * pp * cp)):
             continue
-        sizes = [size for size in (1, 2, 4, 8) if size == 1 or (cp == 1 and size * phase.seq_len <= _MOST_TOKENS)]
+        sizes = [
+            size for size in (1, 2, 4, 8, 16, 32) if size == 1 or (cp == 1 and size * phase.seq_len <= _MOST_TOKENS)
+        ]
         for vpp, ep, size in product(range(1, _MOST_VPP + 1), divisors(gpus // pp), sizes):
             sizes_of = {"tp": tp, "pp": pp, "vpp": vpp, "cp": cp, "ep": ep, "dp": dp, "micro_batch_size": size}
             parallel: RankSettings = asked.model_copy(update=sizes_of | _PLAIN)
@@ -44,50 +53,91 @@ def _layouts(config: Config, phase: Phase, gpus: int) -> Iterator[Layout]:
 
 
 def _setups(config: Config, phase: Phase, gpus: int) -> Iterator[Setup]:
+    asked = config.parallel.for_phase(phase.name)
     for layout in _layouts(config, phase, gpus):
-        yield (setup := set_up(config, replace(phase, layout=layout)))
+        setup = set_up(config, replace(phase, layout=layout))
+        variants = [setup]
         if setup.tp_overlap_bytes > 2 * GIB:
-            yield set_up(config, replace(phase, layout=replace(layout, tp_overlap=False)))
+            variants.append(set_up(config, replace(phase, layout=replace(layout, tp_overlap=False))))
+        if layout.dispatch_chunks or (layout.ep > 1 and asked.dispatch_chunks == 0 and asked.dispatcher == "alltoall"):
+            pairings = [False, True][: setup.micro_batches] if asked.pair_passes is None else [asked.pair_passes]
+            variants = [
+                each.with_layout(pair_passes=paired, dispatch_chunks=chunks_for(asked, paired))
+                for each, paired in product(variants, pairings)
+            ]
+        yield from variants
 
 
-def _least_recomputation(setup: Setup, limit: float) -> Setup | None:
-    """Recomputation only costs time, so the least that fits is the one to take."""
-    fitting = [setup.recomputing(recompute) for recompute in get_args(Recompute)]
-    fitting += [setup.recomputing("full", keep_fp8_weights=False)] * setup.fp8
-    for rank in range(setup.layout.pp):
-        buffers = rank_buffers(setup, rank)
-        if rank_memory(fitting[-1], rank, buffers).total > limit:
-            return None
-        while len(fitting) > 1 and rank_memory(fitting[0], rank, buffers).total > limit:
-            del fitting[0]
-    return fitting[0]
+def _policies(setup: Setup, limit: float) -> Iterator[Setup]:
+    """Each way with the saved tensors and the weights that may fit. A CPU's host is itself."""
+    subsets = product(*([(), kinds] for kinds in _OFFLOADED_TOGETHER * setup.gpu))
+    for chosen, recompute in product(subsets, _RECOMPUTED):
+        kinds = {kind for each in chosen for kind in each}
+        if recompute == "full" and kinds - {"sums"}:
+            continue
+        for more, keeps in [(set(), True), ({"optimiser"}, True), ({"optimiser"}, False)][: 1 + setup.gpu + setup.fp8]:
+            offload = tuple(kind for kind in get_args(Offloaded) if kind in kinds | more)
+            found = setup.with_layout(recompute=recompute, offload=offload, keep_fp8_weights=keeps)
+            if least_memory(found) <= limit:
+                yield found
+
+
+def _quickest_that_fits(setup: Setup, limit: float, slowest: float) -> Estimate | None:
+    buffers, host = Estimate(setup).buffers, USABLE * setup.cluster.host_memory_gib * GIB / setup.ranks_in_node
+    order = list(range(setup.layout.pp))
+    for bound, each in sorted(((least_seconds(x), x) for x in _policies(setup, limit)), key=itemgetter(0)):
+        if bound > slowest:
+            break
+        for rank in order:
+            memory = rank_memory(each, rank, buffers[rank])
+            if memory.total > limit or memory.pinned > host:
+                order.sort(key=rank.__ne__)  # the next will most likely fail there too
+                break
+        else:
+            return Estimate(each)
+    return None
 
 
 def search(config: Config, phase: Phase, gpus: int, count: int) -> list[Estimate]:
     """The fastest `count` that fit, in order."""
     limit = USABLE * config.cluster.memory_gib * GIB
-    setups = _setups(config, phase, gpus)
-    hopeful = [(least_seconds(setup), setup) for setup in setups if least_memory(setup) <= limit]
+    leanest = {"recompute": "full", "offload": ("sums", "optimiser"), "keep_fp8_weights": False}
+    setups = (setup for setup in _setups(config, phase, gpus) if least_memory(setup.with_layout(**leanest)) <= limit)
     best: list[Estimate] = []
-    for bound, setup in sorted(hopeful, key=itemgetter(0)):
+    for bound, setup in sorted(((least_seconds(setup), setup) for setup in setups), key=itemgetter(0)):
         slowest = best[-1].step_seconds if len(best) == count else math.inf
         if bound > slowest:
             break
-        fitting = _least_recomputation(setup, limit)
-        if fitting and least_seconds(fitting) <= slowest and (found := Estimate(fitting)).worst.total <= limit:
+        # Every other policy only adds to its time.
+        if Estimate(setup).step_seconds <= slowest and (found := _quickest_that_fits(setup, limit, slowest)):
             best = sorted([*best, found], key=attrgetter("step_seconds"))[:count]
     return best
+
+
+def as_override(value: object) -> str:
+    return f"[{','.join(value)}]" if isinstance(value, list | tuple) else str(value).lower()
 
 
 def overrides(config: Config, phase: Phase, layout: Layout) -> str:
     """They name every size, so that they hold whatever the recipe sets."""
     prefix = f"parallel.phases.{phase.name}" if config.curriculum.phases else "parallel"
-    keys = ("tp", "pp", "vpp", "cp", "ep", "dp", "micro_batch_size", "recompute")
+    keys = (
+        "tp",
+        "pp",
+        "vpp",
+        "cp",
+        "ep",
+        "dp",
+        "micro_batch_size",
+        "recompute",
+        "offload",
+        *["pair_passes"] * (layout.ep > 1),
+    )
     values = {key: getattr(layout, key) for key in keys}
     if config.precision == "fp8" or not config.parallel.for_phase(phase.name).keep_fp8_weights:
-        values["keep_fp8_weights"] = str(layout.keep_fp8_weights).lower()
+        values["keep_fp8_weights"] = layout.keep_fp8_weights
     if layout.tp > 1 and layout.tp_overlap != config.parallel.for_phase(phase.name).tp_overlap:
-        values["tp_overlap"] = str(layout.tp_overlap).lower()
+        values["tp_overlap"] = layout.tp_overlap
     if config.parallel.for_phase(phase.name).cuts is not None:
         values["cuts"] = "null"
-    return " ".join(f"{prefix}.{key}={value}" for key, value in values.items())
+    return " ".join(f"{prefix}.{key}={as_override(value)}" for key, value in values.items())

@@ -1,13 +1,14 @@
 """One phase as the planner sees it: the sizes from which every estimate follows."""
 
+import math
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Literal
+from functools import cache, cached_property
+from typing import Any, Literal
 
 from k3mega.config.curriculum import Phase
 from k3mega.config.layout import Layout
 from k3mega.config.model import ModelConfig
-from k3mega.config.schema import ClusterConfig, Config, OptimConfig, Recompute
+from k3mega.config.schema import ClusterConfig, Config, OptimConfig, Quantised
 from k3mega.config.stages import Stage
 
 Part = Literal["embedding", "kda", "mla", "dense", "moe", "mtp_merge", "head"]
@@ -32,10 +33,15 @@ class Setup:
     blockwise: bool
     overlaps_tp: bool
     """Whether Transformer Engine hides tensor-parallel traffic inside its GEMMs."""
+    quantised: tuple[Quantised, ...]
 
     @property
     def gpu(self) -> bool:
         return self.cluster.device == "gpu"
+
+    @property
+    def ranks_in_node(self) -> int:
+        return min(self.layout.ranks, self.cluster.gpus_per_node)
 
     @property
     def micro_batches(self) -> int:
@@ -72,6 +78,11 @@ class Setup:
         return self.row * (1 + 1 / (2 * self.layout.cp)) if self.layout.cp > 1 else self.row
 
     @property
+    def heads_at_once(self) -> int:
+        """Those whose keys MLA expands together."""
+        return max(1, self.model.mla.heads // self.layout.tp // self.layout.cp)
+
+    @property
     def local_experts(self) -> int:
         return self.model.moe.experts // self.layout.ep
 
@@ -84,13 +95,34 @@ class Setup:
         """Token copies that the busiest rank's experts take."""
         return self.own_tokens * self.model.moe.top_k * self.imbalance
 
+    def reach(self, places: int) -> float:
+        """The share of the tokens that choose an expert in one of so many equal places, if they choose at random."""
+        experts, top_k = self.model.moe.experts, self.model.moe.top_k
+        return 1 - math.comb(experts - experts // places, top_k) / math.comb(experts, top_k)
+
     @cached_property
     def of_one_part(self) -> "Setup":
         """Without the sizes that no single part depends on, so that layouts can share their parts' figures."""
-        return replace(self, batch_tokens=0, layout=replace(self.layout, pp=1, vpp=1, dp=1, stages=()))
+        layout = self.layout
+        dp = -(-self.ranks_in_node // (layout.tp * layout.cp))
+        return _the_one(replace(self, batch_tokens=0, layout=replace(layout, pp=1, vpp=1, dp=dp, stages=())))
 
-    def recomputing(self, recompute: Recompute, keep_fp8_weights: bool = True) -> "Setup":
-        return replace(self, layout=replace(self.layout, recompute=recompute, keep_fp8_weights=keep_fp8_weights))
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.layout, self.seq_len))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def all_parts(self) -> tuple[Part, ...]:
+        return tuple(part for stage in self.layout.stages for part, _ in self.parts(stage))
+
+    def with_layout(self, **changes: Any) -> "Setup":
+        """The stages stay as they are."""
+        changed = replace(self, layout=replace(self.layout, **changes))
+        vars(changed)["all_parts"] = self.all_parts
+        return changed
 
     def stages_of(self, pipeline_rank: int) -> tuple[Stage, ...]:
         return self.layout.stages[pipeline_rank :: self.layout.pp]
@@ -110,6 +142,12 @@ class Setup:
         if last and model.mtp.enabled:
             parts += [("embedding", model.layers), ("mtp_merge", model.layers), *sublayers(model.layers)]
         return [*parts, ("head", model.layers)] if last else parts
+
+
+@cache
+def _the_one(setup: Setup) -> Setup:
+    """Equal setups become one object, which caches then find with no comparison."""
+    return setup
 
 
 def precision_and_backend(config: Config) -> tuple[str, str]:
@@ -138,4 +176,5 @@ def set_up(config: Config, phase: Phase) -> Setup:
         fp8=fp8,
         blockwise=blockwise,
         overlaps_tp=te and phase.layout.tp_overlap and not blockwise,
+        quantised=config.quantise if fp8 else (),
     )

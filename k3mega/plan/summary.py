@@ -31,6 +31,8 @@ def _phase(config: Config, phase: Phase) -> dict[str, Any]:
         "micro_batch_size": layout.micro_batch_size,
         "micro_batches": setup.micro_batches,
         "recompute": layout.recompute,
+        "offload": layout.offload,
+        "pair_passes": layout.pair_passes,
         "stages": describe_stages(layout.stages, layout.pp),
         "parameters_by_pipeline_rank": estimate.parameters,
         "peak_memory_gib": worst.total / GIB,
@@ -38,9 +40,12 @@ def _phase(config: Config, phase: Phase) -> dict[str, Any]:
         "memory_gib": {kind: size / GIB for kind, size in worst.by_kind.items()},
         "padding_gib": estimate.padding_bytes(worst.pipeline_rank) / GIB,
         "tp_overlap_gib": setup.tp_overlap_bytes / GIB,
+        "host_memory_gib": estimate.host_bytes / GIB,
         "fits": estimate.fits,
         "traffic": {kind: asdict(slowest.links[kind]) for kind in KINDS},
         "compute_s": slowest.compute_s,
+        "offloaded_bytes": slowest.offloaded_bytes,
+        "offload_s": slowest.offload_s,
         "optimiser_s": slowest.optimiser_s,
         "bubble_s": bubble_seconds(setup, times),
         "step_time_s": estimate.step_seconds,
@@ -56,6 +61,7 @@ def plan(config: Config, phases: tuple[Phase, ...]) -> dict[str, Any]:
         "parameters": {"total": total_parameters(config.model), "active": active_parameters(config.model)},
         "device": _device(config),
         "device_memory_gib": config.cluster.memory_gib,
+        "host_memory_gib": config.cluster.host_memory_gib,
         "hang_seconds": config.train.hang_seconds,
         "phases": [_phase(config, phase) for phase in phases],
     }
@@ -66,7 +72,7 @@ def ranking(config: Config, gpus: int | None, count: int) -> dict[str, Any]:
     blank = config.model_copy(update={"parallel": ParallelConfig()})
     phases = []
     for phase in resolve_phases(blank if gpus else config):
-        print(f"Searching phase {phase.name}. It can take half a minute.", file=sys.stderr)
+        print(f"Searching phase {phase.name}. It can take a minute.", file=sys.stderr)
         found = search(config, phase, gpus or phase.layout.ranks, count)
         layouts = [
             {

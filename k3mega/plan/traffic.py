@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from k3mega.config.stages import Stage
-from k3mega.plan.activations import FP8, FP32
+from k3mega.config.limits import ROW_ALIGNMENT
+from k3mega.plan.activations import FP8, FP32, row_bytes
 from k3mega.plan.arithmetic import Work, forwards, product
 from k3mega.plan.buffers import Buffer
 from k3mega.plan.parameters import part_parameters
 from k3mega.plan.setup import Part, Setup
 
-Group = Literal["tp", "cp", "ep", "pp", "dp", "expert_dp"]
+Group = Literal["tp", "cp", "ep_across", "ep_within", "pp", "dp", "expert_dp"]
 Operation = Literal["gather", "scatter", "sum", "all_to_all", "send"]
 
 
@@ -27,6 +27,10 @@ class Message:
     count: float = 1
     cover: tuple[Work, ...] = ()
     """Products that run while it travels. Each counts for one pass."""
+
+    @property
+    def kind(self) -> str:
+        return self.group.removeprefix("expert_")[:2]
 
 
 def _both_ways(group: Group, own_bytes: float, ranks: int, repeats: int) -> Iterator[Message]:
@@ -71,7 +75,7 @@ def _tensor(setup: Setup, part: Part) -> Iterator[Message]:
 def _context(setup: Setup, part: Part) -> Iterator[Message]:
     kda, mla, layout, value = setup.model.kda, setup.model.mla, setup.layout, setup.value_bytes
     if part == "kda":
-        channels, repeats = kda.heads // layout.tp * kda.head_dim, forwards(setup, part, in_core=True)
+        channels, repeats = kda.heads // layout.tp * kda.head_dim, forwards(setup, part, "kda")
         state = channels * kda.head_dim * FP32
         yield Message("cp", "gather", 2 * state, repeats)
         yield Message("cp", "gather", state * (2 if setup.gpu else 1))  # fla sends the transition again
@@ -83,48 +87,46 @@ def _context(setup: Setup, part: Part) -> Iterator[Message]:
             yield Message("cp", "all_to_all", setup.tokens * (mla.heads // layout.tp) * width * value, repeats + 1)
 
 
-def _experts(setup: Setup) -> Iterator[Message]:
-    moe, chunks, passes = setup.model.moe, setup.layout.dispatch_chunks, forwards(setup, "moe") + 1
-    rows = setup.own_tokens * moe.top_k
-    latents = rows * (moe.latent_size or setup.model.hidden_size) * setup.value_bytes
-    yield Message("ep", "all_to_all", rows * FP32, passes)  # the router's weights
-    if not chunks:
-        yield Message("ep", "all_to_all", latents, 2 * passes)
-        return
-    parameters = part_parameters(setup, "moe")
-
-    def products(role: str, times: int) -> tuple[Work, ...]:
-        return tuple(product(setup, "moe", each) for each in parameters if each.role == role) * times
-
-    # As in the table of `parallel.dispatch`. Backward has two products for each of forward's.
-    for count, times in ((passes - 1, 1), (1, 2)):
-        yield Message("ep", "all_to_all", latents / chunks, count, products("column", times))
-        yield Message("ep", "all_to_all", latents / chunks * (2 * chunks - 2), count, products("expert", times))
-        yield Message("ep", "all_to_all", latents / chunks, count, products("row", times))
+def journeys(setup: Setup) -> list[list[Message]]:
+    """The hops of the four journeys in `parallel.trip`: out, home, home's gradient and out's gradient."""
+    moe, layout, chunks = setup.model.moe, setup.layout, max(1, setup.layout.dispatch_chunks)
+    width = moe.latent_size or setup.model.hidden_size
+    summed, choices = width * setup.value_bytes, moe.top_k * FP32  # weights and experts' numbers are of one size
+    sent = row_bytes(width) if "dispatch" in setup.quantised and layout.dispatcher == "alltoall" else summed
+    sent, both = (size + -size % ROW_ALIGNMENT for size in (sent, choices))
+    nodes = layout.ep // layout.ep_in_node
+    hops: list[tuple[Group, int, int]] = [("ep_across", nodes, nodes), ("ep_within", layout.ep_in_node, layout.ep)]
+    return [
+        [
+            Message(group, "all_to_all", setup.own_tokens / chunks * places * setup.reach(places) * row, chunks)
+            for group, ranks, places in hops
+            if ranks > 1
+        ]
+        for row in (sent + 2 * both, summed, sent, summed + choices)
+    ]
 
 
 def part_messages(setup: Setup, part: Part) -> Iterator[Message]:
-    """For one micro-batch, forward and backward."""
+    """For one micro-batch, forward and backward, apart from the experts' `journeys`."""
     if setup.layout.tp > 1:
         yield from _tensor(setup, part)
     if setup.layout.cp > 1:
         yield from _context(setup, part)
-    if setup.layout.ep > 1 and part == "moe":
-        yield from _experts(setup)
 
 
-def pipeline_messages(setup: Setup, stage: Stage) -> Iterator[Message]:
-    """For one micro-batch: its input's gradient to the stage before, and its output to the stage after."""
-    for receiver in setup.layout.stages[max(1, stage.index) : stage.index + 2]:
-        yield Message("pp", "send", (len(receiver.received_blocks) + 1) * setup.stream_bytes)
+def pipeline_message(setup: Setup, index: int) -> Message:
+    """What one micro-batch brings into the stage of that index. Its gradient is as large."""
+    stages = setup.layout.stages
+    sources = len(stages[index].received_blocks) + 1 if 0 < index < len(stages) else 0
+    return Message("pp", "send", sources * setup.stream_bytes)
 
 
 def buffer_messages(buffer: Buffer) -> tuple[Message, Message]:
     """Once a step: the gradients' sum, and the updated weights."""
     group: Group = "expert_dp" if buffer.of_experts else "dp"
     count = buffer.ranks > 1
-    weights = buffer.size // buffer.ranks * buffer.value_bytes
-    return Message(group, "scatter", buffer.size * FP32, count), Message(group, "gather", weights, count)
+    sums = Message(group, "sum" if buffer.muon else "scatter", buffer.size * FP32, count)
+    return sums, Message(group, "gather", buffer.size / buffer.ranks * buffer.value_bytes, count)
 
 
 def update_messages(setup: Setup, buffer: Buffer) -> Iterator[Message]:

@@ -44,6 +44,8 @@ HOOKS = {
         *[Hook("torch:ops.mkldnn._linear_pointwise", "X W B attr scalars algorithm")] * mkldnn.is_available(),
         # model.checks
         Hook("torch.nn:Module.named_parameters", uses="_parameters"),
+        # model.saved
+        Hook("torch:Tensor._base"),
         # parallel.turns
         Hook("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", ""),
         Hook("torch.utils._python_dispatch:_push_mode", "mode"),

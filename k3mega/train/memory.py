@@ -1,5 +1,6 @@
 """Sets the plan's memory beside this machine's: before a phase starts, and after its first steps."""
 
+import os
 import resource
 from collections.abc import Iterable
 from dataclasses import replace
@@ -24,6 +25,7 @@ def _as_it_runs(config: Config) -> Config:
     found: dict[str, str | float] = {"device": "gpu" if has_gpu() else "cpu"}
     if has_gpu():
         found["memory_gib"] = torch.cuda.get_device_properties(device()).total_memory / GIB
+        found["host_memory_gib"] = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB
     cluster = config.cluster.model_copy(update=found)
     return config.model_copy(update={"cluster": cluster, "backend": choose_backend(config).name})
 

@@ -30,7 +30,7 @@ OFFLOADED = "offload=[sums,attention,kda,ffn,experts,optimiser]"
     [
         ("fp32", "pp=2 vpp=2 dp=2 ep=2 recompute=full"),
         ("fp32", "tp=2 cp=2 ep=4 recompute=selective"),
-        ("fp32", f"dp=4 ep=4 micro_batch_size=1 recompute=[kda,keys] {OFFLOADED}"),
+        ("fp32", f"dp=4 ep=4 micro_batch_size=1 recompute=[kda,keys,glu] {OFFLOADED}"),
         ("bf16", f"pp=2 vpp=2 cuts=[1,2,4] cp=2 ep=2 {OFFLOADED}"),
     ],
 )

@@ -81,6 +81,6 @@ def test_onednns_products(monkeypatch):
     x, weight = torch.randn(sum(counts), 7), torch.randn(4, 5, 7)
     fast = partial(grouped_linear, ends=torch.tensor(counts).cumsum(0))
     assert_same_function(fast, looped(counts), x, weight)
-    assert_same_function(
-        lambda x, w: matmul.linear(x[:, :6], w[0, :, :6]), lambda x, w: x[:, :6] @ w[0, :, :6].T, x, weight
-    )
+    torch.testing.assert_close(matmul.product(x[:, :6], weight[0, :, :6].T), x[:, :6] @ weight[0, :, :6].T)
+    matmul.add_weight_gradient(total := torch.ones(2, 6), x[:, 5:], x[:, :6])
+    torch.testing.assert_close(total, 1 + x[:, 5:].T @ x[:, :6])

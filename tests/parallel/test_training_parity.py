@@ -100,7 +100,7 @@ def test_random_layouts_match_one_rank(seed, corpus, one_rank):
     assert_same_training(trace_training(arguments, STEPS, one_rank["muon"].routing), one_rank["muon"])
 
 
-@pytest.mark.parametrize("layout", ["", "pp=2 vpp=2 cp=2 ep=2"])
+@pytest.mark.parametrize("layout", ["", "pp=2 vpp=2 cp=2 ep=2 dispatch_chunks=2"])
 def test_recomputation_and_evaluation_change_no_bit(layout, corpus):
     def trace(*more, evaluate=False):
         return trace_training(small_run(corpus, *EVERYTHING, *overrides(layout), *more), 2, evaluate=evaluate)

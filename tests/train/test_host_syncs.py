@@ -17,7 +17,7 @@ from tests.support.training import from_all_ranks
 # Results, or their shapes, that the host cannot know without the values.
 WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero", "_unique2", "bincount"}
 # A GPU runs other kernels in their place; tests/gpu checks those.
-CPU_ONLY = {"chunked.py", "segment.py", "max_logit.py", "short_conv/eager.py", "patches.py"}
+CPU_ONLY = {"chunked.py", "segment.py", "max_logit.py", "short_conv/eager.py", "rows/reference.py", "patches.py"}
 
 
 class Reads(TorchDispatchMode):
@@ -63,5 +63,4 @@ def test_a_step_reads_only_the_dispatchers_counts_and_its_own_result(balancing, 
         run, small_model("layers=2", "mtp.enabled=true", f"moe.balancing={balancing}"), **parallel
     )
     assert results == 1
-    # The last two read the counts that the dispatcher has already copied to the host.
-    assert places == {"step.py:train_step", "dispatch.py:send", "moe_utils.py:sort_chunks_by_idxs"}
+    assert places == {"step.py:train_step", "dispatch.py:_plan"}

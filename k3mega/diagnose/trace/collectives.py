@@ -58,13 +58,17 @@ class Call:
         if self.name == "all-to-all" and list(map(sum, self._rows())) != list(map(len, tensors)):
             return "sizes that do not add up to its rows"
         sent, received = self.input.numel(), sum(each.numel() for each in self.outputs)
-        if {"all-gather": sent * ranks != received, "reduce-scatter": sent != received * ranks}.get(self.name):
+        # In a list, each rank's part may have a size of its own.
+        own = self.outputs[self.group.rank()].numel() if len(self.outputs) == ranks else received / ranks
+        if {"all-gather": sent != own, "reduce-scatter": sent != received * ranks}.get(self.name):
             return "an input and an output whose sizes do not match"
         return None
 
     def describe(self, members: list[int]) -> Collective:
         named, varying = self._named, self.name == "all-to-all"
         signature = f"{str(self.input.dtype).removeprefix('torch.')}{list(self.input.shape[varying:])}"
+        if len(self.outputs) > 1:
+            signature = f"{signature.partition('[')[0]}{[each.numel() for each in self.outputs]}"
         other = named.get("dst") if named.get("dst") is not None else named.get("src")
         if (within := named.get("group_dst", named.get("group_src"))) is not None:
             other = members[within]

@@ -67,8 +67,11 @@ def _summary(task: Task, traces: list[RankTrace]) -> dict[str, Any]:
         "is_complete": len(whole) == len(traces),
         "flops": worst("flops"),
         "recomputed_flops": worst("recomputed_flops"),
+        "recomputed_share": max(trace.counts["recomputed_flops"] / (trace.counts["flops"] or 1) for trace in traces),
         "peak_memory_gib": max(trace.peak_bytes for trace in traces) / GIB,
         "warm_up_memory_gib": max(trace.warm_up_bytes for trace in traces) / GIB,
+        "host_memory_gib": max(trace.host_bytes for trace in traces) / GIB,
+        "offloaded_bytes": worst("offloaded_bytes"),
         "memory_traffic_bytes": {kind: worst(f"bytes/{kind}") for kind in ("products", "kda", "others")},
         "collectives": {
             kind: {"calls": worst(f"calls/{kind}"), "handed_bytes": worst(f"handed_bytes/{kind}")} for kind in KINDS
@@ -78,6 +81,8 @@ def _summary(task: Task, traces: list[RankTrace]) -> dict[str, Any]:
         "planned": {
             "flops": max(time.flops for time in estimate.times),
             "peak_memory_gib": max(memory.tensors for memory in estimate.memories) / GIB,
+            "host_memory_gib": max(memory.on_host for memory in estimate.memories) / GIB,
+            "offloaded_bytes": max(time.offloaded_bytes for time in estimate.times),
             "other_memory_traffic_bytes": max(time.moved_bytes for time in estimate.times),
             "handed_bytes": {kind: max(time.links[kind].handed_bytes for time in estimate.times) for kind in KINDS},
         },

@@ -38,6 +38,8 @@ def pretend_driver() -> None:
 def _moved_bytes(kernel: str, arguments: dict[str, Any], tensors: list[Tensor]) -> int:
     """Each argument passes once. AttnRes's kernels also reach the blocks, and their gradients, by address."""
     module, _, name = kernel.rpartition(".")
+    if name == "_into_gradient":
+        return bytes_of([*tensors, arguments["logits"]])  # it overwrites them
     if module != _ATTN_RES:
         return bytes_of(tensors)
     block = arguments["d_mixes"].nbytes // arguments["SITES"] if name == "settle" else arguments["running_sum"].nbytes

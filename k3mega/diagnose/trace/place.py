@@ -8,6 +8,7 @@ _PLUMBING = (
     "fla.utils.",
     "fla.ops.utils.cache.",
     "k3mega.diagnose.",
+    "k3mega.runtime.lane.",
     "contextlib",
     "functools",
     "unittest.mock",

@@ -47,6 +47,7 @@ class RankTrace:
     counts: Counter[str] = field(default_factory=Counter)
     """For one whole step. A rank that is traced only as a peer has none."""
     peak_bytes: int = 0
+    host_bytes: int = 0
     warm_up_bytes: int = 0
     kernels: set[str] = field(default_factory=set)
     """One key for each variant of a Triton kernel."""

@@ -21,9 +21,9 @@ from k3mega.diagnose.trace.record import Collective, RankTrace
 
 HOST_WAITS = {
     "k3mega.train.step.train_step": "the loss and the gradient's norm, once a step",
-    "k3mega.parallel.dispatch._Chunk.send": "the sizes of an all-to-all",
-    "megatron.core.transformer.moe.token_dispatcher.MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize": "the same",
-    "k3mega.model.te_leaves.GroupedExperts.forward": "each expert's count of rows, as a list",
+    "k3mega.parallel.dispatch.Dispatcher._plan": "the sizes of a layer's all-to-alls",
+    "k3mega.parallel.dispatch.Dispatcher.__call__": "without those, each expert's count of rows, to pad it for FP8",
+    "k3mega.model.te_leaves.GroupedExperts.forward": "the same, as a list",
     "aten._grouped_mm": "the same, in fp32, where PyTorch loops over the experts",
 }
 """Where a step may make the host wait for the device, and for what."""
@@ -63,12 +63,11 @@ def _tensors(result: Any) -> list[Tensor]:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, trace: RankTrace, expert_counts: Any) -> None:
-        """`expert_counts(tokens, experts)` stands in for the router: how many of the tokens chose each expert."""
+    def __init__(self, trace: RankTrace) -> None:
         super().__init__()
-        self.trace, self._expert_counts = trace, expert_counts
+        self.trace = trace
         self.counts: Counter[str] = Counter()
-        self.memory = LiveBytes()
+        self.memory, self.host_memory = LiveBytes(), LiveBytes()
         self.group_names: dict[str, str] = {}
         self.tensor_ranks: list[int] = []
         self._watches_host = False
@@ -142,11 +141,8 @@ class Recorder(TorchDispatchMode):
             result = self._run(operation, args, kwargs, inputs, key)
         outputs = [x for x in _tensors(result) if x.is_meta]
         self.memory.follow(outputs)
-        if outputs and outputs[0].dtype in values.WHOLE_NUMBERS and inputs:
-            if name == "sum" and inputs[0].dtype == torch.bool and inputs[0].dim() == 2 and args[1:2] == ([0],):
-                values.know(outputs[0], self._expert_counts(*inputs[0].shape))
-            elif all(map(values.is_known, inputs)):
-                values.carry(operation, args, kwargs, outputs)
+        if outputs and outputs[0].dtype in values.WHOLE_NUMBERS and inputs and all(map(values.is_known, inputs)):
+            values.carry(operation, args, kwargs, outputs)
         return result
 
     def _run(self, operation: Any, args: Any, kwargs: Any, inputs: list[Tensor], key: Any) -> Any:

@@ -16,7 +16,9 @@ from k3mega_kernels.routing.reference import Histogram, Routes, choose
 from k3mega_kernels.rows.reference import sum_rows
 
 
-def _case(name: str, run: Callable[..., Tensor], kernels: tuple[object, object], rows: Tensor, *weights: Tensor) -> Case:
+def _case(
+    name: str, run: Callable[..., Tensor], kernels: tuple[object, object], rows: Tensor, *weights: Tensor
+) -> Case:
     fast, reference = (torch.no_grad()(partial(run, kernel)) for kernel in kernels)
     return Case(name, fast, reference, [rows], list(weights))
 

@@ -47,13 +47,14 @@ class _Shelf:
         # How to get each storage back. None is for one that stays as it is.
         self.sources: WeakKeyDictionary[Any, Getter | None] = WeakKeyDictionary()
         self.sources.update((x.untyped_storage(), None) for x in lasting)
-        self.wrappers: dict[int, list[Getter]] = {}
+        self.wrappers: list[list[Getter]] = []
 
     def pack(self, x: Tensor) -> Getter:
         if isinstance(x, nn.Parameter) or isinstance(x._base, nn.Parameter):
             return Slot(x)
         if type(x) is not Tensor:  # one of Transformer Engine's, which has no storage of its own
-            return partial(lambda ways: ways[0](), self.wrappers.setdefault(id(x), [Slot(x)]))
+            self.wrappers.append([Slot(x)])
+            return partial(lambda way: way[0](), self.wrappers[-1])
         if (storage := x.untyped_storage()) not in self.sources:
             self.sources[storage] = self.offloaded(x)
         if (source := self.sources[storage]) is None:
@@ -107,7 +108,7 @@ def quantisable(x: Tensor) -> Tensor:
         x, rows = x.contiguous(), shelf.policy.fp8_rows
         packed = rows.quantise(x.detach())
         source, shape, width, dtype = shelf.offloaded(packed) or Slot(packed), packed.shape, x.shape[1], x.dtype
-        shelf.sources[x.untyped_storage()] = lambda: rows.dequantise(source().view(shape), width, dtype)
+        shelf.sources[x.untyped_storage()] = cache(lambda: rows.dequantise(source().view(shape), width, dtype))
     return x
 
 
@@ -127,7 +128,8 @@ def remade(function: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tupl
     return results
 
 
-def forget(wrapper: Tensor, make_again: Getter) -> None:
-    """For a tensor of Transformer Engine's that has already been saved."""
-    if (shelf := _current.get()) and (ways := shelf.wrappers.pop(id(wrapper), None)):
-        ways[0] = make_again
+def forget(how_to_remake: Callable[[Tensor], Getter | None]) -> None:
+    """Offers each tensor of Transformer Engine's that was saved since the last call. None leaves it as it is."""
+    while (shelf := _current.get()) and shelf.wrappers:
+        way = shelf.wrappers.pop()
+        way[0] = how_to_remake(way[0]()) or way[0]

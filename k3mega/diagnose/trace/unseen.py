@@ -1,0 +1,74 @@
+"""Counts the work that the recorder does not see as operations: whole kernels' FLOPs, and copies to the host."""
+
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
+
+import torch
+from fla.ops.kda.chunk import ChunkKDAFunction
+from torch import Tensor
+
+from k3mega.config.flops import KDA_PASSES
+from k3mega.diagnose.trace import costs, te_kernels
+from k3mega.diagnose.trace.recorder import Recorder
+from k3mega.model.saved import recompute
+from k3mega.runtime import host_memory
+from k3mega_kernels.attention.fused import Attention
+from k3mega_kernels.attention.spans import Spans
+
+
+def _count_kda(recorder: Recorder) -> Any:
+    """By the model's formula."""
+    forward, backward = ChunkKDAFunction.forward, ChunkKDAFunction.backward
+
+    def counted_forward(ctx: Any, q: Tensor, *args: Any) -> Any:
+        recorder.count(2 * KDA_PASSES * q.numel() * q.shape[-1], 0)
+        return forward(ctx, q, *args)
+
+    def counted_backward(ctx: Any, d_out: Tensor, *args: Any) -> Any:
+        recorder.counts["flops"] += 4 * KDA_PASSES * d_out.numel() * d_out.shape[-1]
+        return backward(ctx, d_out, *args)
+
+    return mock.patch.multiple(ChunkKDAFunction, forward=counted_forward, backward=counted_backward)
+
+
+def _count_attention(recorder: Recorder) -> Any:
+    forward, backward = Attention.forward, Attention.backward
+
+    def counted_forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Any:
+        with torch._C._DisableTorchDispatch():
+            offsets = [torch.tensor([0, *each]).cumsum(0) for each in (spans.query_lengths, spans.key_lengths)]
+        moved = costs.bytes_of([q, k, v])
+        recorder.count(costs.attention_flops(q, v, offsets, backward=False), moved)
+        ctx.costs = costs.attention_flops(q, v, offsets, backward=True), 3 * moved
+        return forward(ctx, q, k, v, spans, scale)
+
+    def counted_backward(ctx: Any, d_out: Tensor) -> Any:
+        recorder.count(*ctx.costs)
+        return backward(ctx, d_out)
+
+    return mock.patch.multiple(Attention, forward=counted_forward, backward=counted_backward)
+
+
+def _count_host_copies(recorder: Recorder) -> Any:
+    """The host's copies have no memory either."""
+
+    def to_host(x: Tensor) -> list[Tensor]:
+        if not x.is_contiguous():
+            recorder.fault("A tensor that is not contiguous is offloaded.")
+        recorder.counts.update({"bytes/others": x.nbytes, "offloaded_bytes": x.nbytes})
+        with torch._C._DisableTorchDispatch():
+            recorder.host_memory.follow(pieces := [torch.empty_like(x)])
+        return pieces
+
+    def to_device(_pieces: list[Tensor], out: Tensor) -> None:
+        recorder.count(0, out.nbytes)
+
+    return mock.patch.multiple(host_memory, to_host=to_host, to_device=to_device)
+
+
+def count_the_unseen(recorder: Recorder, stack: ExitStack) -> None:
+    recorder.is_repeating = recompute.is_replaying
+    stack.enter_context(mock.patch.object(te_kernels, "recorder", recorder))
+    for counter in (_count_kda, _count_attention, _count_host_copies):
+        stack.enter_context(counter(recorder))

@@ -1,0 +1,127 @@
+"""The bytes that a part moves to and from memory, outside its products and KDA's kernels, whose rates cover their own.
+
+Counts follow the GPU code, with each kernel charged once for each argument, as the trace does. Tests hold them to it.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from k3mega.plan.activations import FP8, FP32, offloaded_bytes
+from k3mega.plan.arithmetic import forwards, product
+from k3mega.plan.parameters import part_parameters
+from k3mega.plan.setup import SUBLAYERS, Part, Setup
+from k3mega.plan.traffic import journeys
+
+_SUM = 3  # two gradients are read, and their sum is written
+
+
+@dataclass(frozen=True)
+class Moved:
+    forward: float
+    backward: float
+    forwards: int = 1
+
+
+def _site(setup: Setup, part: Part) -> Iterator[Moved]:
+    """AttnRes at the mean depth, or a norm, and the addition to the running sum."""
+    model, stream = setup.model, setup.stream_bytes
+    blocks = (model.snapshots_before(model.layers) + 1) / 2 if model.attn_res_block else 0
+    yield Moved((blocks + 2) * stream, (1.75 * blocks + 3 + 2 * bool(blocks)) * stream, forwards(setup, part))
+    yield Moved(_SUM * stream, _SUM * stream)
+
+
+def _around_products(setup: Setup, part: Part) -> Iterator[Moved]:
+    layout, value = setup.layout, setup.value_bytes
+    quantising, parameters = value + 2 * FP8, part_parameters(setup, part)  # by rows and by columns
+    for each, count in Counter(each for each in parameters if each.role != "vector").items():
+        work, (outputs, inputs) = product(setup, part, each), each.shape
+        calls = max(1, layout.dispatch_chunks) if each.role == "expert" else 1
+        if each.fp8:
+            # A rank quantises only its own share of what it gathers, and then reorders the columns' copy.
+            gathered = quantising / layout.tp + 2 * (layout.tp > 1 and setup.blockwise)
+            into, out_of = (gathered if each.role == role else quantising for role in ("column", "row"))
+            rows = count * calls * work.rows
+            yield Moved(rows * inputs * into, rows * outputs * out_of, work.forwards)
+        if each.fp8 and not layout.keep_fp8_weights:
+            copying = count * calls * each.size * quantising
+            yield Moved(copying, copying * (work.forwards == 1), work.forwards)
+        is_fused = each.role == "whole" or (each.role in ("column", "row") and layout.tp == 1)
+        if each.role == "key_value" or not (setup.te or is_fused):
+            yield Moved(0, each.size * (value + 2 * FP32 + _SUM * value * (calls - 1)))  # added to the fp32 sum
+    readers = sum(each.shape[1] == setup.model.hidden_size for each in parameters if each.role in ("column", "whole"))
+    yield Moved(0, max(0, readers - 1) * _SUM * setup.stream_bytes)
+
+
+def _glu(setup: Setup, values: float, is_quantised: bool, repeats: int) -> Moved:
+    value = setup.value_bytes
+    rounding = 2 * (value + FP8) * (is_quantised and repeats == 1)
+    return Moved(values * (3 * value + rounding), values * (5 * value + rounding), repeats)
+
+
+def _kda(setup: Setup) -> Iterator[Moved]:
+    """Pieces of a projection are copied out of it, and their gradients joined."""
+    kda = setup.model.kda
+    size = setup.tokens * kda.heads // setup.layout.tp * kda.head_dim * setup.value_bytes
+    is_joined = kda.full_rank_gate and not setup.fp8
+    yield Moved(size * (1 + 2 * is_joined), size * (7 + 8 * is_joined), forwards(setup, "kda", "kda"))
+
+
+def _mla(setup: Setup) -> Iterator[Moved]:
+    mla, layout, value = setup.model.mla, setup.layout, setup.value_bytes
+    heads, repeats = mla.heads // layout.tp, forwards(setup, "mla")
+    queries, keys = setup.tokens * heads * value, setup.keys * heads * value
+    own, shared = mla.key_dim + mla.value_dim, mla.shared_key_dim
+    yield Moved(keys * (2 * own + shared), keys * (2 * own + shared), forwards(setup, "mla", "keys"))
+    yield Moved(2 * (queries + keys) * mla.query_dim * bool(setup.optim.qk_clip), 0)  # the search for the largest logit
+    yield Moved(5 * queries * mla.value_dim * mla.output_gate, 9 * queries * mla.value_dim * mla.output_gate, repeats)
+    if layout.cp > 1:
+        dealt, latent = 4 * queries * (mla.query_dim + mla.value_dim), setup.keys * (mla.kv_rank + shared) * value
+        # Each group of heads adds to the whole latent's gradient.
+        yield Moved(dealt + 2 * latent, dealt + (6 + _SUM * heads / setup.heads_at_once) * latent, repeats)
+
+
+def _moe(setup: Setup) -> Iterator[Moved]:
+    moe, value, repeats = setup.model.moe, setup.value_bytes, forwards(setup, "moe")
+    width, logits = (moe.latent_size or setup.model.hidden_size) * value, setup.own_tokens * moe.experts * FP32
+    yield Moved(logits, 4 * logits, repeats)
+    yield _glu(setup, setup.tokens * moe.shared_width / setup.layout.tp, "ffn" in setup.quantised, repeats)
+    rows, again = setup.expert_rows, forwards(setup, "moe", "experts")
+    yield _glu(setup, rows * moe.expert_width, "experts" in setup.quantised, again)
+    if setup.layout.recomputes("glu"):
+        yield Moved(0, rows * moe.expert_width * value * (3 + setup.fp8))  # in FP8 the result is read once more
+    copies = 2 * (rows + setup.own_tokens) * width  # to the rows, and their sums
+    # What leaves for the experts is gathered before each hop and read after it. What returns is summed after each.
+    out, home, home_gradient, out_gradient = (sum(hop.bytes for hop in hops) for hops in journeys(setup))
+    norm = setup.own_tokens * width * moe.latent_norm
+    joining = _SUM * setup.stream_bytes * bool(moe.shared_experts)
+    yield Moved(
+        copies + 2.6 * out + 2 * home + 2 * norm + joining,
+        copies + 2.6 * home_gradient + 2 * out_gradient + 3 * norm,
+        repeats,
+    )
+
+
+def _vocabulary(setup: Setup, part: Part) -> Iterator[Moved]:
+    model, value = setup.model, setup.value_bytes
+    words = model.vocab_size // setup.layout.tp
+    yield Moved(0, words * model.hidden_size * (2 * value + 2 * FP32))  # the weight's gradient, and its sum
+    if part == "head":
+        tokens = setup.tokens * (1 + model.mtp.enabled)
+        logits = tokens * words * value * (2 + (setup.layout.tp > 1))
+        yield Moved(logits + words * model.hidden_size * (2 * FP32 + 2 * value), 6 * tokens * model.hidden_size * value)
+
+
+def part_passes(setup: Setup, part: Part) -> Iterator[Moved]:
+    if part in ("embedding", "head"):
+        yield from _vocabulary(setup, part)
+        return
+    yield from _around_products(setup, part)
+    if part in SUBLAYERS:
+        yield from _site(setup, part)
+        yield Moved(*[offloaded_bytes(setup, part)] * 2)
+    if part == "dense":
+        values = setup.tokens * setup.model.dense_width / setup.layout.tp
+        yield _glu(setup, values, "ffn" in setup.quantised, forwards(setup, part))
+    elif part != "mtp_merge":
+        yield from {"kda": _kda, "mla": _mla, "moe": _moe}[part](setup)

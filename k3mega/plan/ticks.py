@@ -1,0 +1,53 @@
+"""What a stage's pass takes, alone or beside another's. docs/planning.md says where each constant comes from."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+
+from k3mega.plan.network import host_copy_seconds, pcie_rate
+from k3mega.plan.part_time import part_time
+from k3mega.plan.setup import SUBLAYERS, Part, Setup
+
+# Measured by `k3mega bench overlap` and `offload`, where the link is busy for at most the last share of the compute.
+_MOST_HIDDEN_BY_PAIRS, _MOST_HIDDEN_OF_COPIES, _BUSIEST_LINK = 0.8, 0.8, 0.8
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Seconds."""
+
+    busy: float
+    """Compute, and the tensor and context traffic that it waits for."""
+    experts: float
+    offload: float
+
+    @property
+    def total(self) -> float:
+        return self.busy + self.experts + self.offload
+
+
+@cache
+def tick(setup: Setup, forward: tuple[Part, ...], backward: tuple[Part, ...]) -> Tick:
+    """A forward pass over some parts, and a backward pass over others. `setup` is `of_one_part`."""
+    busy = cover = between_nodes = 0.0
+    copied = [0.0, 0.0]
+    for is_backward, parts in enumerate((forward, backward)):
+        for part, count in Counter(parts).items():
+            time = part_time(setup, part)
+            compute = count * (time.backward_s if is_backward else time.forward_s)
+            waits = sum(link.exposed_s for kind, link in time.links.items() if kind != "ep")
+            busy, cover = busy + compute + count * waits / 2, cover + compute * (part in SUBLAYERS)
+            between_nodes += count * sum(link.infiniband_bytes for link in time.links.values()) / 2
+            copied[is_backward] += count * time.offloaded_bytes
+
+    experts, layers = 0.0, (forward.count("moe"), backward.count("moe"))
+    if any(layers) and setup.layout.ep > 1:
+        # Once either pass has no more MoE layers, the other has nothing to take turns with.
+        moe, pairs = part_time(setup, "moe"), min(layers)
+        on_links, cover = pairs * moe.journeys_s, cover * 2 * pairs / sum(layers)
+        experts = on_links - _MOST_HIDDEN_BY_PAIRS * min(on_links, _BUSIEST_LINK * cover)
+        experts += (sum(layers) / 2 - pairs) * (moe.links["ep"].exposed_s - moe.replayed_s) + layers[1] * moe.replayed_s
+
+    copying = host_copy_seconds(setup, *copied, between_nodes) if any(copied) else 0
+    least = (1 - _MOST_HIDDEN_OF_COPIES) * sum(copied) / pcie_rate(setup)
+    return Tick(busy, experts, max(least, copying - (busy + experts)))
