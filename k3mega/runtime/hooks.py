@@ -62,6 +62,8 @@ HOOKS = {
         Hook(_DCP + "metadata:TensorProperties.__setstate__", replaced="self state"),
         Hook(_DCP + "metadata:_MEM_FORMAT_ENCODING"),
         Hook("torch.serialization:_get_layout"),
+        # train.callbacks.profiler
+        Hook("torch.profiler:_ExperimentalConfig"),
         # diagnose.trial_build
         Hook("torch.testing._internal.distributed.fake_pg:FakeStore"),
     ),

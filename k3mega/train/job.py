@@ -28,6 +28,8 @@ class Job:
     """None once the run has a checkpoint of its own."""
     sweep: Path | None = None
     """The folder of the sweep that it is a part of, which holds their one MLflow database."""
+    notices: tuple[str, ...] = ()
+    """Where it does not do as the settings say."""
 
     @property
     def store(self) -> CheckpointStore:
@@ -75,6 +77,19 @@ def load_config(overrides: Sequence[str]) -> tuple[Config, Path, Source | None]:
     return compose(overrides, architecture), folder, source
 
 
+def _lossy_options_in_force(config: Config, folder: Path) -> tuple[Config, tuple[str, ...]]:
+    """A recipe may gain one while a run of it is under way, and must not change how that run learns."""
+    allowed: Sequence[str] = config.quantise
+    if config.precision != "fp8":
+        allowed, reason = (), "it needs precision=fp8"
+    elif allowed and (checkpoint := CheckpointStore(folder).newest()):
+        allowed = checkpoint.state.get("quantise", ())
+        reason = "the run began without it. To take it up, branch with init.from= and init.branch=true"
+    kept = tuple(kind for kind in config.quantise if kind in allowed)
+    notices = tuple(f"quantise=[{kind}] stays off: {reason}." for kind in config.quantise if kind not in kept)
+    return config.model_copy(update={"quantise": kept}), notices
+
+
 def load_job(overrides: Sequence[str], ranks: int | None = None, sweep: Path | None = None) -> Job:
     """`ranks` stands for a launcher's count, to check a job before it is launched."""
     config, folder, source = load_config(overrides)
@@ -82,7 +97,8 @@ def load_job(overrides: Sequence[str], ranks: int | None = None, sweep: Path | N
         raise UserError(f"recipe={config.name} needs a folder that every node can reach. Add run.dir=PATH.")
     if config.init.branch and source and not source.is_checkpoint:
         raise UserError(f"init.branch=true needs a checkpoint, and {source.folder} has only weights. Remove it.")
-    job = Job(config, folder, resolve_phases(config, ranks or launched_ranks()), source, sweep)
+    config, notices = _lossy_options_in_force(config, folder)
+    job = Job(config, folder, resolve_phases(config, ranks or launched_ranks()), source, sweep, notices)
     if config.run.needs_dir and not (config.data.path or config.data.sources or config.data.mock):
         raise UserError(f"recipe={config.name} needs data. Add data.path=PATH, or data.mock=true for random tokens.")
     locate(config.data, folder)
@@ -112,8 +128,11 @@ def starting_progress(job: Job, sources: list[PreparedSource]) -> Progress:
     if checkpoint is None:
         if tokenizer and job.initial_weights:
             check_source_tokenizer(job.initial_weights, tokenizer)
-        return Progress(job.config.optim.name, tokenizer.model_dump() if tokenizer else None)
+        stored = tokenizer.model_dump() if tokenizer else None
+        return Progress(job.config.optim.name, stored, quantise=list(job.config.quantise))
     progress = Progress(**checkpoint.state)
+    if job.initial_weights:  # a branch begins here
+        progress.quantise = list(job.config.quantise)
     if tokenizer and progress.tokenizer and progress.tokenizer["identity"] != tokenizer.identity:
         raise UserError(
             f"{checkpoint.path} was trained with the tokenizer {progress.tokenizer['name']}, and the data has "

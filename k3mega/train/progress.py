@@ -16,3 +16,5 @@ class Progress:
     callbacks: dict[str, Any] = field(default_factory=dict)
     recent: dict[str, list[list[float]]] = field(default_factory=dict)
     """For the current phase, the last steps' losses and gradient norms."""
+    quantise: list[str] = field(default_factory=list)
+    """The lossy options that the run began with."""

@@ -106,6 +106,8 @@ def carry_out(job: Job, more_will_follow: bool = False) -> bool:
     """Starts or resumes a run. Every process of the job calls it. Returns whether it was told to stop."""
     model = job.config.model
     say(f"Run {job.folder}: {total_parameters(model):,} parameters, {active_parameters(model):,} active.")
+    for notice in job.notices:
+        say(notice)
     with ExitStack() as stack:
         on_first_rank(lambda: stack.enter_context(hold_folder(job)))
         # A launcher's ranks already wait for each other here.

@@ -24,8 +24,20 @@ def test_stages_are_whole_blocks_while_there_are_enough():
     assert max(sizes) <= 7 and sizes[-1] <= 4
 
 
+def test_stages_are_balanced_by_time_and_stay_inside_blocks_where_that_is_cheap():
+    def starts(seq_len, *overrides):
+        batch = f"curriculum.seq_len={seq_len}", f"curriculum.batch_tokens={32 * seq_len}"
+        return [stage.layers.start for stage in layout(["model=k3", "precision=fp8", *batch, *overrides]).stages]
+
+    assert starts(8192, "parallel.pp=8", "parallel.vpp=3") == list(range(0, 93, 4))
+    assert starts(8192, "parallel.pp=16", "parallel.vpp=2") == list(range(0, 94, 3))  # the head and MTP alone
+    # Attention takes nearly all of a long sequence's time, and only the last four layers have any.
+    late = "model.layers=24", "model.attn_res_block=null", "model.mla_layers=[20,21,22,23]", "parallel.pp=2"
+    assert (starts(8192, *late), starts(2**20, *late)) == ([0, 13], [0, 22])
+
+
 def test_a_large_head_takes_the_place_of_layers():
-    model = ["model.layers=12", "model.attn_res_block=null", "parallel.pp=2"]
+    model = ["model.layers=12", "model.attn_res_block=null", "model.kda_per_mla=0", "parallel.pp=2"]
     assert len(layout(model).stages[1].layers) == 6
     assert len(layout([*model, "model.vocab_size=8192"]).stages[1].layers) == 3
 

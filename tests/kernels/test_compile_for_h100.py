@@ -13,7 +13,10 @@ from triton.backends.compiler import GPUTarget
 from k3mega_kernels.attention.fused_max_logit import max_logits
 from k3mega_kernels.attention.spans import Spans
 from k3mega_kernels.attn_res.fused import FusedBank
+from k3mega_kernels.cross_entropy import fused as cross_entropy
+from k3mega_kernels.fp8_rows import fused as fp8_rows
 from k3mega_kernels.glu.fused import glu
+from k3mega_kernels.rows.fused import sum_rows
 
 pytestmark = pytest.mark.slow
 PTXAS = Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"
@@ -54,7 +57,8 @@ def assert_fit_an_h100(kernels, count):
             in report.replace("    ", "\n").splitlines()
         )
         assert kernel.metadata.shared <= SHARED_BYTES
-        assert re.search(r"ld\.global(\.\w+)*\.v4|cp\.async", kernel.asm["ptx"]), "rows load 16 bytes at a time"
+        way = "st" if kernel.name == "_dequantise" else "ld"  # its rows are wider when they are written
+        assert re.search(rf"{way}\.global(\.\w+)*\.v4|cp\.async", kernel.asm["ptx"]), "rows move 16 bytes at a time"
         # Offsets may pass 2^31 wherever they come from a product that is not a constant.
         for offset in re.findall(r"tt\.addptr %\S+, (%\S+) : .*i32>? ", kernel.asm["ttir"]):
             assert not re.search(rf"{re.escape(offset)} = arith\.muli", kernel.asm["ttir"]), kernel.name
@@ -78,3 +82,11 @@ def test_largest_logit(compiled):
     max_logits(leaf(64, 96, 192), leaf(64, 96, 192), Spans((64,), (64,), torch.device("cpu")), 192**-0.5, 100.0)
     assert_fit_an_h100(compiled, 1)
     assert "wgmma" in next(iter(compiled.values())).asm["ptx"]
+
+
+def test_moving_rows_and_the_loss(compiled):
+    rows, x = torch.zeros(64, 16, dtype=torch.int32), leaf(64, 3584).detach()
+    sum_rows(x, rows)
+    fp8_rows.dequantise(fp8_rows.quantise(x), 3584, x.dtype, rows[:, 0])
+    cross_entropy.into_gradient(leaf(4, 40960).detach(), torch.zeros(4, dtype=torch.int64), torch.zeros(4), None)
+    assert_fit_an_h100(compiled, 4)

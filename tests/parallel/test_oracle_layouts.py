@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.support.against_plain import assert_matches_plain
-from tests.support.models import random_layout, random_model, random_rows
+from tests.support.models import random_layout, random_model, random_policies, random_rows
 from tests.support.oracle import K3_SMALL, assert_matches_oracle
 
 ALONE = [
@@ -25,6 +25,7 @@ ALONE = [
     "dp=2",
     "recompute=selective",
     "recompute=full",
+    "ep=2 tp=2 recompute=[kda,keys,glu] offload=[sums,attention,kda,ffn,experts]",
 ]
 MIXED = [
     "tp=2 pp=2 vpp=2 cp=2 ep=4 recompute=full",
@@ -48,7 +49,9 @@ def test_random_layouts_and_shapes_match_the_plain_reference(seed):
     stages = layout["pp"] * layout["vpp"]
     model = random_model(rng, layout["tp"], layout["ep"], least_layers=stages)
     if rng.random() < 0.5:
-        layout["cuts"] = sorted(rng.sample(range(1, model.layers), stages - 1))
+        layout["cuts"] = sorted(rng.sample(range(1, model.layers + 1), stages - 1))
     rows = layout["dp"] * layout["micro_batch_size"] * (layout["pp"] if layout["vpp"] > 1 else 1) * rng.randint(1, 2)
     length = layout["tp"] * layout["cp"] * rng.randint(5, 12)
-    assert_matches_plain(model, random_rows(rng, model.vocab_size, rows, length), slow_decay=seed % 2, **layout)
+    rows = random_rows(rng, model.vocab_size, rows, length)
+    layout |= random_policies(rng) | {"node": rng.choice([None, 1, 2, 3])}
+    assert_matches_plain(model, rows, slow_decay=seed % 2, **layout)

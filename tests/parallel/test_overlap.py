@@ -30,7 +30,8 @@ class Events(TorchDispatchMode):
         self.shared = {getattr(moe.shared, name).weight.data_ptr(): name for name in ("gate_up", "down")}
 
         def all_to_all(arriving, *args, async_op, **kwargs):
-            work, log = start(arriving, *args, async_op=async_op, **kwargs), self.log if arriving.dim() == 2 else []
+            is_tokens = arriving.shape[1] >= 16  # and not their weights' gradients
+            work, log = start(arriving, *args, async_op=async_op, **kwargs), self.log if is_tokens else []
             log.append("start")
             return type("Work", (), {"wait": lambda _: (work.wait(), log.append("wait"))})()
 
@@ -59,6 +60,7 @@ class Events(TorchDispatchMode):
 def test_every_transfer_has_compute_between_its_start_and_its_wait(chunks, expected, monkeypatch):
     def run(model):
         (moe,) = model.modules(LatentMoE)
+        model.prepare_gradients()
         with Events(moe, monkeypatch) as events:
             out = moe(torch.randn(24, 32, requires_grad=True), None)
             forward = events.take()
@@ -68,6 +70,33 @@ def test_every_transfer_has_compute_between_its_start_and_its_wait(chunks, expec
     forward, backward = on_ranks(run, small_model("layers=2"), ep=2, dispatch_chunks=chunks)
     assert forward == expected.split()
     assert backward == [{"start": "wait", "wait": "start"}.get(event, event) for event in reversed(forward)]
+
+
+@pytest.mark.parametrize("parallel", [{"ep": 2}, {"pp": 2, "vpp": 2, "ep": 2, "cuts": [2, 4, 6]}], ids=str)
+def test_a_paired_pass_computes_while_the_others_tokens_travel(parallel, monkeypatch):
+    """With no shared experts and one chunk, nothing but the other pass can."""
+    products, covered, start = [0], [], dist.all_to_all_single
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            products[0] += function.name() in ("aten::mm", "aten::_grouped_mm")
+            return function(*args, **(kwargs or {}))
+
+    def all_to_all(*args, **kwargs):
+        work, before = start(*args, **kwargs), products[0]
+        return type("Work", (), {"wait": lambda _: (work.wait(), covered.append(products[0] > before))})()
+
+    def run(model):
+        model.prepare_gradients()
+        with Products():
+            model.backward(as_batch(model, ROWS * 8).micro_batches)
+        return sum(covered) / len(covered)
+
+    monkeypatch.setattr(dist, "all_to_all_single", all_to_all)
+    model = small_model("layers=8", "moe.shared_experts=0", "moe.first_layer=0")
+    alone, paired = (on_ranks(run, model, pair_passes=x, dispatch_chunks=1, **parallel) for x in (False, True))
+    print(paired)
+    assert alone == 0 and paired > 0.6  # the first and the last passes have no partner
 
 
 @pytest.mark.parametrize("parallel", [{"ep": 2}, {"tp": 2, "dp": 2, "ep": 4, "recompute": "full"}], ids=str)

@@ -1,9 +1,20 @@
 """Bytes counted at the collectives, against the formulas of docs/parallelism.md."""
 
+from dataclasses import replace
+from itertools import combinations
+
 import numpy as np
 import pytest
+import torch
 
+from k3mega.config.compose import compose
+from k3mega.config.curriculum import resolve_phases
+from k3mega.model.router import Router
 from k3mega.parallel.query_deal import assign_pieces
+from k3mega.plan.estimate import Estimate
+from k3mega.plan.setup import set_up
+from k3mega.runtime.backend import Backend
+from k3mega_kernels.routing.reference import Routes
 from tests.support.models import as_batch, layout_of, on_ranks, small_model
 from tests.support.traffic import Traffic
 from tests.support.training import from_all_ranks
@@ -24,16 +35,28 @@ def transfers(architecture, rows, length, **parallel):
     return on_ranks(run, architecture, **parallel)
 
 
-def test_only_the_latent_is_dispatched():
-    sent = {}
-    for latent in (16, "null"):
-        model = small_model("layers=3", f"moe.latent_size={latent}")
-        dispatch = [t for t in transfers(model, rows=2, length=48, ep=2) if t.group == "ep"]
-        sent[latent] = sum(t.bytes for t in dispatch if len(t.shape) == 2)
-        copies = 2 * 48 * model.moe.top_k * len(model.moe_layers)
-        assert sum(t.bytes for t in dispatch if len(t.shape) == 1) == 2 * copies * FLOAT  # the router's weights
-    assert sent[16] == 4 * copies * 16 * FLOAT  # there and back, forward and backward
-    assert sent[16] / sent["null"] == 16 / model.hidden_size
+@pytest.mark.parametrize(
+    ("ep", "node", "latent", "in_fp8"), [(4, 2, 16, False), (4, 2, 16, True), (2, 1, "null", False), (4, 4, 16, True)]
+)
+def test_the_experts_bytes_on_each_link_equal_the_plans(ep, node, latent, in_fp8, monkeypatch):
+    """Each of the 56 ways to choose three of eight experts is taken once, so the plan's mean is exact."""
+    every_choice = torch.tensor(list(combinations(range(8), 3)))
+    monkeypatch.setattr(Router, "_choose", lambda *_: Routes(every_choice, every_choice.flatten().bincount()))
+    model = small_model("layers=3", f"moe.latent_size={latent}", "moe.balancing=forced")
+    quantised = ("dispatch",) * in_fp8
+    counted = transfers(model, rows=ep, length=56, ep=ep, node=node, backend=Backend(quantised=quantised))
+    settings = f"curriculum.seq_len=56 curriculum.batch_tokens={56 * ep} parallel.ep={ep} cluster.gpus_per_node={node}"
+    config = compose([*settings.split(), "precision=fp32"], model)
+    planned = Estimate(replace(set_up(config, resolve_phases(config)[0]), quantised=quantised)).times[0].links["ep"]
+
+    def leaving(*groups):
+        return sum(t.leaving_bytes for t in counted if t.group in groups and t.is_values) / ep
+
+    assert planned.infiniband_bytes == pytest.approx(leaving("ep_across", *["ep"] * (node == 1)), rel=1e-12)
+    assert planned.nvlink_bytes == pytest.approx(leaving("ep_within", *["ep"] * (node == ep)), rel=1e-12)
+    if (ep, node, in_fp8) == (4, 2, False):
+        # All but the four choices that stay in a node cross once: the latent four times, with 44 bytes beside it.
+        assert planned.infiniband_bytes == pytest.approx(len(model.moe_layers) * (56 - 4) * (4 * 16 * FLOAT + 44))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 
-from tests.support.models import random_layout, small_run
+from k3mega.plan.search import as_override
+from tests.support.models import random_layout, random_policies, small_run
 from tests.support.oracle import assert_close
 from tests.support.training import trace_training
 
@@ -96,17 +97,20 @@ def test_random_layouts_match_one_rank(seed, corpus, one_rank):
         or layout["dp"] * layout["micro_batch_size"] * layout["pp"] > 8
     ):
         layout = random_layout(rng)
-    arguments = small_run(corpus, *EVERYTHING, *(f"parallel.{key}={value}" for key, value in layout.items()))
+    settings = (f"parallel.{key}={as_override(value)}" for key, value in (layout | random_policies(rng)).items())
+    arguments = small_run(corpus, *EVERYTHING, *settings, "cluster.gpus_per_node=2")
     assert_same_training(trace_training(arguments, STEPS, one_rank["muon"].routing), one_rank["muon"])
 
 
 @pytest.mark.parametrize("layout", ["", "pp=2 vpp=2 cp=2 ep=2 dispatch_chunks=2"])
-def test_recomputation_and_evaluation_change_no_bit(layout, corpus):
+def test_recomputation_offloading_pairing_and_evaluation_change_no_bit(layout, corpus):
     def trace(*more, evaluate=False):
         return trace_training(small_run(corpus, *EVERYTHING, *overrides(layout), *more), 2, evaluate=evaluate)
 
     plain = trace()
-    for other in (trace("parallel.recompute=selective"), trace("parallel.recompute=full", evaluate=True)):
+    lean = "parallel.recompute=[kda,keys,glu]", "parallel.offload=[sums,attention,kda,ffn,experts,optimiser]"
+    # Full recomputation also unpairs the passes.
+    for other in (trace("parallel.recompute=selective"), trace("parallel.recompute=full", evaluate=True), trace(*lean)):
         assert other.metrics == plain.metrics
         assert set(other.histogram_totals) == {512}
         assert all(torch.equal(other.weights[-1][name], values) for name, values in plain.weights[-1].items())

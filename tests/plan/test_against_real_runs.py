@@ -1,5 +1,7 @@
 """The plan's memory, bytes and FLOPs beside those of real steps on CPU ranks. `-s` prints the memory."""
 
+import math
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -9,6 +11,8 @@ from k3mega.plan.setup import set_up
 from k3mega_kernels import matmul
 from tests.support.measured_step import MOCK_RUN, measure
 from tests.support.training import batches, with_trainer
+
+aten = torch.ops.aten
 
 
 def run(length, sequences, model="", other="", slow=True, **parallel):
@@ -37,9 +41,15 @@ HELD_OUT = [
     run(256, 4, "layers=3 vocab_size=16384 hidden_size=64 moe.latent_size=null", "optim=adamw"),
     run(512, 2, "layers=2 kda_per_mla=1 dense_width=1024", "precision=bf16", dp=2),
 ]
+POLICIES = [
+    run(512, 8, "layers=4", ep=2, micro_batch_size=1, recompute="[kda,keys,glu]", slow=False),
+    run(256, 16, "layers=6 moe.top_k=4", "cluster.gpus_per_node=2", ep=4, micro_batch_size=2, recompute="[experts]"),
+    run(256, 16, "layers=8 mtp.enabled=true", pp=2, vpp=2, ep=2, micro_batch_size=1),
+    run(1024, 1, "layers=2 kda_per_mla=1", cp=2),
+]
 
 
-@pytest.mark.parametrize("overrides", SEEN_WHILE_WRITING + HELD_OUT)
+@pytest.mark.parametrize("overrides", SEEN_WHILE_WRITING + HELD_OUT + POLICIES)
 def test_peak_memory_is_within_a_tenth_and_bytes_are_equal(overrides):
     measured = measure(*overrides)
     estimate, layout = measured.estimate, measured.estimate.setup.layout
@@ -54,7 +64,10 @@ def test_peak_memory_is_within_a_tenth_and_bytes_are_equal(overrides):
 
     kinds = {kind for time in estimate.times for kind in time.links}
     each = {kind: sum(time.links[kind].handed_bytes for time in estimate.times) for kind in kinds}
-    assert {kind: round(size * layout.ranks / layout.pp) for kind, size in each.items() if size} == measured.handed
+    planned = {kind: round(size * layout.ranks / layout.pp) for kind, size in each.items() if size}
+    # The experts' bytes depend on the routes. tests/parallel/test_traffic.py holds them equal where those are even.
+    assert planned.pop("ep", 0) == pytest.approx(measured.handed.pop("ep", 0), rel=0.05)
+    assert planned == measured.handed
 
 
 def _grouped_product(a, b, *_, out_shape, **__):
@@ -63,7 +76,7 @@ def _grouped_product(a, b, *_, out_shape, **__):
 
 
 def _product_into(_total, a, b, *_, out_shape, **__):
-    return 2 * a[0] * a[1] * a[2] * b[2]
+    return 2 * math.prod(a) * b[-1]
 
 
 @pytest.mark.parametrize(
@@ -76,7 +89,7 @@ def _product_into(_total, a, b, *_, out_shape, **__):
 )
 def test_flops_agree_with_a_counter(overrides, monkeypatch):
     monkeypatch.setattr(matmul, "_onednn_is_faster", lambda: False)  # the counter does not know its operations
-    unknown = {torch.ops.aten._grouped_mm: _grouped_product, torch.ops.aten.baddbmm_: _product_into}
+    unknown = {aten._grouped_mm: _grouped_product, aten.baddbmm_: _product_into, aten.addmm_: _product_into}
 
     def count(trainer):
         (batch,) = batches(trainer, 1)

@@ -27,12 +27,12 @@ def _kind(transfer):
     if transfer.operation == "send" or transfer.group == "embd":
         return "pp"
     if (
-        not transfer.is_float
+        not transfer.is_values
         or transfer.group == "other"
-        or (transfer.group, transfer.operation) == ("dp_cp", "allreduce_")
+        or ((transfer.group, transfer.operation) == ("dp_cp", "allreduce_") and transfer.bytes < 512)
     ):
         return None
-    return "dp" if "dp" in transfer.group else transfer.group
+    return "dp" if "dp" in transfer.group else transfer.group[:2]
 
 
 def measure(*overrides):
@@ -58,7 +58,7 @@ def measure(*overrides):
     handed, left_out = Counter(), 0
     for transfer in (transfer for *_, own in ranks for transfer in own):
         handed[_kind(transfer)] += transfer.bytes
-        left_out += transfer.bytes * (transfer.is_float and _kind(transfer) is None)
+        left_out += transfer.bytes * (transfer.is_values and _kind(transfer) is None)
     assert left_out < 512 * len(ranks), "more than scalars went uncounted"
     del handed[None]
     return Measured(Estimate(setup), peaks, dict(handed))

@@ -27,6 +27,7 @@ _SMALL = {
     "moe": {"experts": 8, "top_k": 3, "expert_width": 12, "latent_size": 16},
 }
 SMALL = [f"{key}={value}" for key, value in flatten(_SMALL, "model.").items()]
+OFFLOADED = ["sums", "attention", "kda", "ffn", "experts", "optimiser"]
 
 
 def small_run(corpus, *overrides):
@@ -158,3 +159,13 @@ def random_layout(rng, most_ranks=8):
         "micro_batch_size": rng.randint(1, 2),
         "recompute": rng.choice(["none", "selective", "full"]),
     }
+
+
+def random_policies(rng):
+    """Settings that only change how a layout runs. A `recompute` among them replaces `random_layout`'s."""
+
+    def some(kinds):
+        return [kind for kind in kinds if rng.random() < 0.5]
+
+    policies = {"offload": some(OFFLOADED), "pair_passes": rng.random() < 0.7, "dispatch_chunks": rng.randint(0, 3)}
+    return policies | ({"recompute": some(["kda", "keys", "glu", "experts"])} if rng.random() < 0.5 else {})

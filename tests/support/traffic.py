@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 # For each operation, which argument is its input.
 _INPUTS = {"send": 0, "allreduce_": 0, "alltoall_base_": 1, "_allgather_base_": 1, "_reduce_scatter_base_": 1}
-_GROUPS = ("tp", "cp", "ep", "pp", "dp_cp", "expt_dp", "embd")
+_INPUTS |= {"broadcast_": 0, "allreduce_coalesced_": 0}
+_GROUPS = ("ep_across", "ep_within", "tp", "cp", "ep", "pp", "dp_cp", "expt_dp", "embd")
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,10 @@ class Transfer:
     group: str
     shape: tuple
     bytes: int
-    is_float: bool
+    is_values: bool
+    """Floats, or the bytes that tokens are packed into."""
+    leaving_bytes: int
+    """Of an all-to-all, those for other ranks."""
 
 
 class Traffic(TorchDispatchMode):
@@ -32,9 +36,12 @@ class Traffic(TorchDispatchMode):
         if namespace == "c10d" and operation not in ("recv_", "barrier"):
             group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
             name = self.names.get(group.group_name, "other")
-            for tensor in tree_leaves(args[_INPUTS.get(operation, 1)]) if group.size() > 1 else []:
-                if isinstance(tensor, torch.Tensor):
+            sends = group.size() > 1 and (operation != "broadcast_" or args[2] == group.rank())
+            for x in tree_leaves(args[_INPUTS.get(operation, 1)]) if sends else []:
+                if isinstance(x, torch.Tensor):
+                    own = x[: args[4][group.rank()]].nbytes if operation == "alltoall_base_" and args[4] else 0
+                    is_values = x.is_floating_point() or x.dtype == torch.uint8
                     self.transfers.append(
-                        Transfer(operation, name, tuple(tensor.shape), tensor.nbytes, tensor.is_floating_point())
+                        Transfer(operation, name, tuple(x.shape), x.nbytes, is_values, x.nbytes - own)
                     )
         return function(*args, **(kwargs or {}))

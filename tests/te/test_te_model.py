@@ -1,7 +1,9 @@
 """The `te` back end on Transformer Engine's real Python, with stand-ins for its kernels."""
 
+import os
 import random
 import re
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -17,10 +19,11 @@ from k3mega.config.schema import OptimConfig
 from k3mega.diagnose.doctor import te_against_local
 from k3mega.diagnose.trace import te_kernels
 from k3mega.inference.logits import gather_whole
-from k3mega.model import rank_model, recompute, te_leaves
+from k3mega.model import rank_model, te_leaves
 from k3mega.model.checks.cases import Cases
 from k3mega.model.checks.run import check_fp8_gemm, check_kernels
 from k3mega.model.rank_model import RankModel
+from k3mega.model.saved import recompute
 from k3mega.model.shards import shards_of
 from k3mega.optim.optimiser import Optimiser
 from k3mega.plan.estimate import Estimate
@@ -29,11 +32,12 @@ from k3mega.plan.setup import set_up
 from k3mega.runtime import backend as backends
 from k3mega.runtime.backend import Backend, choose_backend
 from k3mega.runtime.launch import launch
+from k3mega.runtime.timeouts import group_timeout
 from k3mega.train.step import train_step
 from k3mega_kernels.attention import reference
 from k3mega_kernels.attention.spans import Spans
 from tests.support.against_plain import assert_matches_plain
-from tests.support.models import as_batch, layout_of, on_ranks, random_rows, small_model
+from tests.support.models import OFFLOADED, as_batch, layout_of, on_ranks, random_rows, small_model
 from tests.support.oracle import assert_close
 from tests.support.training import assert_warm_up_changes_nothing, optimiser_state
 
@@ -42,6 +46,7 @@ MODEL = small_model(*ALIGNED, "moe.expert_width=16", "mtp.enabled=true")
 ROWS = random_rows(random.Random(0), 272, rows=4, length=64)
 BLOCKWISE = Backend("te", fp8="blockwise")
 MIXED = {"tp": 2, "cp": 2, "ep": 2, "recompute": "full"}
+LEAN = {"tp": 2, "ep": 2, "recompute": ["kda", "keys", "glu"], "offload": OFFLOADED, "keep_fp8_weights": False}
 # Written apart from the table in k3mega.config.fp8. Layers 3 and 4 are MLA.
 EXPECTED_FP8 = re.compile(
     r"layers\.(\d\.(self_attn\.[qkvo]_proj|mlp\.|eh_proj|block_sparse_moe\.(experts|shared|routed_expert_(up|down)))"
@@ -50,7 +55,7 @@ EXPECTED_FP8 = re.compile(
 
 
 @pytest.mark.parametrize("fp8", [None, "blockwise", "tensorwise"])
-@pytest.mark.parametrize("parallel", [{}, MIXED, {"pp": 2, "vpp": 2, "ep": 2, "recompute": "selective"}], ids=str)
+@pytest.mark.parametrize("parallel", [{}, MIXED, LEAN, {"pp": 2, "vpp": 2, "ep": 2, "recompute": "selective"}], ids=str)
 def test_loss_and_every_gradient(fp8, parallel):
     assert_matches_plain(MODEL, ROWS, backend=Backend("te", fp8=fp8), **parallel)
 
@@ -108,6 +113,26 @@ def test_fp8_copies_of_weights_last_only_if_they_are_kept():
     planned = sum(each.size for buffer in buffers for each in buffer.parameters if each.fp8)
     assert on_ranks(kept_values, MODEL, backend=BLOCKWISE) == planned
     assert on_ranks(kept_values, MODEL, backend=BLOCKWISE, recompute="full", keep_fp8_weights=False) == 0
+
+
+@pytest.mark.parametrize("fp8", ["blockwise", "tensorwise"])
+def test_backward_holds_no_fp8_copy_that_is_not_kept(fp8, monkeypatch):
+    copies, changed = [], te_leaves.Product.weights_changed
+
+    def noting(product):
+        copies.extend(weakref.ref(x.get_data_tensors()[0].untyped_storage()) for x in product._fp8_workspaces.values())
+        changed(product)
+
+    def run(model):
+        alive = []
+        model.stages[0].register_forward_hook(lambda *_: alive.append(sum(x() is not None for x in copies)))
+        model.prepare_gradients()
+        model.backward(as_batch(model, ROWS[:1]).micro_batches)
+        return len(copies), alive
+
+    monkeypatch.setattr(te_leaves.Product, "weights_changed", noting)
+    made, alive = on_ranks(run, MODEL, backend=Backend("te", fp8=fp8), keep_fp8_weights=False)
+    assert made > 50 and alive == [0]
 
 
 def test_the_plan_lists_the_parameters_in_order():
@@ -174,6 +199,7 @@ def test_tensor_parallel_overlap_is_on_wherever_it_can_be(fp8, monkeypatch):
         model.prepare_gradients()
         model.backward(as_batch(model, ROWS).micro_batches)
         if fp8 != "blockwise":
+            assert int(os.environ["UB_TIMEOUT"]) == group_timeout().total_seconds()
             config = compose([f"precision={'fp8' if fp8 else 'bf16'}", "parallel.tp=2"], MODEL)
             config = config.model_copy(update={"fp8_recipe": "tensorwise"})
             planned = set_up(config, replace(resolve_phases(config)[0], seq_len=64, layout=model.layout))
@@ -244,13 +270,6 @@ def test_cudnn_is_shown_few_counts_of_documents(monkeypatch):
         x, spans = torch.randn(2 * documents, 2, 16).bfloat16(), Spans(lengths, lengths, torch.device("cpu"))
         assert torch.equal(te_leaves.attention(x, x, x, spans, 0.3), reference.attention(x, x, x, spans, 0.3))
     assert counts == {32, 64, 128}
-
-
-@pytest.mark.parametrize(("version", "is_fused"), [("2.18.0", False), ("2.19.1+abc", False), ("2.20.0.dev0", True)])
-def test_the_fused_permutation_is_used_only_where_it_has_no_race(version, is_fused, monkeypatch):
-    monkeypatch.setattr(backends, "has_gpu", lambda: True)
-    monkeypatch.setattr("transformer_engine.__version__", version)
-    assert choose_backend(compose([])).fused_permutation == is_fused
 
 
 def test_the_doctor_sees_a_wrong_step(monkeypatch):

@@ -56,7 +56,12 @@ def test_the_default_data_trains_and_the_run_says_where_it_is():
 
 @pytest.mark.parametrize(
     "settings",
-    ["optim=muon", "optim=adamw parallel.dp=2", "precision=bf16 parallel.dp=2 parallel.ep=2 optim.qk_clip=0.03"],
+    [
+        "optim=muon",
+        "optim=adamw parallel.dp=2",
+        "precision=bf16 parallel.dp=2 parallel.ep=2 optim.qk_clip=0.03 parallel.micro_batch_size=2 "
+        "parallel.offload=[ffn,experts,optimiser]",
+    ],
 )
 def test_a_resumed_run_is_the_undisturbed_one_bit_for_bit(settings, corpus):
     def arguments(*more):

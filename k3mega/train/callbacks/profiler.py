@@ -1,7 +1,7 @@
 """A PyTorch profiler trace of one step, for Perfetto or chrome://tracing."""
 
 import torch.distributed as dist
-from torch.profiler import profile, supported_activities
+from torch.profiler import _ExperimentalConfig, profile, supported_activities
 
 from k3mega.runtime.console import say
 from k3mega.train.trainer import Callback, Metrics
@@ -18,7 +18,10 @@ class Profiler(Callback):
             trainer.progress.step + 1 == trainer.config.logging.profile_step
             and trainer.model.groups.tp_dp_cp.rank() == 0
         ):
-            self._profile = profile(activities=supported_activities(), record_shapes=True, acc_events=True)
+            threads = _ExperimentalConfig(profile_all_threads=True)  # a paired backward pass has one of its own
+            self._profile = profile(
+                activities=supported_activities(), record_shapes=True, acc_events=True, experimental_config=threads
+            )
             self._profile.start()
 
     def after_step(self, metrics: Metrics) -> None:

@@ -1,7 +1,8 @@
 """Times each kind of module during one training step, forward and backward, without making the host wait."""
 
 import time
-from collections import defaultdict
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from k3mega.model.k3 import Head
 from k3mega.model.rank_model import RankModel
 from k3mega.model.stack import Layer
+from k3mega.parallel import turns
 from k3mega.runtime.process import has_gpu
 
 PARTS = ("kda", "mla", "moe", "dense", "head")
@@ -31,36 +33,46 @@ class PartClock:
     """A sublayer's time includes its AttnRes mix, its recomputation and the traffic that it waits for."""
 
     def __init__(self, model: RankModel) -> None:
-        self._spans: dict[str, list[list[Any]]] = defaultdict(list)
-        self._hooks: list[Any] = []
+        self._parts: dict[nn.Module, str] = dict.fromkeys(model.modules(Head), "head")
         architecture = model.architecture
         for layer in model.modules(Layer):
-            self._time(layer.attention, "mla" if architecture.is_mla(layer.number) else "kda")
-            self._time(layer.ffn, "moe" if architecture.is_moe(layer.number) else "dense")
-        for head in model.modules(Head):
-            self._time(head, "head")
+            self._parts[layer.attention] = "mla" if architecture.is_mla(layer.number) else "kda"
+            self._parts[layer.ffn] = "moe" if architecture.is_moe(layer.number) else "dense"
+        # Paired passes take turns, so each is inside a module of its own.
+        self._inside: dict[turns.Pass, nn.Module] = {}
+        self._changes: list[tuple[Any, nn.Module | None]] = []
+        self._hooks = [each.register_forward_pre_hook(partial(self._enter, "forward")) for each in self._parts]
+        self._hooks += [each.register_forward_hook(self._end_forward) for each in self._parts]
+        turns.listeners.append(self._note)
 
-    def _time(self, module: nn.Module, part: str) -> None:
-        spans = self._spans[part]
+    def _note(self, running: turns.Pass) -> None:
+        self._changes.append((_mark(), self._inside.get(running)))
 
-        def begin(*_: Any) -> None:
-            spans.append([_mark()])
+    def _enter(self, running: turns.Pass, module: nn.Module, *_: Any) -> None:
+        self._inside[running] = module
+        self._note(running)
 
-        def end(_module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-            spans[-1].append(_mark())
-            # Backward enters at the output's gradient, and has left once the input's is whole.
-            backward: list[Any] = []
-            result = output[0] if isinstance(output, tuple) else output
-            for tensor in (result, next(each for each in inputs if isinstance(each, Tensor))):
-                tensor.register_hook(lambda _: backward.append(_mark()))
-            spans.append(backward)
+    def _leave(self, running: turns.Pass, module: nn.Module, *_: Any) -> None:
+        if self._inside.get(running) is module:  # the next may have been entered at the same tensor
+            del self._inside[running]
+            self._note(running)
 
-        self._hooks += [module.register_forward_pre_hook(begin), module.register_forward_hook(end)]
+    def _end_forward(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        self._leave("forward", module)
+        # Backward enters at the output's gradient, and has left once the input's is whole.
+        (output[0] if isinstance(output, tuple) else output).register_hook(partial(self._enter, "backward", module))
+        next(x for x in inputs if isinstance(x, Tensor)).register_hook(partial(self._leave, "backward", module))
 
     def seconds(self) -> dict[str, float]:
         """This rank's, once its device has finished."""
-        return {part: sum(_seconds(*span) for span in self._spans[part]) for part in PARTS}
+        found = dict.fromkeys(PARTS, 0.0)
+        for (start, module), (end, _) in pairwise(self._changes):
+            if module is not None:
+                found[self._parts[module]] += _seconds(start, end)
+        return found
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        while self._hooks:
+            self._hooks.pop().remove()
+        if self._note in turns.listeners:
+            turns.listeners.remove(self._note)

@@ -6,6 +6,7 @@ defaults:
 
 name: k3_48b
 precision: fp8
+quantise: [dispatch]
 optim:
   lr: 1.1e-3
 parallel:
