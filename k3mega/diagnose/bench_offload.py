@@ -6,6 +6,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 
 from k3mega.config.errors import UserError
 from k3mega.diagnose.bench_slice import build_slice, slice_config
@@ -21,7 +22,8 @@ _KINDS = "[sums,attention,ffn]"  # their copies take most of the forward pass
 def _link_rates(rounds: int) -> list[float]:
     """Bytes a second to the host, and back."""
     x = torch.empty(1 << 30, dtype=torch.uint8, device=device())
-    work = {"there": partial(host_memory.to_host, x), "back": partial(host_memory.to_device, host_memory.to_host(x), x)}
+    there = partial(host_memory.to_host, [x])
+    work = {"there": there, "back": partial(host_memory.to_device, there(), [x])}
     return [x.nbytes / seconds for seconds in time_in_turn(work, rounds).values()]
 
 
@@ -37,8 +39,13 @@ def _measure(rounds: int) -> dict[str, Any]:
         passes()
 
     work = {"ours": partial(run, offloading), "peer": partial(run, replace(offloading, offloaded=()))}
-    sizes, to_host = [], host_memory.to_host
-    with mock.patch.object(host_memory, "to_host", lambda x: sizes.append(x.nbytes) or to_host(x)):  # type: ignore[func-returns-value]
+    sizes: list[int] = []
+
+    def to_host(tensors: list[Tensor], copy: Any = host_memory.to_host) -> list[Tensor]:
+        sizes.extend(x.nbytes for x in tensors)
+        return copy(tensors)
+
+    with mock.patch.object(host_memory, "to_host", to_host):
         work["ours"]()
     peaks, seconds, rates = list(map(peak_bytes, work.values())), time_in_turn(work, rounds), _link_rates(rounds)
     link = sum(sum(sizes) / rate for rate in rates)

@@ -80,4 +80,6 @@ class LatentMoE(MegatronModule):
     def _routed(self, rows: Tensor, counts: Tensor, weights: Tensor) -> Tensor:
         again = self.config.k3_layout.recomputes("experts")
         with shelf.kind("experts"):
-            return recompute.run(self.experts, rows, counts, weights, recompute=again)
+            return recompute.run(
+                self.experts, shelf.quantisable(rows) if again else rows, counts, weights, recompute=again
+            )

@@ -21,16 +21,18 @@ class StateOnHost:
         ]
         # The master of an fp32 weight is that weight.
         self._tensors += [master.values for master in masters if master.parameter.dtype != torch.float32]
-        self._away: list[tuple[Tensor, torch.Size, list[Tensor]]] = []
+        self._shapes = [tensor.shape for tensor in self._tensors]
+        self._pieces: list[Tensor] | None = None
 
     def leave(self) -> None:
-        self.come_back()  # after a step that ended early
-        for tensor in self._tensors:
-            self._away.append((tensor, tensor.shape, host_memory.to_host(tensor.data)))
-            tensor.data = tensor.new_empty(0)
+        if self._pieces is None:  # it is still away after a step that ended early
+            self._pieces = host_memory.to_host([tensor.data for tensor in self._tensors])
+            for tensor in self._tensors:
+                tensor.data = tensor.new_empty(0)
 
     def come_back(self) -> None:
-        while self._away:
-            tensor, shape, pieces = self._away.pop()
-            tensor.data = tensor.new_empty(shape)
-            host_memory.to_device(pieces, tensor.data)
+        if self._pieces is not None:
+            for tensor, shape in zip(self._tensors, self._shapes, strict=True):
+                tensor.data = tensor.new_empty(shape)
+            host_memory.to_device(self._pieces, [tensor.data for tensor in self._tensors])
+            self._pieces = None

@@ -146,7 +146,9 @@ def _moe(setup: Setup) -> Footprint:
     routed = _glu(setup, rows * moe.expert_width, "experts" in setup.quantised and not again)
     remade = rows * moe.expert_width * _product_input(setup) * layout.recomputes("glu")
     if again:
-        kept, working = rows * width * value, (routed.kept + routed.working) / chunks
+        is_quantised = "experts" in setup.quantised
+        kept = rows * (row_bytes(width) if is_quantised else width * value)
+        working = (routed.kept + routed.working + rows * width * (is_quantised * value + setup.fp8 * FP8)) / chunks
     else:
         kept, working = rows * width * _product_input(setup) + routed.kept - remade, routed.working / chunks
     # The rows' gradient, and what has arrived or is leaving.

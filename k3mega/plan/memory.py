@@ -22,7 +22,7 @@ KINDS = ("weights", "gradients", "optimiser", "activations", "bank", "dispatch",
 # From a published DeepSeek-V3 run on 64 H100s: what lay outside PyTorch's allocator, and what fragmentation took.
 _CUDA_AND_NCCL, _FRAGMENTATION = 6.25 * GIB, 0.10
 _CUDA_ALONE = 1.5 * GIB
-_PINNED_ROUNDING = 1.5
+_PINNED_ROUNDING = 1.05
 _WAITING_SITES = 4  # in the fused AttnRes kernel's ledger
 
 Bytes = Counter[str]
@@ -37,7 +37,7 @@ class Memory:
 
     @property
     def pinned(self) -> float:
-        """What the host sets aside for that. PyTorch rounds each block up to a power of two."""
+        """What the host sets aside for that. PyTorch rounds each parcel's last piece up to a power of two."""
         return self.on_host * _PINNED_ROUNDING
 
     @property

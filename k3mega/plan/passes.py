@@ -88,6 +88,8 @@ def _moe(setup: Setup) -> Iterator[Moved]:
     yield _glu(setup, setup.tokens * moe.shared_width / setup.layout.tp, "ffn" in setup.quantised, repeats)
     rows, again = setup.expert_rows, forwards(setup, "moe", "experts")
     yield _glu(setup, rows * moe.expert_width, "experts" in setup.quantised, again)
+    if setup.layout.recomputes("experts") and "experts" in setup.quantised:
+        yield Moved(*[rows * width * (1 + FP8 / value)] * 2)
     if setup.layout.recomputes("glu"):
         yield Moved(0, rows * moe.expert_width * value * (3 + setup.fp8))  # in FP8 the result is read once more
     copies = 2 * (rows + setup.own_tokens) * width  # to the rows, and their sums

@@ -1,24 +1,45 @@
 """Copies to page-locked host memory and back, on the current stream. The host does not wait for them."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-# PyTorch rounds each page-locked block up to a power of two, and reuses it only for that size.
+# PyTorch rounds each page-locked block up to a power of two, and reuses it only for that size. So tensors of any size
+# lie end to end in pieces of one.
 PIECE_BYTES = 1 << 25
+_ALIGNMENT = 512
 
 
-def _pieces(x: Tensor) -> tuple[Tensor, ...]:
-    return x.view(-1).split(PIECE_BYTES // x.itemsize)
+def _room(x: Tensor) -> int:
+    return x.nbytes + -x.nbytes % _ALIGNMENT
 
 
-def to_host(x: Tensor) -> list[Tensor]:
-    """`x` is contiguous."""
-    return [
-        torch.empty_like(piece, device="cpu", pin_memory=x.is_cuda).copy_(piece, non_blocking=True)
-        for piece in _pieces(x)
+def _runs(tensors: list[Tensor], pieces: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each run of bytes on the device, with its place on the host."""
+    start = 0
+    for x in tensors:
+        rest, (number, offset) = x.view(-1).view(torch.uint8), divmod(start, PIECE_BYTES)
+        while len(rest):
+            run, rest = rest[: PIECE_BYTES - offset], rest[PIECE_BYTES - offset :]
+            yield run, pieces[number][offset : offset + len(run)]
+            number, offset = number + 1, 0
+        start += _room(x)
+
+
+def to_host(tensors: list[Tensor]) -> list[Tensor]:
+    """Each is contiguous."""
+    size = sum(map(_room, tensors))
+    pieces = [
+        torch.empty(min(PIECE_BYTES, size - start), dtype=torch.uint8, device="cpu", pin_memory=tensors[0].is_cuda)
+        for start in range(0, size, PIECE_BYTES)
     ]
+    for on_device, on_host in _runs(tensors, pieces):
+        on_host.copy_(on_device, non_blocking=True)
+    return pieces
 
 
-def to_device(pieces: list[Tensor], out: Tensor) -> None:
-    for piece, target in zip(pieces, _pieces(out), strict=True):
-        target.copy_(piece, non_blocking=True)
+def to_device(pieces: list[Tensor], tensors: list[Tensor]) -> None:
+    """Fills tensors of the sizes that `to_host` was given."""
+    for on_device, on_host in _runs(tensors, pieces):
+        on_device.copy_(on_host, non_blocking=True)

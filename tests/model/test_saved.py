@@ -2,11 +2,11 @@
 
 import gc
 import random
-from pathlib import Path
 
 import pytest
 import torch
 
+from k3mega.checkpoint.store import CheckpointStore
 from k3mega.config.schema import OptimConfig
 from k3mega.inference.logits import gather_gradients
 from k3mega.model.stack import Sublayer
@@ -28,8 +28,9 @@ def held_after_forward(quantised=(), **parallel):
     """Bytes. Here the host's copies are NumPy's, which are not counted."""
 
     def run(model):
-        host_memory.to_host = lambda x: [x.numpy().copy()]
-        host_memory.to_device = lambda pieces, out: out.copy_(torch.from_numpy(pieces[0]))
+        to_host, to_device = host_memory.to_host, host_memory.to_device
+        host_memory.to_host = lambda tensors: [piece.numpy().copy() for piece in to_host(tensors)]
+        host_memory.to_device = lambda pieces, tensors: to_device(list(map(torch.from_numpy, pieces)), tensors)
         model.prepare_gradients()
         held, live = [], LiveBytes()
         model.modules(Sublayer)[-1].register_forward_hook(lambda *_: held.append(live.now))
@@ -55,17 +56,19 @@ def test_each_policy_frees_memory():
     assert min(freed) > 0 and held_after_forward(offload=OFFLOADED) < 0.25 * kept
 
 
-@pytest.mark.parametrize("kind", ["dispatch", "ffn", "experts"])
-def test_a_lossy_option_moves_the_gradients_as_far_as_fp8_should(kind):
+@pytest.mark.parametrize(
+    ("kind", "remade"), [("dispatch", "glu"), ("ffn", "glu"), ("experts", "glu"), ("experts", "experts")]
+)
+def test_a_lossy_option_moves_the_gradients_as_far_as_fp8_should(kind, remade):
     def run(model):
         model.prepare_gradients()
         model.backward(as_batch(model, ROWS).micro_batches)
         return gather_gradients(model)
 
-    model, settings = small_model("layers=2"), {"ep": 2, "recompute": ["glu"], "offload": ["ffn", "experts"]}
+    model, settings = small_model("layers=2"), {"ep": 2, "recompute": [remade], "offload": ["ffn", "experts"]}
     exact, lossy = (on_ranks(run, model, backend=Backend(quantised=kinds), **settings) for kinds in ((), (kind,)))
     exact, lossy = (torch.cat([each[name].flatten() for name in exact]) for each in (exact, lossy))
-    assert 1e-3 < (lossy - exact).norm() / exact.norm() < 0.05
+    assert 1e-3 < (lossy - exact).norm() / exact.norm() < 0.12  # what the kernel check allows an FP8 product
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -76,6 +79,16 @@ def test_fp8_rows_err_by_half_a_step_at_most_and_only_once(seed):
     rounded = fp8_rows.dequantise(fp8_rows.quantise(x), width, x.dtype)
     assert ((rounded - x).abs() <= x.abs() / 16 + x.abs().max() / 448 / 512).all() and not torch.equal(rounded, x)
     assert torch.equal(fp8_rows.dequantise(fp8_rows.quantise(rounded), width, x.dtype), rounded)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_tensors_of_any_size_come_back_from_the_hosts_pieces(seed, monkeypatch):
+    monkeypatch.setattr(host_memory, "PIECE_BYTES", 1024)
+    rng, dtypes = random.Random(seed), [torch.uint8, torch.bfloat16, torch.float32]
+    tensors = [(99 * torch.rand(rng.choice([0, 1, 256, 700]), 1)).to(rng.choice(dtypes)) for _ in range(12)]
+    pieces, back = host_memory.to_host(tensors), list(map(torch.zeros_like, tensors))
+    host_memory.to_device(pieces, back)
+    assert all(map(torch.equal, back, tensors)) and {len(piece) for piece in pieces[:-1]} == {1024}
 
 
 @pytest.mark.parametrize("optimiser", ["muon", "adamw"])
@@ -97,7 +110,7 @@ def test_the_optimisers_state_is_away_while_the_passes_run(optimiser):
     assert before == after > 0 and during == [0]
 
 
-def test_a_run_that_began_without_a_lossy_option_goes_on_without_it(corpus):
+def test_a_run_that_began_without_a_lossy_option_goes_on_without_it(corpus, monkeypatch):
     aligned = "dense_width=64 mla.q_rank=16 mla.kv_rank=24 mla.shared_key_dim=8 mla.value_dim=8 moe.expert_width=16"
     arguments = small_run(corpus, "train.stop_after=1", *(f"model.{each}" for each in aligned.split()))
     lossy = [*arguments[1:], "precision=fp8", "quantise=[dispatch,experts]"]
@@ -108,9 +121,10 @@ def test_a_run_that_began_without_a_lossy_option_goes_on_without_it(corpus):
     assert load_job([*lossy, "run.dir=branch", "init.from=run", "init.branch=true"]).notices == ()
 
     # Only a GPU can begin with one.
-    (state,) = Path("run/checkpoints").glob("*/k3mega.json")
-    assert '"quantise": []' in state.read_text()
-    state.write_text(state.read_text().replace('"quantise": []', '"quantise": ["experts"]'))
+    checkpoint = resumed.store.newest()
+    assert checkpoint.state["quantise"] == []
+    checkpoint.state["quantise"] = ["experts"]
+    monkeypatch.setattr(CheckpointStore, "newest", lambda _: checkpoint)
     assert load_job(lossy).config.quantise == ("experts",)
 
 

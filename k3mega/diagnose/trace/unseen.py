@@ -53,16 +53,17 @@ def _count_attention(recorder: Recorder) -> Any:
 def _count_host_copies(recorder: Recorder) -> Any:
     """The host's copies have no memory either."""
 
-    def to_host(x: Tensor) -> list[Tensor]:
-        if not x.is_contiguous():
+    def to_host(tensors: list[Tensor]) -> list[Tensor]:
+        if not all(x.is_contiguous() for x in tensors):
             recorder.fault("A tensor that is not contiguous is offloaded.")
-        recorder.counts.update({"bytes/others": x.nbytes, "offloaded_bytes": x.nbytes})
+        recorder.count(0, size := costs.bytes_of(tensors))
+        recorder.counts["offloaded_bytes"] += size
         with torch._C._DisableTorchDispatch():
-            recorder.host_memory.follow(pieces := [torch.empty_like(x)])
+            recorder.host_memory.follow(pieces := [torch.empty(size, dtype=torch.uint8, device="meta")])
         return pieces
 
-    def to_device(_pieces: list[Tensor], out: Tensor) -> None:
-        recorder.count(0, out.nbytes)
+    def to_device(_pieces: list[Tensor], tensors: list[Tensor]) -> None:
+        recorder.count(0, costs.bytes_of(tensors))
 
     return mock.patch.multiple(host_memory, to_host=to_host, to_device=to_device)
 

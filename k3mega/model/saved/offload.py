@@ -33,7 +33,8 @@ class Parcel:
         self.slots: list[Slot] = []
         self._offloader: Offloader | None = None
         self._errand: Errand[None] | None = None
-        self._on_host: list[tuple[list[Tensor], dict[str, Any]]] = []
+        self._on_host: list[Tensor] = []
+        self._kinds: list[dict[str, Any]] = []
         self._is_away = False
 
     def leave(self) -> None:
@@ -53,7 +54,7 @@ class Parcel:
     def fetch(self) -> None:
         if self._is_away:
             self._is_away = False
-            for slot, (_, kind) in zip(self.slots, self._on_host, strict=True):
+            for slot, kind in zip(self.slots, self._kinds, strict=True):
                 slot.tensor = torch.empty(**kind)
             self._errand = Errand("to_device", self._to_device())
 
@@ -75,13 +76,14 @@ class Parcel:
             errand.finish()
 
     def _to_host(self) -> Steps[None]:
-        for x in (slot.tensor for slot in self.slots):
-            self._on_host.append((host_memory.to_host(x), {"size": x.shape, "dtype": x.dtype, "device": x.device}))
+        tensors = [slot.tensor for slot in self.slots]
+        self._kinds = [{"size": x.shape, "dtype": x.dtype, "device": x.device} for x in tensors]
+        self._on_host = host_memory.to_host(tensors)
+        del tensors
         yield
 
     def _to_device(self) -> Steps[None]:
-        for slot, (pieces, _) in zip(self.slots, self._on_host, strict=True):
-            host_memory.to_device(pieces, slot.tensor)
+        host_memory.to_device(self._on_host, [slot.tensor for slot in self.slots])
         yield
 
 
