@@ -22,7 +22,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 K3MEGA = ["-m", "k3mega"]
 K3_SHAPES = ["model=k3", "curriculum.seq_len=8192", "curriculum.batch_tokens=8192"]
-BENCHMARKS = ("slice", "attn_res", "glu", "kda", "attention", "experts", "conv", "norm", "step")
+BENCHMARKS = ("slice", "attn_res", "glu", "attention", "kda", "experts", "conv", "norm", "step")
+# A few steps of each phase, on the default text.
+_STEPS = {"ctx_8k": 16 << 19, "ctx_64k": 4 << 19, "ctx_1m": 3 << 20}
+ONE_GPU = ["recipe=k3_one_gpu", *(f"curriculum.phases.{name}.tokens={tokens}" for name, tokens in _STEPS.items())]
+_CHECKS_SHARE = 0.45
 _NOT_PACKED = ("torch", "numpy", "mlflow", "pyarrow", "matplotlib", "tiktoken")
 
 
@@ -42,7 +46,7 @@ def needed_by(names: list[str]) -> set[str]:
 
 
 def pack(folder: Path) -> None:
-    names = sorted(needed_by(["k3mega", "pytest", "pytest-timeout"]) - {"k3mega"})
+    names = sorted(needed_by(["k3mega", "pytest", "pytest-timeout", "pytest-xdist"]) - {"k3mega"})
     pip = [sys.executable, "-m", "uv", "tool", "run", "--python", sys.executable, "pip"]
     pins = [f"{name}=={importlib.metadata.version(name)}" for name in names]
     subprocess.run([*pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, *pins], check=True)
@@ -69,17 +73,27 @@ def run_step(arguments: list[str], deadline: float) -> tuple[bool, str]:
 
 def report(out: Path, seconds: float, scratch: Path, rehearsal: bool) -> bool:
     deadline = time.monotonic() + seconds
-    train = [*K3MEGA, "train", "logging.mlflow=false", "train.stop_after=40"]
-    pytest = ["-m", "pytest", "-q", "--tb=short", f"--on={'interpreter' if rehearsal else 'gpu'}"]
+    train = [*K3MEGA, "train", "logging.mlflow=false", "logging.every=1", "eval.retrieval_samples=0"]
+    train += ["train.stop_after=2"] if rehearsal else ONE_GPU
+    small = ["parallel.phases.ctx_8k.micro_batch_size=4"] * (not rehearsal)
+    pytest = ["-m", "pytest", "-q", "-rP", "--tb=short", f"--on={'interpreter' if rehearsal else 'gpu'}"]
     checks = [
         [*K3MEGA, "doctor", *K3_SHAPES * (not rehearsal)],
-        [*train, f"run.dir={scratch / 'run'}"],
-        *([*pytest, "-m", "not slow", f"tests/gpu/{path.name}"] for path in sorted(ROOT.glob("tests/gpu/test_*.py"))),
+        [*train, *small, "train.stop_after=1", f"run.dir={scratch / 'first'}"],
+        *(
+            [*pytest, "-m", "not slow", f"tests/gpu/{path.name}", *["-n4"] * (path.stem == "test_layouts")]
+            for path in sorted(ROOT.glob("tests/gpu/test_*.py"))
+        ),
     ]
     # The checks mostly wait for compilers, so they share the GPU. The rest need it alone, most important first.
     with ThreadPoolExecutor(len(checks)) as pool:
-        steps = list(pool.map(run_step, checks, [deadline] * len(checks)))
-    alone = [[*pytest, "-m", "slow", "tests/gpu"], *([*K3MEGA, "bench", name] for name in BENCHMARKS)]
+        steps = list(pool.map(run_step, checks, [deadline - (1 - _CHECKS_SHARE) * seconds] * len(checks)))
+    alone = [
+        *[[*K3MEGA, "bench", "offload"], ["-m", "tools.host_times"]] * (not rehearsal),
+        [*train, f"run.dir={scratch / 'run'}"],
+        *([*K3MEGA, "bench", name] for name in BENCHMARKS),
+        [*pytest, "-m", "slow", "tests/gpu"],
+    ]
     steps += [run_step(arguments, deadline) for arguments in alone]
     title = "# A rehearsal on CPU" if rehearsal else "# GPU report"
     out.write_text("\n".join([f"{title}\n", *(section for _, section in steps)]))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from k3mega.config.compose import compose
 from k3mega.runtime.process import device, has_gpu, prepare_process
+from tests.support.one_gpu_ranks import skip_tuning
 
 RANKS, MICRO_BATCHES, LAYERS, TOKENS = 64, 8, 4, 1024
 _RUN = (
@@ -59,6 +60,8 @@ def seconds_for_a_layer(overrides: str, rounds: int = 7) -> float:
 
 if __name__ == "__main__":
     prepare_process()
+    if has_gpu():
+        skip_tuning()
     print(torch.cuda.get_device_name() if has_gpu() else "CPU, where these are the times of the arithmetic")
     for name, overrides in CASES.items():
         print(f"{name}: {1e3 * seconds_for_a_layer(overrides, 7 if has_gpu() else 1):.2f} ms a layer", flush=True)

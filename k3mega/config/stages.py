@@ -64,14 +64,15 @@ def _evenest(before: list[int], starts: list[int], count: int, walls: range) -> 
 def balanced_cuts(model: ModelConfig, count: int, seq_len: int, fp8: bool) -> tuple[int, ...]:
     """The first layers of stages 1 onwards. The last stage may be left with only the head and MTP.
 
-    Stages are whole AttnRes blocks if there are enough. Otherwise each stays inside one, unless that costs time.
+    Stages are whole AttnRes blocks if there are enough. Otherwise each stays inside one, unless the blocks cannot
+    all have as many stages, and that costs time.
     """
     before = list(accumulate(_times(model, seq_len, fp8), initial=0))
     blocks = range(0, model.layers, model.attn_res_block or 1)
     if len(blocks) >= count:
         return _evenest(before, [*blocks, model.layers], count, range(0))[2]
     inside, free = (_evenest(before, list(range(model.layers + 1)), count, walls) for walls in (blocks, range(0)))
-    return (inside if inside[0] <= _ALIGNMENT_WORTH * free[0] else free)[2]
+    return (inside if count % len(blocks) == 0 or inside[0] <= _ALIGNMENT_WORTH * free[0] else free)[2]
 
 
 def make_stages(model: ModelConfig, cuts: tuple[int, ...], pp: int) -> tuple[Stage, ...]:

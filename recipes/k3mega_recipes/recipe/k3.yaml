@@ -1,25 +1,34 @@
 # @package _global_
-# Kimi K3 at full size, on 2,048 H100s, with one AttnRes block to a stage. Moonshot has not published its batch, rate,
-# token count or layout: the first three are Kimi K2's, and the layouts the planner's fastest with whole blocks.
+# Kimi K3 at full size, on 2,048 H100s, with three stages to an AttnRes block. Moonshot has not published its batch,
+# rate, token count or layout: the first three are Kimi K2's, and the layouts are the planner's.
 defaults:
   - override /model: k3
   - override /curriculum: k3
 
 name: k3
 precision: fp8
+quantise: [dispatch, ffn, experts]
 optim:
   lr: 2e-4
 parallel:
-  tp: 8
+  tp: 4
   pp: 8
+  vpp: 3
   ep: 128
-  dp: 32
-  recompute: full
+  dp: 64
+  recompute: [kda, keys, glu]
+  offload: [attention, kda, ffn, experts, optimiser]
   phases:
-    ctx_8k: {micro_batch_size: 2}
-    ctx_64k: {cp: 4, dp: 8}
-    ctx_256k: {cp: 8, dp: 4}
-    ctx_1m: {cp: 32, dp: 1, keep_fp8_weights: false}
+    ctx_64k: {cp: 8, dp: 8}
+    ctx_256k: {cp: 32, dp: 2, keep_fp8_weights: false}
+    ctx_1m:
+      tp: 8
+      cp: 32
+      dp: 1
+      recompute: [kda, keys, experts]
+      offload: [sums, attention, kda, ffn, experts, optimiser]
+      pair_passes: false
+      keep_fp8_weights: false
 run:
   needs_dir: true
 checkpoint:

@@ -10,13 +10,14 @@ quantise: [dispatch]
 optim:
   lr: 1.1e-3
 parallel:
-  pp: 2
-  ep: 8
-  dp: 16
-  recompute: full
+  ep: 32
+  dp: 32
+  recompute: [kda, keys, experts]
+  offload: [optimiser]
+  keep_fp8_weights: false
   phases:
-    ctx_64k: {tp: 4, dp: 4}
-    ctx_1m: {tp: 4, pp: 1, cp: 8, ep: 16, dp: 1}
+    ctx_64k: {tp: 2, cp: 4, ep: 16, dp: 4}
+    ctx_1m: {tp: 2, cp: 16, dp: 1, offload: [attention, kda, ffn, experts, optimiser], pair_passes: false}
 run:
   needs_dir: true
 checkpoint:

@@ -9,8 +9,8 @@ optim:
   lr: 3e-3
 parallel:
   phases:
-    ctx_8k: {micro_batch_size: 16}
-    ctx_64k: {micro_batch_size: 2}
+    ctx_8k: {micro_batch_size: 32}
+    ctx_64k: {micro_batch_size: 4}
     ctx_1m: {recompute: full}
 checkpoint:
   every: 0

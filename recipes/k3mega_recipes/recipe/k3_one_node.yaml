@@ -11,9 +11,11 @@ optim:
 parallel:
   ep: 8
   dp: 8
+  recompute: [kda, keys, experts]
+  pair_passes: false  # a second micro-batch would not fit
   phases:
-    ctx_8k: {micro_batch_size: 2, recompute: selective}
-    ctx_64k: {tp: 4, dp: 2}
+    ctx_8k: {micro_batch_size: 4}
+    ctx_64k: {tp: 2, dp: 4}
     ctx_1m: {tp: 8, dp: 1, recompute: full, tp_overlap: false}  # its buffers would take 36 GiB
 checkpoint:
   every: 0
