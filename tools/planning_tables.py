@@ -8,6 +8,7 @@ from k3mega.config.compose import compose, options
 from k3mega.config.curriculum import resolve_phases
 from k3mega.plan.estimate import Estimate
 from k3mega.plan.memory import GIB
+from k3mega.plan.search import as_override
 from k3mega.plan.setup import set_up
 from k3mega.plan.summary import plan
 from tools.published_runs import RUNS
@@ -17,8 +18,8 @@ GPU_RECIPES = [name for name in options("recipe") if not name.startswith("tiny")
 
 
 def _recipes() -> Iterator[str]:
-    yield "| Recipe | Parameters | Phase | Layout | Recompute | GiB | Step, s | MFU | Days |"
-    yield "|---|---|---|---|---|---|---|---|---|"
+    yield "| Recipe | Parameters | Phase | Layout | Recomputed | GiB | A node's host, GiB | Step, s | TFLOP/s | Days |"
+    yield "|---|---|---|---|---|---|---|---|---|---|"
     for name in sorted(GPU_RECIPES, key=lambda name: name.startswith("attn_res")):
         config = compose([f"recipe={name}"])
         result = plan(config, resolve_phases(config))
@@ -27,8 +28,9 @@ def _recipes() -> Iterator[str]:
         )
         for phase in result["phases"]:
             yield (
-                f"| {first} | {phase['name'].removeprefix('ctx_').upper()} | {phase['layout']} | {phase['recompute']} "
-                f"| {phase['peak_memory_gib']:.1f} | {phase['step_time_s']:.1f} | {phase['mfu']:.0%} "
+                f"| {first} | {phase['name'].removeprefix('ctx_').upper()} | {phase['layout']} "
+                f"| {as_override(phase['recompute'])} | {phase['peak_memory_gib']:.1f} "
+                f"| {phase['host_memory_gib']:,.0f} | {phase['step_time_s']:.1f} | {phase['tflops_per_gpu']:.0f} "
                 f"| {phase['gpu_days'] / phase['gpus']:.3g} |"
             )
             first = " | "

@@ -23,7 +23,7 @@ def _link_rates(rounds: int) -> list[float]:
     """Bytes a second to the host, and back."""
     x = torch.empty(1 << 30, dtype=torch.uint8, device=device())
     there = partial(host_memory.to_host, [x])
-    work = {"there": there, "back": partial(host_memory.to_device, there(), [x])}
+    work: dict[str, Any] = {"there": there, "back": partial(host_memory.to_device, there(), [x])}
     return [x.nbytes / seconds for seconds in time_in_turn(work, rounds).values()]
 
 

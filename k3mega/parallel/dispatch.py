@@ -71,8 +71,9 @@ class Dispatcher:
         )
         trips = self._plan(chosen)
         leaving = (Transfer(trip.out, trip.out_gradient, *own) for (trip, _), *own in zip(trips, *pieces, strict=True))
-        outward, results, sums = next(leaving), [], []
-        other = before()
+        results: list[Any] = []
+        sums: list[Tensor] = []
+        outward, other = next(leaving), before()
         for trip, counts in trips:
             rows, row_weights = outward.finish()
             homeward = Transfer(*results.pop()) if results else None

@@ -20,7 +20,8 @@ from k3mega.parallel.fan import Fan, fan_out
 from k3mega.runtime.lane import Steps
 
 
-class Places(NamedTuple):
+@dataclass(frozen=True)
+class Places:
     """`count` nodes, ranks or experts, from the `first` on. Each has `experts` consecutive experts."""
 
     experts: int

@@ -91,6 +91,7 @@ def _attention_core(setup: Setup, heads: int) -> Footprint:
     mla, value = setup.model.mla, setup.value_bytes
     queries, keys, expanded = setup.tokens * heads, setup.keys * heads, mla.key_dim + mla.value_dim
     latent = setup.keys * (mla.kv_rank + mla.shared_key_dim) * value * (setup.layout.cp > 1)
+    copy = latent * setup.layout.repeats_attention
     if not setup.gpu and setup.document <= _TILED_ATTENTION_KEYS:
         tiles = 4 * heads * min(_ATTENTION_TILE, setup.document) * setup.document
         gradients = queries * (mla.query_dim + mla.value_dim) + keys * (mla.query_dim + mla.value_dim)
@@ -101,7 +102,7 @@ def _attention_core(setup: Setup, heads: int) -> Footprint:
     kept = value * (keys * (mla.query_dim + width) + queries * width) + FP32 * queries
     gradients = value * (queries + keys) * (mla.query_dim + width)
     scratch = FP32 * queries * mla.query_dim * (not is_ours) if setup.gpu else gradients * setup.document / setup.row
-    return Footprint(latent + kept, max(gradients + scratch, 2 * latent))
+    return Footprint(copy + kept, max(gradients + scratch, 2 * latent))
 
 
 def _mla(setup: Setup) -> Footprint:

@@ -164,10 +164,10 @@ def _during_backward(setup: Setup, pipeline_rank: int) -> Iterator[tuple[Bytes, 
     """On the device, and on the host."""
     stages, layout = setup.stages_of(pipeline_rank), setup.layout
     walks = [_walk(setup, stage) for stage in stages]
-    # Parcels are on their way in both directions, unless the next ones needed are those that have not yet left.
     parcels = [size for walk in walks for size in walk.parcels]
-    travelling = max(sum(parcels[first : first + PARCELS_AHEAD]) for first in range(len(parcels)))
-    travelling *= 1 + (_held_at_first(layout, pipeline_rank) > 1 or layout.pair_passes)
+    leaving, with_own = (max(sum(parcels[n : n + PARCELS_AHEAD + own]) for n in range(len(parcels))) for own in (0, 1))
+    # Some are fetched ahead. Others have not yet left, unless those are the next ones needed.
+    travelling = with_own - max(parcels) + leaving * (_held_at_first(layout, pipeline_rank) > 1 or layout.pair_passes)
     for counts, turn, partner in _in_flight(setup, pipeline_rank):
         found = _largest(*walks[turn].backward) if partner is None else _beside(walks[turn], walks[partner])
         on_host = sum(count * walk.on_host for count, walk in zip(counts, walks, strict=True))

@@ -19,6 +19,7 @@ from k3mega.plan.setup import SUBLAYERS, Part, Setup
 from k3mega.plan.traffic import Message, journeys, part_messages
 
 _FP32_SLOWDOWN = 15
+_WITH_SMALL_OPERATIONS = 1.04  # the trace's memory traffic over that of `passes`
 # A product of this many rows spends as long on reading its weight and adding to its gradient as on arithmetic.
 _BALANCED_ROWS = 500
 # What Python takes to queue one pass of a sublayer. A faster device waits for it.
@@ -91,7 +92,8 @@ def _host_seconds(setup: Setup, part: Part) -> float:
 def part_time(setup: Setup, part: Part) -> PartTime:
     """`setup` is `of_one_part`."""
     works, passes = list(part_work(setup, part)), list(part_passes(setup, part))
-    moved, rate = sum(x.forward * x.forwards + x.backward for x in passes), setup.cluster.memory_gb_per_s * 1e9
+    moved = _WITH_SMALL_OPERATIONS * sum(x.forward * x.forwards + x.backward for x in passes)
+    rate = setup.cluster.memory_gb_per_s * 1e9
     forward, total = sum(x.forward for x in passes) / rate, moved / rate
     for work in works:
         seconds, backward = _pass_seconds(setup, work), KDA_BACKWARD if work.kind == "kda" else work.backward

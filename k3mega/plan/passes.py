@@ -43,6 +43,8 @@ def _around_products(setup: Setup, part: Part) -> Iterator[Moved]:
             into, out_of = (gathered if each.role == role else quantising for role in ("column", "row"))
             rows = count * calls * work.rows
             yield Moved(rows * inputs * into, rows * outputs * out_of, work.forwards)
+        if setup.overlaps_tp and each.role in ("column", "row") and setup.model.hidden_size in each.shape:
+            yield Moved(2 * setup.stream_bytes, 5 * setup.stream_bytes, work.forwards)  # through its buffers
         if each.fp8 and not layout.keep_fp8_weights:
             copying = count * calls * each.size * quantising
             yield Moved(copying, copying * (work.forwards == 1), work.forwards)
@@ -89,12 +91,13 @@ def _moe(setup: Setup) -> Iterator[Moved]:
     rows, again = setup.expert_rows, forwards(setup, "moe", "experts")
     yield _glu(setup, rows * moe.expert_width, "experts" in setup.quantised, again)
     if setup.layout.recomputes("experts") and "experts" in setup.quantised:
-        yield Moved(*[rows * width * (1 + FP8 / value)] * 2)
+        yield Moved(rounding := rows * width * (1 + FP8 / value), rounding)
     if setup.layout.recomputes("glu"):
         yield Moved(0, rows * moe.expert_width * value * (3 + setup.fp8))  # in FP8 the result is read once more
     copies = 2 * (rows + setup.own_tokens) * width  # to the rows, and their sums
     # What leaves for the experts is gathered before each hop and read after it. What returns is summed after each.
-    out, home, home_gradient, out_gradient = (sum(hop.bytes for hop in hops) for hops in journeys(setup))
+    sent = (sum(hop.count * hop.bytes for hop in hops) * setup.imbalance for hops in journeys(setup))
+    out, home, home_gradient, out_gradient = sent
     norm = setup.own_tokens * width * moe.latent_norm
     joining = _SUM * setup.stream_bytes * bool(moe.shared_experts)
     yield Moved(
@@ -121,7 +124,7 @@ def part_passes(setup: Setup, part: Part) -> Iterator[Moved]:
     yield from _around_products(setup, part)
     if part in SUBLAYERS:
         yield from _site(setup, part)
-        yield Moved(*[offloaded_bytes(setup, part)] * 2)
+        yield Moved(away := offloaded_bytes(setup, part), away)
     if part == "dense":
         values = setup.tokens * setup.model.dense_width / setup.layout.tp
         yield _glu(setup, values, "ffn" in setup.quantised, forwards(setup, part))

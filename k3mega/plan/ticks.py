@@ -48,6 +48,6 @@ def tick(setup: Setup, forward: tuple[Part, ...], backward: tuple[Part, ...]) ->
         experts = on_links - _MOST_HIDDEN_BY_PAIRS * min(on_links, _BUSIEST_LINK * cover)
         experts += (sum(layers) / 2 - pairs) * (moe.links["ep"].exposed_s - moe.replayed_s) + layers[1] * moe.replayed_s
 
-    copying = host_copy_seconds(setup, *copied, between_nodes) if any(copied) else 0
+    copying = host_copy_seconds(setup, copied[0], copied[1], between_nodes) if any(copied) else 0
     least = (1 - _MOST_HIDDEN_OF_COPIES) * sum(copied) / pcie_rate(setup)
     return Tick(busy, experts, max(least, copying - (busy + experts)))

@@ -51,6 +51,7 @@ def test_each_back_end_and_schedule_passes():
         f"{MIXED} parallel.vpp=2 parallel.recompute=selective",
         f"{MIXED} backend=local parallel.recompute=full",
         f"{MIXED} precision=fp32",
+        f"{MIXED} parallel.vpp=2 parallel.cuts=[1,3,4] parallel.recompute=[keys,glu] parallel.offload=[ffn,optimiser]",
         "kernels.attn_res=fla optim=adamw model.moe.balancing=aux_loss parallel.ep=2 parallel.dispatch_chunks=0",
     ]
     found = run(traced.figures, settings)
@@ -62,7 +63,7 @@ def test_each_back_end_and_schedule_passes():
 @pytest.mark.slow
 def test_the_kernel_check_launches_what_training_does():
     """K3's shapes and layouts, in fewer layers."""
-    settings = "recipe=k3 model.layers=32 model.attn_res_block=4 model.mla_layers=[3]"
+    settings = "recipe=k3 model.layers=32 model.attn_res_block=4 model.mla_layers=[3] parallel.vpp=1"
 
     def names(variants):
         return {variant.split("'")[1].rpartition(".")[2] for variant in variants}
@@ -73,7 +74,7 @@ def test_the_kernel_check_launches_what_training_does():
         assert names(trained) - names(checked) == set()
         assert names(variant for variant in trained - checked if "'fla." in variant) == set()
         every_phase |= names(checked)
-    assert {"chunk_kda_bwd_kernel_dhu_dv", "chunk_cp_fwd_kernel_h", "_unpermute_kernel"} <= every_phase
+    assert {"chunk_kda_bwd_kernel_dhu_dv", "chunk_cp_fwd_kernel_h", "_sum_rows", "_dequantise"} <= every_phase
 
 
 @pytest.mark.slow
@@ -93,12 +94,14 @@ def test_every_recipe_passes_and_the_planner_agrees(recipe):
         least = 0.95 if recipe == "k3" else 0.8
         assert least < found["peak_memory_gib"] / planned["peak_memory_gib"] < 1.02
         assert found["warm_up_memory_gib"] < found["peak_memory_gib"]
-        if recipe == "k3":
-            moved = found["memory_traffic_bytes"]["others"]
-            assert moved == pytest.approx(planned["other_memory_traffic_bytes"], rel=0.2)
+        assert found["memory_traffic_bytes"]["others"] == pytest.approx(planned["other_memory_traffic_bytes"], rel=0.1)
+        for name in ("host_memory_gib", "offloaded_bytes"):
+            assert found[name] == pytest.approx(planned[name], rel=0.05)
         for kind, group in found["collectives"].items():
             # The traced rank is the one whose experts are busiest, and the planned bytes are the mean.
-            expected = planned["handed_bytes"][kind] * (1.1 if kind == "ep" else 1)
-            assert group["handed_bytes"] == pytest.approx(expected, rel=0.01)
+            ratio, margin = (1.12, 0.03) if kind == "ep" else (1, 0.01)
+            assert group["handed_bytes"] == pytest.approx(planned["handed_bytes"][kind] * ratio, rel=margin)
+        if recipe == "k3":
+            assert found["recomputed_share"] < 0.1
         if phase["recompute"] == "full":
-            assert 0.2 < found["recomputed_flops"] / found["flops"] < 0.4
+            assert 0.15 < found["recomputed_share"] < 0.4

@@ -1,6 +1,8 @@
 """`k3mega plan` as users run it, and what training does with the plan."""
 
 import json
+import math
+import random
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -43,10 +45,14 @@ def test_every_phase_of_every_recipe_fits_in_72_gib(overrides):
         assert phase["memory_gib"]["headroom"] > (6 if phase["gpus"] > 1 else 1)
 
 
-def test_k3s_stages_are_whole_blocks_on_2048_gpus():
+def test_no_stage_of_k3_reaches_across_a_block_on_2048_gpus():
     for phase in resolve_phases(compose(["recipe=k3"])):
         assert phase.layout.ranks == 2048
-        assert [stage.layers.start for stage in phase.layout.stages] == list(range(0, 93, 12))
+        assert set(range(0, 93, 12)) <= {stage.layers.start for stage in phase.layout.stages}
+
+
+def test_k3s_experts_send_under_a_terabyte_between_nodes():
+    assert planned("recipe=k3")[0]["traffic"]["ep"]["infiniband_bytes"] < 1e12
 
 
 @pytest.mark.parametrize("millions", [194, 241, 296, 436, 528])
@@ -67,15 +73,13 @@ def test_the_report_warns_of_a_step_that_could_be_taken_for_a_hang():
 
 
 def test_the_report_says_what_does_not_fit():
-    overrides = (
-        "recipe=k3",
-        "parallel.phases.ctx_1m.recompute=selective",
-        "parallel.phases.ctx_1m.keep_fp8_weights=true",
-    )
+    overrides = "recipe=k3", "parallel.phases.ctx_1m.offload=[]"
     report = k3mega("plan", *overrides).out
     assert re.findall(r"which (fits|DOES NOT FIT) in 79.6 GiB", report) == ["fits", "fits", "DOES NOT FIT"]
-    assert "needs parallel.recompute=full" in refused("plan", *overrides[:2])
     assert "These phases do not fit: ctx_1m." in refused("plan", *overrides, "--strict")
+    report = k3mega("plan", "recipe=k3", "cluster.host_memory_gib=1024").out
+    assert re.findall(r"which (fits|DOES NOT FIT) in 1,024 GiB", report) == ["fits", "fits", "DOES NOT FIT"]
+    assert "do not fit: ctx_1m." in refused("plan", "recipe=k3", "cluster.host_memory_gib=1024", "--strict")
 
 
 def test_advice_for_a_phase_can_be_pasted():
@@ -95,8 +99,8 @@ def test_the_buffers_of_tensor_parallel_overlap_count():
 
 
 def test_bytes_are_shared_between_the_links_by_where_ranks_are():
-    config = compose(["recipe=k3", "model.moe.balancing=forced"])
-    setup = set_up(config, resolve_phases(config)[0])  # tp=8 dp=32 pp=8 ep=128
+    config = compose(["recipe=k3_fewest", "model.moe.balancing=forced"])
+    setup = set_up(config, resolve_phases(config)[0])  # tp=8 dp=16 pp=11 ep=128
 
     def links(group, operation):
         crossing = cross(setup, Message(group, operation, 128))
@@ -104,8 +108,9 @@ def test_bytes_are_shared_between_the_links_by_where_ranks_are():
 
     assert links("tp", "gather") == (7 * 128, 0)
     assert links("tp", "sum") == (2 * 7 * 16, 0)
-    assert links("ep", "all_to_all") == (7, 120)
-    assert links("dp", "scatter") == (0, 31 * 4)
+    assert links("ep_across", "all_to_all") == (0, 120)
+    assert links("ep_within", "all_to_all") == (112, 0)
+    assert links("dp", "scatter") == (0, 15 * 8)
     assert links("pp", "send") == (0, 128)
 
 
@@ -113,9 +118,19 @@ def test_only_overlap_that_is_switched_on_counts():
     def exposed(kind, *overrides):
         return planned("recipe=k3", *overrides)[0]["traffic"][kind]["exposed_s"]
 
-    assert exposed("ep") < 0.8 * exposed("ep", "parallel.dispatch_chunks=0")
+    whole = exposed("ep", "parallel.pair_passes=false", "parallel.dispatch_chunks=0")
+    # No more is hidden than `k3mega bench overlap` measured.
+    assert 0.199 < exposed("ep") / whole < 0.3 and 0.449 < exposed("ep", "parallel.pair_passes=false") / whole < 0.8
     assert exposed("tp") == exposed("tp", "parallel.tp_overlap=false")  # blockwise FP8 cannot
     assert exposed("tp", "fp8_recipe=tensorwise") < exposed("tp")
+
+
+def test_offloading_is_charged_for_pcie_and_the_hosts_memory():
+    def exposed(*overrides):
+        return planned("recipe=k3", *overrides)[0]["offload_s"]
+
+    assert 0 < 2 * exposed() < min(exposed("cluster.pcie_gb_per_s=32"), exposed("cluster.host_gb_per_s=300"))
+    assert exposed("parallel.offload=[]") == 0
 
 
 SEARCHED = ("recipe=k3_one_node", "curriculum=constant", "curriculum.seq_len=262144", "curriculum.batch_tokens=1048576")
@@ -135,10 +150,12 @@ def test_the_search_prints_overrides_that_give_its_figures():
 def test_the_searchs_bounds_never_hide_a_layout():
     config = compose([*SEARCHED, "model.layers=8"])
     (phase,) = resolve_phases(config.model_copy(update={"parallel": type(config.parallel)()}))
+    rng = random.Random(0)
     for layout in list(search._layouts(config, phase, 4))[::2]:
         setup = set_up(config, type(phase)(**vars(phase) | {"layout": layout}))
-        assert least_memory(setup) <= Estimate(setup.recomputing("full")).worst.total
-        assert least_seconds(setup) <= Estimate(setup).step_seconds
+        for policy in (setup, rng.choice(list(search._policies(setup, math.inf)))):
+            assert least_memory(policy) <= Estimate(policy).worst.total
+            assert least_seconds(policy) <= Estimate(policy).step_seconds
 
 
 def test_a_run_logs_its_memory_and_its_checkpoint_is_as_planned(corpus):

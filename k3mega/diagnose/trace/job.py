@@ -21,13 +21,20 @@ from k3mega.runtime.backend import Backend
 
 
 def _first_ranks(setup: Setup, backend: Backend, compiles: bool) -> list[Task]:
-    """One of each pipeline rank. It is thorough if it has a kind of part that no earlier one has."""
-    tasks, layout = [], setup.layout
+    """One of each pipeline rank. It is thorough if it has a kind of part that no earlier one has.
+
+    Ranks with the same parts differ only in micro-batches, which fall along the pipeline, and in banked blocks, which
+    rise. Of those, the first, the last and the plan's fullest are counted.
+    """
+    tasks, layout, fullest = [], setup.layout, Estimate(setup).worst.pipeline_rank
+    own = [[each for stage in setup.stages_of(index) for each in setup.parts(stage)] for index in range(layout.pp)]
+    names = [[part for part, _ in parts] for parts in own]
     seen: set[Any] = set()
-    for index in range(layout.pp):
-        parts = {(part, layer == setup.model.layers) for x in setup.stages_of(index) for part, layer in setup.parts(x)}
-        tasks.append(Task(setup, backend, compiles, index * layout.ranks // layout.pp, True, not parts <= seen))
-        seen |= parts
+    for index, parts in enumerate(own):
+        kinds = {(part, layer == setup.model.layers) for part, layer in parts}
+        is_counted = index == fullest or not (names[index] in names[:index] and names[index] in names[index + 1 :])
+        tasks.append(Task(setup, backend, compiles, index * layout.ranks // layout.pp, is_counted, not kinds <= seen))
+        seen |= kinds
     return tasks
 
 
