@@ -6,6 +6,9 @@ ROW_ALIGNMENT = 16
 """Bytes. Each part of a row that travels to the experts starts at a multiple of it."""
 LEAST_OFFLOADED_BYTES = 1 << 18
 """A smaller tensor stays on a GPU: queueing its copies would take longer than they do."""
+PIECE_BYTES = 1 << 25
+"""PyTorch rounds each page-locked block up to a power of two, and reuses it only for that size. So offloaded tensors of
+any size lie end to end in pieces of this one."""
 PARCELS_AHEAD = 2
 """Sublayers whose offloaded tensors may be on their way to the host at once, and as many on their way back."""
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
+from k3mega.config.limits import PIECE_BYTES
 from k3mega.config.rates import ATTENTION_EFFICIENCY, FP8_EFFICIENCY, GEMM_EFFICIENCY, KDA_BACKWARD, KDA_EFFICIENCY
 from k3mega.plan.activations import offloaded_bytes
 from k3mega.plan.arithmetic import Work, forwards, part_work, product
@@ -24,8 +25,9 @@ _WITH_SMALL_OPERATIONS = 1.04  # the trace's memory traffic over that of `passes
 _BALANCED_ROWS = 500
 # What Python takes to queue one pass of a sublayer. A faster device waits for it.
 HOST_SECONDS = 2.5e-3
-# What it takes on top, over forward and backward: for a chunk's hop, a MoE layer's turns, and a sublayer's offloading.
-_HOP_SECONDS, _TURN_SECONDS, _OFFLOAD_SECONDS = 1.0e-3, 0.5e-3, 0.5e-3
+# What it takes on top, over forward and backward: for a chunk's hop, a MoE layer's turns, and an offloaded piece.
+_HOP_SECONDS, _TURN_SECONDS, _PIECE_SECONDS = 1.0e-3, 0.5e-3, 80e-6
+_TENSORS_IN_A_PARCEL = 12
 _MOST_HIDDEN_BY_CHUNKS = 0.55
 
 
@@ -81,7 +83,11 @@ def _exposed_by_chunks(setup: Setup, there: float, back: float, is_backward: boo
 
 def _host_seconds(setup: Setup, part: Part) -> float:
     layout, repeats = setup.layout, forwards(setup, part)
-    seconds = (repeats + 2) * HOST_SECONDS + _OFFLOAD_SECONDS * bool(offloaded_bytes(setup, part))
+    seconds = (repeats + 2) * HOST_SECONDS
+    if away := offloaded_bytes(setup, part):
+        # In FP8 each expert's rows are a tensor of their own, with another for their scales.
+        by_expert = 2 * setup.local_experts * (part == "moe" and setup.fp8 and "experts" in layout.offload)
+        seconds += _PIECE_SECONDS * (_TENSORS_IN_A_PARCEL + by_expert + away / PIECE_BYTES)
     if part == "moe":
         hops = max(1, layout.dispatch_chunks) * len(journeys(setup)[0])
         seconds += hops * _HOP_SECONDS * (repeats + 1) / 2 + layout.pair_passes * _TURN_SECONDS

@@ -72,7 +72,7 @@ def ranking(config: Config, gpus: int | None, count: int) -> dict[str, Any]:
     blank = config.model_copy(update={"parallel": ParallelConfig()})
     phases = []
     for phase in resolve_phases(blank if gpus else config):
-        print(f"Searching phase {phase.name}. It can take a minute.", file=sys.stderr)
+        print(f"Searching phase {phase.name}. It can take minutes.", file=sys.stderr)
         found = search(config, phase, gpus or phase.layout.ranks, count)
         layouts = [
             {

@@ -8,8 +8,9 @@ from k3mega.plan.network import host_copy_seconds, pcie_rate
 from k3mega.plan.part_time import part_time
 from k3mega.plan.setup import SUBLAYERS, Part, Setup
 
-# Measured by `k3mega bench overlap` and `offload`, where the link is busy for at most the last share of the compute.
-_MOST_HIDDEN_BY_PAIRS, _MOST_HIDDEN_OF_COPIES, _BUSIEST_LINK = 0.8, 0.8, 0.8
+# `k3mega bench overlap` hides a little more than this, on a link that is busy for that share of the compute.
+_MOST_HIDDEN_BY_PAIRS, _BUSIEST_LINK = 0.8, 0.8
+_MOST_HIDDEN_OF_COPIES = _MOST_HIDDEN_BY_PAIRS
 
 
 @dataclass(frozen=True)

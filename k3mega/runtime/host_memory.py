@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-# PyTorch rounds each page-locked block up to a power of two, and reuses it only for that size. So tensors of any size
-# lie end to end in pieces of one.
-PIECE_BYTES = 1 << 25
+from k3mega.config.limits import PIECE_BYTES
+
 _ALIGNMENT = 512
 
 
