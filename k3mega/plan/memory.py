@@ -22,7 +22,8 @@ KINDS = ("weights", "gradients", "optimiser", "activations", "bank", "dispatch",
 # From a published DeepSeek-V3 run on 64 H100s: what lay outside PyTorch's allocator, and what fragmentation took.
 _CUDA_AND_NCCL, _FRAGMENTATION = 6.25 * GIB, 0.10
 _CUDA_ALONE = 1.5 * GIB
-_PINNED_ROUNDING = 1.05
+# PyTorch rounds page-locked blocks up to a power of two: a parcel's last piece, and each of a checkpoint's tensors.
+_PARCEL_ROUNDING, _CHECKPOINT_ROUNDING = 1.05, 1.5
 _WAITING_SITES = 4  # in the fused AttnRes kernel's ledger
 
 Bytes = Counter[str]
@@ -34,11 +35,8 @@ class Memory:
     by_kind: dict[str, float]
     on_host: float
     """The most that it has offloaded at once."""
-
-    @property
-    def pinned(self) -> float:
-        """What the host sets aside for that. PyTorch rounds each parcel's last piece up to a power of two."""
-        return self.on_host * _PINNED_ROUNDING
+    pinned: float
+    """What the host sets aside for that, and with it for a checkpoint's copy of the state."""
 
     @property
     def total(self) -> float:
@@ -220,5 +218,10 @@ def rank_memory(setup: Setup, pipeline_rank: int, buffers: list[Buffer]) -> Memo
     on_device, on_host = zip(*_during_backward(setup, pipeline_rank), strict=True)
     worst = _largest(_largest(*on_device) + (state - away), _largest(*_after_backward(setup, buffers)) + state)
     found = _lasting(setup, buffers) + worst
-    found += _bytes(headroom=_with_headroom(setup, found.total()) - found.total())
-    return Memory(pipeline_rank, {kind: found[kind] for kind in KINDS}, max(on_host) + away.total())
+    headroom = _with_headroom(setup, found.total()) - found.total()
+    if setup.gpu and setup.layout.ep > 1:
+        headroom += footprint(setup.of_one_part, "moe").dispatch  # the experts' stream has a pool of its own
+    found += _bytes(headroom=headroom)
+    offloaded = max(on_host) + away.total()
+    pinned = offloaded and offloaded * _PARCEL_ROUNDING + state.total() * _CHECKPOINT_ROUNDING
+    return Memory(pipeline_rank, {kind: found[kind] for kind in KINDS}, offloaded, pinned)

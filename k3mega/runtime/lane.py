@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from k3mega.runtime.process import has_gpu
 
@@ -32,12 +33,12 @@ class Errand[T]:
     """It starts when it is made, after all that the compute has queued so far.
 
     The allocator knows only the stream that made a tensor. So an errand `holds` the compute's tensors until it is
-    finished. Its results are safe to free at any time, since the lane's next errand again waits for the compute.
+    finished, and then tells the allocator that the compute uses its results.
     On CPU only its first collective travels in the background.
     """
 
     def __init__(self, lane: Lane, steps: Steps[T], holds: object = None) -> None:
-        self._holds, self._event = holds, None
+        self._lane, self._holds, self._event = lane, holds, None
         if has_gpu():
             _stream(lane).wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(_stream(lane)):
@@ -53,4 +54,11 @@ class Errand[T]:
         if for_host:
             self._event.synchronize()
         torch.cuda.current_stream().wait_event(self._event)
+        for result in self._result if isinstance(self._result, tuple) else ():
+            result.record_stream(torch.cuda.current_stream())
         return self._result
+
+    def abandon(self, used: list[Tensor]) -> None:
+        """Nothing will wait for it. The memory of the tensors that it `used` is not given out until it has ended."""
+        for x in used if self._event else ():
+            x.record_stream(_stream(self._lane))

@@ -59,6 +59,9 @@ def load_eval_job(name: str, overrides: Sequence[str]) -> EvalJob:
         if "recipe" not in keys:
             inherited["data"] = DataConfig()
     config = compose([*overrides, "model.mtp.enabled=false"], source.architecture, **inherited)
+    if source.is_checkpoint and "quantise" not in keys:  # a recipe's, which the run may have begun without
+        began_with = state.get("quantise", ())
+        config = config.model_copy(update={"quantise": tuple(kind for kind in config.quantise if kind in began_with)})
 
     curriculum = config.curriculum
     if other_data:

@@ -68,7 +68,9 @@ class Parcel:
 
     def stay(self) -> None:
         """It is wanted before it has left. Whatever still reaches the host is never read."""
-        self._errand = None
+        errand, self._errand = self._errand, None
+        if errand:
+            errand.abandon([slot.tensor for slot in self.slots])
 
     def _finish(self) -> None:
         errand, self._errand = self._errand, None

@@ -63,7 +63,9 @@ class _Shelf:
 
     def offloaded(self, x: Tensor) -> Slot | None:
         policy, is_values = self.policy, x.is_floating_point() or x.dtype == torch.uint8  # indices are often cached
-        if self.kind in policy.offloaded and is_values and x.untyped_storage().nbytes() >= policy.least_offloaded_bytes:
+        # Transformer Engine cuts all its experts' rows and scales from one buffer, which any piece would keep alive.
+        least = 1 if self.kind == "experts" else policy.least_offloaded_bytes
+        if self.kind in policy.offloaded and is_values and x.untyped_storage().nbytes() >= least:
             self.parcel.slots.append(slot := Slot(_whole(x)))
             return slot
         return None
