@@ -45,6 +45,7 @@ def held_after_forward(quantised=(), **parallel):
     return on_ranks(run, MODEL, backend=Backend(quantised=quantised), **parallel)
 
 
+@pytest.mark.slow
 def test_each_policy_frees_memory():
     kept, values = held_after_forward(), 256 * 3 * 32 * len(MODEL.moe_layers)  # of the routed experts' activation
     assert kept - held_after_forward(recompute=["glu"]) == 4 * values

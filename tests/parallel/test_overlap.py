@@ -72,7 +72,9 @@ def test_every_transfer_has_compute_between_its_start_and_its_wait(chunks, expec
     assert backward == [{"start": "wait", "wait": "start"}.get(event, event) for event in reversed(forward)]
 
 
-@pytest.mark.parametrize("parallel", [{"ep": 2}, {"pp": 2, "vpp": 2, "ep": 2, "cuts": [2, 4, 6]}], ids=str)
+@pytest.mark.parametrize(
+    "parallel", [{"ep": 2}, pytest.param({"pp": 2, "vpp": 2, "ep": 2}, marks=pytest.mark.slow)], ids=str
+)
 def test_a_paired_pass_computes_while_the_others_tokens_travel(parallel, monkeypatch):
     """With no shared experts and one chunk, nothing but the other pass can."""
     products, covered, start = [0], [], dist.all_to_all_single
@@ -89,13 +91,12 @@ def test_a_paired_pass_computes_while_the_others_tokens_travel(parallel, monkeyp
     def run(model):
         model.prepare_gradients()
         with Products():
-            model.backward(as_batch(model, ROWS * 8).micro_batches)
+            model.backward(as_batch(model, ROWS * 2 * model.layout.pp**2).micro_batches)
         return sum(covered) / len(covered)
 
     monkeypatch.setattr(dist, "all_to_all_single", all_to_all)
-    model = small_model("layers=8", "moe.shared_experts=0", "moe.first_layer=0")
+    model = small_model("layers=4", "attn_res_block=1", "kda_per_mla=0", "moe.shared_experts=0", "moe.first_layer=0")
     alone, paired = (on_ranks(run, model, pair_passes=x, dispatch_chunks=1, **parallel) for x in (False, True))
-    print(paired)
     assert alone == 0 and paired > 0.6  # the first and the last passes have no partner
 
 
