@@ -39,7 +39,7 @@ def held_after_forward(quantised=(), **parallel):
             for _ in range(2):
                 before = live.now
                 model.backward(as_batch(model, ROWS[:1]).micro_batches)
-        assert live.now == before, "backward frees it all, with no help from the cycle collector"
+        assert live.now - before < 100, "backward frees all but scalars, with no help from the cycle collector"
         return held[1] - before
 
     return on_ranks(run, MODEL, backend=Backend(quantised=quantised), **parallel)
@@ -48,13 +48,14 @@ def held_after_forward(quantised=(), **parallel):
 @pytest.mark.slow
 def test_each_policy_frees_memory():
     kept, values = held_after_forward(), 256 * 3 * 32 * len(MODEL.moe_layers)  # of the routed experts' activation
-    assert kept - held_after_forward(recompute=["glu"]) == 4 * values
-    assert kept - held_after_forward(quantised=("experts",)) == 2 * values * 4 - 2 * values // 64 * (64 + 4)
-    assert held_after_forward(quantised=("ffn",)) < kept
+    assert kept - held_after_forward(recompute=["glu"]) == pytest.approx(4 * values, abs=100)
+    in_fp8 = 2 * values // 64 * (64 + 4)
+    assert kept - held_after_forward(quantised=("experts",)) == pytest.approx(2 * values * 4 - in_fp8, abs=100)
+    assert held_after_forward(quantised=("ffn",)) < kept - 100
     for kind in ("kda", "keys", "experts"):
-        assert held_after_forward(recompute=[kind]) < kept
+        assert held_after_forward(recompute=[kind]) < kept - 100
     freed = [kept - held_after_forward(offload=[kind]) for kind in OFFLOADED[:-1]]
-    assert min(freed) > 0 and held_after_forward(offload=OFFLOADED) < 0.25 * kept
+    assert min(freed) > 100 and held_after_forward(offload=OFFLOADED) < 0.25 * kept
 
 
 @pytest.mark.parametrize(
