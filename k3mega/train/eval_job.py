@@ -60,7 +60,7 @@ def load_eval_job(name: str, overrides: Sequence[str]) -> EvalJob:
             inherited["data"] = DataConfig()
     config = compose([*overrides, "model.mtp.enabled=false"], source.architecture, **inherited)
     if source.is_checkpoint and "quantise" not in keys:  # a recipe's, which the run may have begun without
-        began_with = state.get("quantise", ())
+        began_with: Any = state.get("quantise", ())
         config = config.model_copy(update={"quantise": tuple(kind for kind in config.quantise if kind in began_with)})
 
     curriculum = config.curriculum
