@@ -50,7 +50,9 @@ def _around_products(setup: Setup, part: Part) -> Iterator[Moved]:
             yield Moved(copying, copying * (work.forwards == 1), work.forwards)
         is_fused = each.role == "whole" or (each.role in ("column", "row") and layout.tp == 1)
         if each.role == "key_value" or not (setup.te or is_fused):
-            yield Moved(0, each.size * (value + 2 * FP32 + _SUM * value * (calls - 1)))  # added to the fp32 sum
+            yield Moved(0, each.size * (value + 2 * FP32))  # added to the fp32 sum
+        # Autograd adds up the chunks' gradients, even where those are only Transformer Engine's stand-ins.
+        yield Moved(0, count * each.size * _SUM * value * (calls - 1))
     readers = sum(each.shape[1] == setup.model.hidden_size for each in parameters if each.role in ("column", "whole"))
     yield Moved(0, max(0, readers - 1) * _SUM * setup.stream_bytes)
 

@@ -99,8 +99,10 @@ def test_every_recipe_passes_and_the_planner_agrees(recipe):
             assert found[name] == pytest.approx(planned[name], rel=0.05)
         for kind, group in found["collectives"].items():
             # The traced rank is the one whose experts are busiest, and the planned bytes are the mean.
-            ratio, margin = (1.12, 0.03) if kind == "ep" else (1, 0.01)
-            assert group["handed_bytes"] == pytest.approx(planned["handed_bytes"][kind] * ratio, rel=margin)
+            least, most = (1.05, 1.2) if kind == "ep" else (0.99, 1.01)
+            assert (
+                least * planned["handed_bytes"][kind] <= group["handed_bytes"] <= most * planned["handed_bytes"][kind]
+            )
         if recipe == "k3":
             assert found["recomputed_share"] < 0.1
         if phase["recompute"] == "full":

@@ -15,7 +15,8 @@ from tests.support.interpreter import with_bf16
 
 def test_flas_fused_kernels_pass():
     """With this seed the gradient of A_log all but cancels, and its own error is 18%."""
-    model, leaves = compose(["model.kda.head_dim=128"]).model, choose_leaves(Backend(gpu_kernels=True))
+    model = compose(["model.kda.head_dim=128"]).model
+    leaves = choose_leaves(Backend(gpu_kernels=True), model)
     packing = unsplit_packing(np.array([160]), torch.device("cpu"))
     with with_bf16():
         (finding,) = check_kernels([kda_case(model, leaves, Inputs(torch.bfloat16, seed=106), 2, packing)])

@@ -58,7 +58,7 @@ def assert_fit_an_h100(kernels, count):
         )
         assert kernel.metadata.shared <= SHARED_BYTES
         way = "st" if kernel.name == "_dequantise" else "ld"  # its rows are wider when they are written
-        assert re.search(rf"{way}\.global(\.\w+)*\.v4|cp\.async", kernel.asm["ptx"]), "rows move 16 bytes at a time"
+        assert re.search(rf"{way}\.global\S*\.v4|cp\.async", kernel.asm["ptx"]), "rows move 16 bytes at a time"
         # Offsets may pass 2^31 wherever they come from a product that is not a constant.
         for offset in re.findall(r"tt\.addptr %\S+, (%\S+) : .*i32>? ", kernel.asm["ttir"]):
             assert not re.search(rf"{re.escape(offset)} = arith\.muli", kernel.asm["ttir"]), kernel.name

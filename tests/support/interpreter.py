@@ -39,9 +39,9 @@ def let_fla_run():
 
     all_gather = torch.distributed.all_gather_into_tensor
 
-    def flat_all_gather(out, own, **others):
+    def flat_all_gather(out, own, *args, **others):
         # NCCL takes a stacked output, and gloo only a concatenated one.
-        return all_gather(out.view(-1), own.contiguous().view(-1), **others)
+        return all_gather(out.view(-1), own.contiguous().view(-1), *args, **others)
 
     torch.distributed.all_gather_into_tensor = flat_all_gather
     triton.runtime.Autotuner.run = untuned

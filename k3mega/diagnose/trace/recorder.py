@@ -237,6 +237,8 @@ class Recorder(TorchDispatchMode):
         # Userbuffers make a group of their own.
         kind = self.group_names.get(name, "tp" if trace.members[name] == self.tensor_ranks else "other")
         self.counts[f"calls/{kind}"] += 1
-        self.counts[f"handed_bytes/{kind}"] += call.input.nbytes * (call.name != "recv")
+        # Where the ranks' parts of a gather differ, the mean counts.
+        handed = sum(x.nbytes for x in call.outputs) // len(call.outputs) if call.outputs[1:] else call.input.nbytes
+        self.counts[f"handed_bytes/{kind}"] += handed * (call.name != "recv")
         if self._noted is not None:
             self._noted.append(call.describe(trace.members[name]))
