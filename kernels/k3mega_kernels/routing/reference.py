@@ -21,7 +21,7 @@ class Histogram(NamedTuple):
 def choose(logits: Tensor, bias: Tensor, top_k: int, histogram: Histogram | None) -> Routes:
     """logits: [T, E]. The tokens are added to the histogram."""
     scores = logits.float().sigmoid()
-    values, best = (scores + bias).topk(top_k + (histogram is not None))
+    values, best = torch.topk(scores + bias, top_k + (histogram is not None))
     if histogram is not None:
         (low, high), size = histogram.bounds, histogram.bins.shape[1]
         bins = ((values[:, -1:] - scores - low) * (size / (high - low))).floor().long().clamp_(0, size - 1)
