@@ -29,7 +29,7 @@ TWINS: dict[str, tuple[tuple[Quantised, ...], str]] = {
 
 def validation_losses(quantised: tuple[Quantised, ...], overrides: str) -> dict[int, float]:
     from k3mega.runtime.backend import choose_backend
-    from k3mega.train import trainer
+    from k3mega.train import loop as trainer
 
     lossy = mock.patch.object(trainer, "choose_backend", lambda x: replace(choose_backend(x), quantised=quantised))
     with tempfile.TemporaryDirectory() as folder, lossy, contextlib.redirect_stdout(io.StringIO()):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.distributed.checkpoint.metadata import Metadata, TensorProperties, TensorStorageMetadata
 
-from k3mega.config.errors import UserError
+from k3mega.base.errors import UserError
 
 WEIGHTS = "weights"
 """The kind of tensor that is not an optimiser's state."""

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
+from k3mega.base.errors import RankError, ReportedError, UserError
 from k3mega.checkpoint.store import Checkpoint, CheckpointStore, Checksums, checksums
 from k3mega.checkpoint.tensors import save_tensors
-from k3mega.config.errors import RankError, ReportedError, UserError
 from k3mega.model.shards import Box
 from k3mega.runtime.blame import as_seen_here
 from k3mega.runtime.ceilings import now

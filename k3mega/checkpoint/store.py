@@ -11,8 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from k3mega.config.errors import UserError
-from k3mega.config.files import flush_to_disk
+from k3mega.base.errors import UserError
+from k3mega.base.files import flush_to_disk
 from k3mega.config.model import ModelConfig
 
 FORMAT = 1

@@ -23,8 +23,8 @@ from megatron.core.dist_checkpointing.strategies.torch import (
 from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint import FileSystemWriter
 
+from k3mega.base.errors import UserError
 from k3mega.checkpoint.metadata import WEIGHTS, tensor_shapes
-from k3mega.config.errors import UserError
 from k3mega.model.shards import Box
 
 __all__ = ["WEIGHTS", "load_tensors", "save_tensors"]

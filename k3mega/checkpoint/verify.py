@@ -7,9 +7,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from k3mega.base.console import is_first_rank, progress_bar, say
+from k3mega.base.errors import RankError, UserError
 from k3mega.checkpoint.store import TOKENIZER, CheckpointStore, DamagedError, open_checkpoint
-from k3mega.config.errors import RankError, UserError
-from k3mega.runtime.console import is_first_rank, progress_bar, say
 from k3mega.runtime.launch import on_first_rank
 
 

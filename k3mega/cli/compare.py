@@ -26,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from k3mega.diagnose.compare.curves import draw
-    from k3mega.diagnose.compare.runs import check_metrics, find_runs, into_variants
-    from k3mega.diagnose.compare.table import as_text, tabulate
+    from k3mega.tracking.compare.curves import draw
+    from k3mega.tracking.compare.runs import check_metrics, find_runs, into_variants
+    from k3mega.tracking.compare.table import as_text, tabulate
 
     folders, metrics = arguments.folders, list(dict.fromkeys(arguments.metric or []))
     variants = into_variants(find_runs(folders))

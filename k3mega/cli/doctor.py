@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from k3mega.config.curriculum import resolve_phases
     from k3mega.config.layout import launched_ranks
-    from k3mega.train.job import load_config
+    from k3mega.job.training import load_config
 
     config, _, _ = load_config(arguments.overrides)
     phases = resolve_phases(config, launched_ranks())

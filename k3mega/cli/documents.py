@@ -23,9 +23,9 @@ def run(arguments: argparse.Namespace) -> None:
     import sys
     from contextlib import redirect_stdout
 
-    from k3mega.config.errors import UserError
-    from k3mega.train.data_log import DataRecord, record_before
-    from k3mega.train.job import load_config
+    from k3mega.base.errors import UserError
+    from k3mega.data.cursor_log import DataRecord, record_before
+    from k3mega.job.training import load_config
 
     config, folder, _ = load_config(arguments.overrides)
     record = record_before(folder, arguments.step)

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from k3mega.train.eval_job import load_eval_job
+    from k3mega.job.evaluation import load_eval_job
 
     job = load_eval_job(arguments.source, arguments.overrides)
 
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     from k3mega.runtime.timeouts import outlast
 
     prepare_process()
-    from k3mega.train.eval_run import run_evaluation
+    from k3mega.job.evaluation_run import run_evaluation
 
     refuse_hidden_gpus()
     outlast(job.config.train.hang_seconds)

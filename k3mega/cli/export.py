@@ -28,21 +28,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from k3mega.checkpoint.hf.destination import check_destination
-    from k3mega.checkpoint.source import find_source
-    from k3mega.inference.source_tokenizer import find_tokenizer
+    from k3mega.checkpoint.stored_model import find_model
+    from k3mega.checkpoint.stored_tokenizer import find_tokenizer
+    from k3mega.export.destination import check_destination
 
-    source = find_source(arguments.source)
-    check_destination(arguments.out, source.folder, arguments.overwrite)
-    tokenizer = find_tokenizer(source, arguments.tokenizer, arguments.trust_remote_code)
+    stored = find_model(arguments.source)
+    check_destination(arguments.out, stored.folder, arguments.overwrite)
+    tokenizer = find_tokenizer(stored, arguments.tokenizer, arguments.trust_remote_code)
 
-    from k3mega.inference.export import export
+    from k3mega.export.folder import export
 
     export(
-        source,
+        stored,
         tokenizer,
         arguments.out,
-        layout=arguments.layout,
+        form=arguments.layout,
         dtype=arguments.dtype,
         quantised=bool(arguments.quantize),
         overwrite=arguments.overwrite,

@@ -12,8 +12,8 @@ import sys
 from contextlib import redirect_stdout
 from itertools import islice, takewhile
 
+from k3mega.base.errors import UserError
 from k3mega.cli.arguments import add_tokenizer_arguments, positive
-from k3mega.config.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,13 +39,13 @@ def _check(arguments: argparse.Namespace) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from k3mega.checkpoint.source import find_source
-    from k3mega.inference.source_tokenizer import find_tokenizer
+    from k3mega.checkpoint.stored_model import find_model
+    from k3mega.checkpoint.stored_tokenizer import find_tokenizer
 
     _check(arguments)
     with redirect_stdout(sys.stderr):  # only the text goes to a pipe
-        source = find_source(arguments.source)
-        found = find_tokenizer(source, arguments.tokenizer, arguments.trust_remote_code)
+        stored = find_model(arguments.source)
+        found = find_tokenizer(stored, arguments.tokenizer, arguments.trust_remote_code)
         tokenizer = found.load(arguments.trust_remote_code)
         if tokenizer is None:
             raise UserError(
@@ -54,12 +54,12 @@ def run(arguments: argparse.Namespace) -> None:
         prompt = [int(token) for token in tokenizer.encode([arguments.prompt])[0]]
         if not prompt:
             raise UserError("--prompt is empty, and the model has no token that starts a document. Give some text.")
-        if max(prompt) >= source.architecture.vocab_size:
+        if max(prompt) >= stored.architecture.vocab_size:
             raise UserError(f"--prompt has token id {max(prompt)}, outside the model's vocabulary. Change the prompt.")
 
-        from k3mega.inference.generate import Sampling, as_text, load_model, sample
+        from k3mega.engine.generate import Sampling, as_text, load_model, sample
 
-        model = load_model(source)
+        model = load_model(stored)
     sampling = Sampling(arguments.temperature, arguments.top_p, arguments.seed)
     tokens = islice(sample(model, prompt, tokenizer.vocab_size, sampling), arguments.max_tokens)
     print(arguments.prompt, end="", flush=True)

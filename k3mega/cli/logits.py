@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from k3mega.config.errors import UserError
+from k3mega.base.errors import UserError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -55,27 +55,27 @@ def _check_output(out: Path, inputs: list[Path]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from k3mega.checkpoint.source import find_source
+    from k3mega.checkpoint.stored_model import find_model
     from k3mega.config.compose import compose
     from k3mega.config.fp8 import check_fp8_shapes
     from k3mega.config.layout import launched_ranks, resolve_layout
 
-    source = find_source(arguments.source)
-    config = compose([*arguments.overrides, "model.mtp.enabled=false"], source.architecture)
+    stored = find_model(arguments.source)
+    config = compose([*arguments.overrides, "model.mtp.enabled=false"], stored.architecture)
     layout = resolve_layout(config.model, config.parallel, None, launched_ranks(), node=config.cluster.gpus_per_node)
     if config.precision == "fp8":
         check_fp8_shapes(config.model, layout, None)
     input_ids = _read_ids(arguments.ids, config.model.vocab_size)
-    _check_output(arguments.out, [arguments.ids, *source.folder.glob("model*.safetensors")])
+    _check_output(arguments.out, [arguments.ids, *stored.folder.glob("model*.safetensors")])
 
     from k3mega.runtime.launch import launch
     from k3mega.runtime.process import prepare_process
 
     prepare_process()
-    from k3mega.inference.logits import write_logits
+    from k3mega.evaluate.logits import write_logits
 
     loss = launch(
-        partial(write_logits, config, layout, source, input_ids, arguments.out, arguments.grads), layout.ranks
+        partial(write_logits, config, layout, stored, input_ids, arguments.out, arguments.grads), layout.ranks
     )
     if loss is not None:
         print(f"Loss {loss:.6f} on {layout}. Wrote {arguments.out}.")

@@ -6,8 +6,8 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from k3mega.base.errors import ReportedError
 from k3mega.cli import bench, compare, doctor, documents, evaluate, export, generate, logits, plan, prepare, train
-from k3mega.config.errors import ReportedError
 
 _COMMANDS = {
     "train": train,

@@ -37,10 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from k3mega.config.errors import ReportedError, UserError
+    from k3mega.base.errors import ReportedError, UserError
+    from k3mega.job.training import load_config
     from k3mega.plan.report import describe, describe_ranking
     from k3mega.plan.summary import ranking
-    from k3mega.train.job import load_config
 
     if (arguments.gpus or 1) > _MOST_GPUS:
         raise UserError(f"--gpus {arguments.gpus} is more than the {_MOST_GPUS:,} that can be planned.")

@@ -32,11 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     # SLURM may send this at any moment, also while torch is being imported.
     catch(signal.SIGUSR1)
-    from k3mega.config.errors import UserError
+    from k3mega.base.console import say
+    from k3mega.base.errors import UserError
     from k3mega.config.tree import as_yaml
-    from k3mega.runtime.console import say
-    from k3mega.train.job import load_config, load_job
-    from k3mega.train.sweep import check_sweep, members
+    from k3mega.job.sweep import check_sweep, members
+    from k3mega.job.training import load_config, load_job
 
     if arguments.multirun and arguments.check:
         raise UserError(
@@ -56,10 +56,10 @@ def run(arguments: argparse.Namespace) -> None:
     from k3mega.runtime.process import prepare_process
 
     prepare_process()
+    from k3mega.job.run import carry_out, check_machine
+    from k3mega.job.sweep_run import carry_out_all
     from k3mega.runtime.blame import noticing_lost_peers
     from k3mega.runtime.timeouts import outlast
-    from k3mega.train.run import carry_out, check_machine
-    from k3mega.train.sweep_run import carry_out_all
 
     for job in jobs:
         check_machine(job)

@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from k3mega.config.errors import UserError
+from k3mega.base.errors import UserError
 from k3mega.config.schema import Config
 from k3mega.config.tree import as_tree, flatten
 

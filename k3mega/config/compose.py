@@ -16,11 +16,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from k3mega.base.errors import UserError, first_line
 from k3mega.config import ablations
-from k3mega.config.base import Settings
-from k3mega.config.errors import UserError, first_line
 from k3mega.config.model import ModelConfig
 from k3mega.config.schema import Config
+from k3mega.config.settings import Settings
 from k3mega.config.tree import as_tree, describe_settings
 
 GROUPS = ("recipe", "model", "optim", "curriculum", "cluster")

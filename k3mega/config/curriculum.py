@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from k3mega.config.errors import UserError
+from k3mega.base.errors import UserError
 from k3mega.config.fp8 import check_fp8_shapes
 from k3mega.config.layout import BatchShape, Layout, resolve_layout
 from k3mega.config.schema import Config, PhaseConfig, RankSettings

@@ -2,7 +2,7 @@
 
 import re
 
-from k3mega.config.errors import UserError
+from k3mega.base.errors import UserError
 from k3mega.config.layout import Layout
 from k3mega.config.model import ModelConfig
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise, product
 
-from k3mega.config.errors import UserError
+from k3mega.base.errors import UserError
 from k3mega.config.model import ModelConfig
 from k3mega.config.schema import Offloaded, RankSettings, Recompute, Remade
 from k3mega.config.stages import Stage, balanced_cuts, make_stages

@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from k3mega.config.base import Settings
+from k3mega.config.settings import Settings
 
 L2_EPS = 1e-6
 """Of the norm of KDA's queries and keys."""

@@ -13,8 +13,8 @@ from pydantic import (
     model_validator,
 )
 
-from k3mega.config.base import Fraction, Settings
 from k3mega.config.model import ModelConfig
+from k3mega.config.settings import Fraction, Settings
 
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(pattern=r"^[\w-]+$")]

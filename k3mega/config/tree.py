@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from omegaconf import OmegaConf
 
-from k3mega.config.base import Settings
+from k3mega.config.settings import Settings
 
 
 def as_tree(settings: Settings) -> dict[str, Any]:

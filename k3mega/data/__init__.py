@@ -1,1 +1,1 @@
-"""From text files to packed batches."""
+"""From text files to examples: preparing, the held-out split, the order and the mixture."""

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
-from k3mega.config.errors import UserError
-from k3mega.data.sources import PreparedSource, beyond_vocabulary
+from k3mega.base.errors import UserError
+from k3mega.data.datasets import Dataset, beyond_vocabulary
 
 
 class _Shard:
@@ -33,10 +33,10 @@ class _Shard:
 class Corpus:
     """Documents are numbered from 0 across the source's shards. Nothing is read until it is asked for."""
 
-    def __init__(self, source: PreparedSource, vocab_size: int) -> None:
-        self.source = source
+    def __init__(self, dataset: Dataset, vocab_size: int) -> None:
+        self.dataset = dataset
         self._vocab_size = vocab_size
-        self._shards = [_Shard(prefix) for prefix in source.prefixes]
+        self._shards = [_Shard(prefix) for prefix in dataset.prefixes]
         self._first_documents = np.cumsum([0, *(shard.documents for shard in self._shards)])
         self.documents = int(self._first_documents[-1])
         self.tokens = sum(shard.tokens for shard in self._shards)
@@ -57,7 +57,7 @@ class Corpus:
         # Only k3mega's own manifests vouch for their ids in advance.
         if not 0 <= tokens.min() <= tokens.max() < self._vocab_size:
             worst = int(tokens.min() if tokens.min() < 0 else tokens.max())
-            raise beyond_vocabulary(self.source.folder, worst, self._vocab_size, max(worst, self._vocab_size) + 1)
+            raise beyond_vocabulary(self.dataset.folder, worst, self._vocab_size, max(worst, self._vocab_size) + 1)
         return tokens
 
 
@@ -66,8 +66,8 @@ class MockCorpus:
 
     documents = 1 << 30
 
-    def __init__(self, source: PreparedSource, vocab_size: int, length: int) -> None:
-        self.source = source
+    def __init__(self, dataset: Dataset, vocab_size: int, length: int) -> None:
+        self.dataset = dataset
         self._vocab_size, self._length = vocab_size, length
         self.tokens = self.documents * length
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
 
-from k3mega.config.errors import UserError
-from k3mega.config.files import read_json, write_atomically
+from k3mega.base.errors import UserError
+from k3mega.base.files import read_json, write_atomically
 
 FORMAT = 1
 MANIFEST = "k3mega-data.json"

@@ -5,12 +5,12 @@ import hashlib
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from k3mega.batch.micro_batch import Row
 from k3mega.config.curriculum import Phase
 from k3mega.config.schema import Config
-from k3mega.data.sources import PreparedSource, cursor_identity
+from k3mega.data.datasets import Dataset, cursor_identity
 from k3mega.data.split import Span, open_split, read_sequence
 from k3mega.data.stream import Cursor, Stream
-from k3mega.model.micro_batch import Sequence
 
 HASH_MODULUS = 1 << 48
 
@@ -30,22 +30,22 @@ class BatchPlan:
         return sum(length * (length + 1) // 2 for length in lengths)
 
 
-def row_hash(row: int, sequence: Sequence) -> int:
+def row_hash(row: int, sequence: Row) -> int:
     """A batch's hash is the sum of its rows', so that no layout changes it."""
     digest = hashlib.blake2b(sequence.tokens.data, digest_size=6, salt=row.to_bytes(8, "little"))
     return int.from_bytes(digest.digest(), "little")
 
 
 class Mixture:
-    def __init__(self, config: Config, sources: list[PreparedSource], saved: dict[str, Any]) -> None:
+    def __init__(self, config: Config, datasets: list[Dataset], saved: dict[str, Any]) -> None:
         """`saved` is an earlier `state()`. Sources that have left the mixture keep their place in it."""
         self._state = copy.deepcopy(saved)
         self.streams = {}
-        for source in sources:
-            fresh = {"identity": cursor_identity(config, source), "credit": 0.0, "cursor": {}}
-            cursor = Cursor(**self._state.setdefault(source.name, fresh)["cursor"])
-            split = open_split(config, source)
-            self.streams[source.name] = Stream(split, config.seed, config.data.long_document_tokens, cursor)
+        for dataset in datasets:
+            fresh = {"identity": cursor_identity(config, dataset), "credit": 0.0, "cursor": {}}
+            cursor = Cursor(**self._state.setdefault(dataset.name, fresh)["cursor"])
+            split = open_split(config, dataset)
+            self.streams[dataset.name] = Stream(split, config.seed, config.data.long_document_tokens, cursor)
 
     def state(self) -> dict[str, Any]:
         current = {name: self._state[name] | {"cursor": asdict(stream.cursor)} for name, stream in self.streams.items()}
@@ -63,5 +63,5 @@ class Mixture:
             rows.append((name, self.streams[name].next_sequence(phase.seq_len, phase.long_share)))
         return BatchPlan(rows)
 
-    def read(self, source: str, spans: list[Span]) -> Sequence:
-        return read_sequence(self.streams[source].split.corpus, spans)
+    def read(self, dataset: str, spans: list[Span]) -> Row:
+        return read_sequence(self.streams[dataset].split.corpus, spans)

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from k3mega.config.errors import UserError
-from k3mega.config.files import locked
+from k3mega.base.console import progress_bar
+from k3mega.base.errors import UserError
+from k3mega.base.files import locked
 from k3mega.data.manifest import (
     TOKENIZER_FOLDER,
     InputRecord,
@@ -20,7 +21,6 @@ from k3mega.data.readers import ReadOptions, read_records
 from k3mega.data.shard_writer import ShardWriter, token_dtype
 from k3mega.data.tokenize_pool import Task, available_cores, tokenise_all
 from k3mega.data.tokenizer import Tokenizer
-from k3mega.runtime.console import progress_bar
 
 SHARD_TOKENS = 1 << 30
 _SHARD_DOCUMENTS = 1 << 21

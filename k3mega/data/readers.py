@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
-from k3mega.config.errors import UserError
+from k3mega.base.errors import UserError
 
 MAX_DOCUMENT_CHARS = 64 << 20
 SPLIT_TEXT_CHARS = 1 << 20

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from k3mega.config.files import flush_to_disk
+from k3mega.base.files import flush_to_disk
 from k3mega.data.manifest import ShardRecord
 
 _INDEX_MAGIC = b"MMIDIDX\0\0"

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from k3mega.config.errors import UserError
+from k3mega.base.errors import UserError
+from k3mega.batch.micro_batch import Row, pack_documents
 from k3mega.config.schema import Config, DataConfig
 from k3mega.data.corpus import Corpus, MockCorpus
+from k3mega.data.datasets import Dataset
 from k3mega.data.shuffle import shuffled
-from k3mega.data.sources import PreparedSource
-from k3mega.model.micro_batch import Sequence, pack_documents
 
 _MAX_VALIDATION_DOCUMENTS = 10_000
 _LEAST_TOKENS = 16
@@ -25,7 +25,7 @@ class Span(NamedTuple):
     limit: int
 
 
-def read_sequence(corpus: Corpus | MockCorpus, spans: list[Span]) -> Sequence:
+def read_sequence(corpus: Corpus | MockCorpus, spans: list[Span]) -> Row:
     pieces = [corpus.read(span.document, span.start, min(span.stop + 2, span.limit)) for span in spans]
     return pack_documents(pieces, [span.stop - span.start for span in spans])
 
@@ -51,7 +51,7 @@ class Split:
         self._validation = np.stack([documents, starts, lengths], axis=1)
         if corpus.tokens < _LEAST_TOKENS or (lengths - starts).max() < 2:
             raise UserError(
-                f"The source {corpus.source.name} has only {corpus.tokens} tokens, too few to hold any out for "
+                f"The source {corpus.dataset.name} has only {corpus.tokens} tokens, too few to hold any out for "
                 "validation. Give it more text."
             )
 
@@ -108,10 +108,10 @@ class Split:
         return np.stack([documents, 0 * documents, self._training_lengths(self.corpus.lengths(documents))], axis=1)
 
 
-def open_split(config: Config, source: PreparedSource) -> Split:
+def open_split(config: Config, dataset: Dataset) -> Split:
     if not config.data.mock:
-        return Split(Corpus(source, config.model.vocab_size), config.data)
+        return Split(Corpus(dataset, config.model.vocab_size), config.data)
     # Documents that every phase's sequences divide, so that each sequence is one unbroken piece.
     lengths = [phase.seq_len for phase in config.curriculum.phases.values()] or [config.curriculum.seq_len]
-    corpus = MockCorpus(source, config.model.vocab_size, math.lcm(*lengths))
+    corpus = MockCorpus(dataset, config.model.vocab_size, math.lcm(*lengths))
     return Split(corpus, config.data.model_copy(update={"max_document_tokens": None}))

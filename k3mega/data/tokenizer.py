@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from k3mega.config.errors import UserError, first_line
+from k3mega.base.errors import UserError, first_line
 
 BYTES = "bytes"
 _PROBE = "Tokenizers that share a vocabulary can still differ:  café, 12345, 你好!\n"

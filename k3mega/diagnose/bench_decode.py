@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from k3mega.checkpoint.hf.config import text_config
-from k3mega.checkpoint.hf.modeling_k3 import KimiK3LinearForCausalLM, KimiK3TextConfig
 from k3mega.config.compose import compose
 from k3mega.config.model import ModelConfig
 from k3mega.diagnose.timing import machine, time_in_turn
+from k3mega.hf.config import text_config
+from k3mega.hf.modeling_k3 import KimiK3LinearForCausalLM, KimiK3TextConfig
 from k3mega.runtime.process import device
 
 # Eight narrow layers with K3's own head sizes, which are what a cache holds.

@@ -53,13 +53,13 @@ class _Contests:
         else:
             peers = {"PyTorch autograd": partial(block, partial(Bank, plain_mix.mix_and_norm))}
         weights = [self.random(sites, self.hidden).float() / self.hidden, 1 + self.random(sites, self.hidden) / 10]
-        sources = [self.random(self.tokens, self.hidden) for _ in range(blocks + 1)]
+        terms = [self.random(self.tokens, self.hidden) for _ in range(blocks + 1)]
         return Contest(
             f"{sites} sites over {blocks} banked blocks of {self.tokens} x {self.hidden}",
             partial(block, self.leaves.bank),
             dict(peers),
-            [*weights, *sources],
-            least_bytes=(sites * (2 * (blocks + 1) + 3) + blocks) * sources[0].nbytes,
+            [*weights, *terms],
+            least_bytes=(sites * (2 * (blocks + 1) + 3) + blocks) * terms[0].nbytes,
         )
 
     def glu(self) -> Contest:

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from k3mega.config.errors import UserError
+from k3mega.base.errors import UserError
 from k3mega.diagnose.bench_slice import build_slice, slice_config
 from k3mega.diagnose.timing import machine, peak_bytes, time_in_turn
 from k3mega.model.stack import Sublayer

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
+from k3mega.base.errors import UserError
+from k3mega.batch.micro_batch import pack_documents
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases
-from k3mega.config.errors import UserError
 from k3mega.model.init import initialise
-from k3mega.model.micro_batch import pack_documents
 from k3mega.model.rank_model import RankModel
 from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.ceilings import now

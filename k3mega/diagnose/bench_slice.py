@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from k3mega.batch.micro_batch import pack_documents
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases
 from k3mega.config.flops import training_flops
@@ -13,7 +14,6 @@ from k3mega.config.schema import Config
 from k3mega.diagnose.contest import against_ceilings
 from k3mega.diagnose.timing import machine, peak_bytes, time_in_turn
 from k3mega.model.init import draw
-from k3mega.model.micro_batch import pack_documents
 from k3mega.model.rank_model import RankModel
 from k3mega.model.shards import shards_of
 from k3mega.runtime.backend import choose_backend

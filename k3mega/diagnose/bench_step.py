@@ -15,18 +15,18 @@ import transformers
 from safetensors.torch import save_file
 from transformers import KimiLinearForCausalLM
 
-from k3mega.checkpoint.hf.config import text_config
+from k3mega.batch.loader import LoadedBatch
+from k3mega.batch.micro_batch import pack_documents
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases
 from k3mega.config.flops import training_flops
 from k3mega.config.schema import Config
 from k3mega.data.inputs import standard_library
-from k3mega.data.loader import LoadedBatch
 from k3mega.diagnose.contest import against_ceilings
 from k3mega.diagnose.timing import machine, peak_bytes, time_in_turn
-from k3mega.inference.logits import gather_whole
+from k3mega.evaluate.logits import gather_whole
+from k3mega.hf.config import text_config
 from k3mega.model.init import initialise
-from k3mega.model.micro_batch import pack_documents
 from k3mega.model.rank_model import RankModel
 from k3mega.optim.optimiser import Optimiser
 from k3mega.runtime.backend import choose_backend

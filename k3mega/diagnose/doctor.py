@@ -12,22 +12,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from k3mega.base.console import say
+from k3mega.base.errors import UserError
+from k3mega.batch.micro_batch import pack_documents
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import Phase
-from k3mega.config.errors import UserError
 from k3mega.config.layout import resolve_layout
 from k3mega.config.schema import Config, RankSettings
 from k3mega.diagnose.bandwidth import measure_groups
 from k3mega.diagnose.timing import machine
-from k3mega.model.checks.case import Case, Finding, relative_error
-from k3mega.model.checks.cases import Cases
-from k3mega.model.checks.run import check_fp8_gemm, check_kernels
+from k3mega.job.kernel_checks.case import Case, Finding, relative_error
+from k3mega.job.kernel_checks.cases import Cases
+from k3mega.job.kernel_checks.run import check_fp8_gemm, check_kernels
 from k3mega.model.init import initialise
-from k3mega.model.micro_batch import pack_documents
 from k3mega.model.rank_model import RankModel
 from k3mega.runtime.allocator import allocator_settings
 from k3mega.runtime.backend import Backend, choose_backend, missing_for_te
-from k3mega.runtime.console import say
 from k3mega.runtime.hooks import HOOKS, check_hooks
 from k3mega.runtime.process import has_gpu
 from k3mega.runtime.timeouts import group_timeout

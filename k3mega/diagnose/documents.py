@@ -4,30 +4,30 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from k3mega.base.errors import UserError
 from k3mega.config.curriculum import resolve_phases
-from k3mega.config.errors import UserError
 from k3mega.config.schema import ParallelConfig
+from k3mega.data.cursor_log import DataRecord
+from k3mega.data.datasets import Dataset, check_resumable, prepare_datasets
 from k3mega.data.manifest import TOKENIZER_FOLDER
 from k3mega.data.mixture import HASH_MODULUS, Mixture, row_hash
-from k3mega.data.sources import PreparedSource, check_resumable, prepare_sources
 from k3mega.data.tokenizer import BYTES, load_tokenizer
-from k3mega.train.data_log import DataRecord
-from k3mega.train.metrics_log import read_metrics
+from k3mega.tracking.metrics_log import read_metrics
 
 
-def _decoder(source: PreparedSource, trust_remote_code: bool) -> Callable[[list[int]], str]:
-    if source.manifest is None:
+def _decoder(dataset: Dataset, trust_remote_code: bool) -> Callable[[list[int]], str]:
+    if dataset.manifest is None:
         return lambda ids: " ".join(map(str, ids))  # Megatron's own datasets record no tokenizer
-    is_bytes = source.manifest.request.tokenizer.identity == BYTES
-    return load_tokenizer(BYTES if is_bytes else str(source.folder / TOKENIZER_FOLDER), trust_remote_code).decode
+    is_bytes = dataset.manifest.request.tokenizer.identity == BYTES
+    return load_tokenizer(BYTES if is_bytes else str(dataset.folder / TOKENIZER_FOLDER), trust_remote_code).decode
 
 
 def step_documents(folder: Path, record: DataRecord, step: int, trust_remote_code: bool) -> dict[str, Any]:
     # The layout changes no batch, and may not fit this machine.
     config = record.config.model_copy(update={"parallel": ParallelConfig()})
-    phases, sources = resolve_phases(config), prepare_sources(config.data, folder)
-    check_resumable(config, sources, record.cursors or {})
-    mixture, seen = Mixture(config, sources, record.cursors or {}), record.tokens
+    phases, datasets = resolve_phases(config), prepare_datasets(config.data, folder)
+    check_resumable(config, datasets, record.cursors or {})
+    mixture, seen = Mixture(config, datasets, record.cursors or {}), record.tokens
     for done in range(record.step, step):
         if seen >= phases[-1].end:
             raise UserError(f"There is no step {step}: the run ends with step {done}.")
@@ -35,7 +35,7 @@ def step_documents(folder: Path, record: DataRecord, step: int, trust_remote_cod
         plan = mixture.plan(phase, phase.batch_tokens(seen))
         seen += phase.batch_tokens(seen)
 
-    decoders = {source.name: _decoder(source, trust_remote_code) for source in sources}
+    decoders = {dataset.name: _decoder(dataset, trust_remote_code) for dataset in datasets}
     digest, documents = 0, []
     for row, (name, spans) in enumerate(plan.rows):
         sequence, first = mixture.read(name, spans), 0

@@ -32,9 +32,9 @@ class DepthAttention(nn.Module):
     def weights(self, bank: Bank, running_sum: Tensor) -> Tensor:
         """[sources, T]: how the mix weighs them. Only diagnostics need these apart from the kernel."""
         query, scores = self.query[0] * self.key_gain, []
-        for source in (*bank.blocks, running_sum):
-            mean_square = torch.linalg.vector_norm(source, dim=-1, dtype=torch.float32).square() / len(query)
-            scores.append((source @ query) * (mean_square + self.eps).rsqrt())
+        for term in (*bank.blocks, running_sum):
+            mean_square = torch.linalg.vector_norm(term, dim=-1, dtype=torch.float32).square() / len(query)
+            scores.append((term @ query) * (mean_square + self.eps).rsqrt())
         return torch.stack(scores).softmax(0)
 
 

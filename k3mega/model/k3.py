@@ -13,11 +13,11 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from k3mega.batch.micro_batch import MicroBatch
 from k3mega.config.layout import Layout
 from k3mega.config.model import ModelConfig
 from k3mega.config.stages import Stage
 from k3mega.model.megatron_config import K3TransformerConfig
-from k3mega.model.micro_batch import MicroBatch
 from k3mega.model.shards import Weight, declare
 from k3mega.parallel.block_cache import BlockCache
 from k3mega.parallel.cross_entropy import NO_TARGET, head_cross_entropy

@@ -13,13 +13,13 @@ from megatron.core.distributed import (
 from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
 from torch import Tensor, nn
 
+from k3mega.batch.micro_batch import MicroBatch, Row, filler, lay_out
 from k3mega.config.layout import Layout
 from k3mega.config.limits import bucket_size
 from k3mega.config.model import ModelConfig
 from k3mega.config.pipeline_order import Visit, backward_order
 from k3mega.model.k3 import K3Model, Prediction
 from k3mega.model.megatron_config import megatron_config
-from k3mega.model.micro_batch import MicroBatch, Sequence, filler, lay_out
 from k3mega.model.mla import GatedLatentAttention
 from k3mega.model.router import Router
 from k3mega.model.saved.offload import Offloader
@@ -145,12 +145,12 @@ class RankModel:
         no_sync = [chunk.no_sync for chunk in self.chunks]
         self.config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
 
-    def micro_batches(self, sequences: list[Sequence]) -> list[MicroBatch]:
+    def micro_batches(self, sequences: list[Row]) -> list[MicroBatch]:
         """`sequences` are this data-parallel rank's."""
         ids, packings = lay_out(sequences, self.layout.micro_batch_size, self.groups.cp, self.device)
         return list(map(MicroBatch, *torch.from_numpy(ids).to(self.device).unbind(1), packings))
 
-    def share_out(self, sequences: list[Sequence]) -> tuple[int, list[MicroBatch]]:
+    def share_out(self, sequences: list[Row]) -> tuple[int, list[MicroBatch]]:
         """For evaluation: fills up any number of sequences, and gives this rank's first row and its batches."""
         fillers = [filler(sequences[0].tokens.shape[1])] * (-len(sequences) % self.layout.sequence_multiple)
         share = (len(sequences) + len(fillers)) // self.layout.dp

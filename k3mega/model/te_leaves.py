@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 from transformer_engine.common import recipe
 from transformer_engine.pytorch.module.base import destroy_ub
 
-from k3mega.config.errors import UserError
+from k3mega.base.errors import UserError
 from k3mega.config.schema import Fp8Recipe
 from k3mega.model.builder import Builder, LinearSpec, expert_weights
 from k3mega.model.ffn import bind_glu

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from k3mega.base.errors import UserError
 from k3mega.config.curriculum import Phase
-from k3mega.config.errors import UserError
 from k3mega.config.schema import Config
 from k3mega.plan.estimate import Estimate
 from k3mega.plan.memory import GIB

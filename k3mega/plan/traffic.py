@@ -117,8 +117,8 @@ def part_messages(setup: Setup, part: Part) -> Iterator[Message]:
 def pipeline_message(setup: Setup, index: int) -> Message:
     """What one micro-batch brings into the stage of that index. Its gradient is as large."""
     stages = setup.layout.stages
-    sources = len(stages[index].received_blocks) + 1 if 0 < index < len(stages) else 0
-    return Message("pp", "send", sources * setup.stream_bytes)
+    terms = len(stages[index].received_blocks) + 1 if 0 < index < len(stages) else 0
+    return Message("pp", "send", terms * setup.stream_bytes)
 
 
 def buffer_messages(buffer: Buffer) -> tuple[Message, Message]:

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from k3mega.config.errors import UserError
+from k3mega.base.errors import UserError
 from k3mega.config.schema import Config, Fp8Recipe, Quantised
 from k3mega.runtime.hooks import check_hooks
 from k3mega.runtime.process import has_gpu

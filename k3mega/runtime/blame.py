@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from k3mega.config.errors import PeerError, RankError, ReportedError, first_line
+from k3mega.base.errors import PeerError, RankError, ReportedError, first_line
 from k3mega.config.layout import launched_ranks
 from k3mega.runtime.watchdog import Watchdog, clear_stacks
 

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from k3mega.config.errors import UserError
+from k3mega.base.errors import UserError
 from k3mega.runtime.process import has_gpu
 
 _GPUS_IN_A_NODE = _MOST_NODES_FOR_A_TOKEN = 8

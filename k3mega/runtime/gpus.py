@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from k3mega.config.errors import RankError, UserError
+from k3mega.base.errors import RankError, UserError
 from k3mega.runtime.blame import host
 from k3mega.runtime.process import has_gpu
 

@@ -2,7 +2,7 @@
 
 from torch.backends import mkldnn
 
-from k3mega.config.errors import UserError
+from k3mega.base.errors import UserError
 from k3mega.runtime.hook import Hook
 from k3mega.runtime.versions import TESTED, package_versions
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from k3mega.config.errors import HangError, RankError, ReportedError, UserError
+from k3mega.base.errors import HangError, RankError, ReportedError, UserError
 from k3mega.config.layout import launched_ranks
 from k3mega.runtime.blame import as_seen_here
 from k3mega.runtime.children import die_with_parent

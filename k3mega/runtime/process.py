@@ -10,9 +10,9 @@ import warnings
 
 import torch
 
+from k3mega.base.console import is_first_rank
 from k3mega.runtime import cpu_shim, upstream_fixes
 from k3mega.runtime.allocator import expand_segments
-from k3mega.runtime.console import is_first_rank
 from k3mega.runtime.hooks import check_hooks
 from k3mega.runtime.tuning import compile_configurations_together
 from k3mega.runtime.versions import untested_versions

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from k3mega.config.errors import UserError
+from k3mega.base.errors import UserError
 from k3mega.runtime.hooks import changed, check_hooks
 
 

@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from k3mega.config.errors import HangError
+from k3mega.base.errors import HangError
 from k3mega.runtime.timeouts import bounded
 
 STACKS = "stacks"

@@ -1,1 +1,1 @@
-"""The training loop and its callbacks, and all that writes to a run's folder: sweeps, evaluations and MLflow."""
+"""The loop, one step, and the callbacks around a step."""

@@ -3,8 +3,8 @@
 import math
 import statistics
 
+from k3mega.checkpoint.progress import Progress
 from k3mega.config.schema import Config
-from k3mega.train.progress import Progress
 
 _WINDOW, _LEAST = 64, 16
 

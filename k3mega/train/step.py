@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from k3mega.data.loader import LoadedBatch
+from k3mega.batch.loader import LoadedBatch
 from k3mega.data.mixture import HASH_MODULUS
 from k3mega.model.rank_model import RankModel
 from k3mega.optim.optimiser import Optimiser

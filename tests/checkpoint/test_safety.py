@@ -15,7 +15,7 @@ import torch
 from torch.distributed.checkpoint.metadata import TensorProperties
 
 from k3mega.checkpoint import saver, store
-from k3mega.inference.logits import gather_whole
+from k3mega.evaluate.logits import gather_whole
 from tests.support.models import small_run
 from tests.support.program import Running, k3mega, losses, metrics, refused, steps_logged, wait_for
 from tests.support.training import optimiser_state, with_trainer

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
-from k3mega.checkpoint.hf.config import read_architecture, text_config
 from k3mega.config.compose import GROUPS, compose, options
 from k3mega.config.counts import active_parameters, total_parameters
 from k3mega.config.curriculum import resolve_phases
 from k3mega.config.run_dir import run_dir
+from k3mega.hf.config import read_architecture, text_config
 from tests.support.oracle import outside
 from tests.support.program import k3mega, refused
 

@@ -10,20 +10,20 @@ import pytest
 
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases, steps_left
+from k3mega.data.datasets import prepare_datasets
 from k3mega.data.mixture import Mixture
 from k3mega.data.shuffle import shuffled
-from k3mega.data.sources import prepare_sources
 from tests.support.text import prepare_documents
 
 
 def mixture_of(tmp_path, lengths, *overrides):
     """`lengths` has each source's documents'."""
-    sources = [
+    datasets = [
         f"data.sources.{name}.path={prepare_documents(['x' * (size - 1) for size in sizes], tmp_path / name)}"
         for name, sizes in lengths.items()
     ]
-    config = compose([*sources, "data.max_document_tokens=null", *overrides])
-    return config, prepare_sources(config.data, tmp_path)
+    config = compose([*datasets, "data.max_document_tokens=null", *overrides])
+    return config, prepare_datasets(config.data, tmp_path)
 
 
 def tokens_of(spans):
@@ -40,11 +40,11 @@ def test_each_epoch_has_every_training_token_once_whatever_changes_on_the_way(se
     rng = random.Random(seed)
     lengths = [rng.choice([2, 3, 20, 90, 700]) for _ in range(rng.choice([3, 150]))] + [50]
     pieces = f"data.max_document_tokens={rng.choice(['null', 64])}"
-    config, sources = mixture_of(tmp_path, {"only": lengths}, "data.long_document_tokens=60", pieces)
+    config, datasets = mixture_of(tmp_path, {"only": lengths}, "data.long_document_tokens=60", pieces)
     state, taken = {}, []
     while len(taken) < 3 * sum(lengths):
         # A resume, at another length and with other upsampling.
-        mixture = Mixture(config, sources, json.loads(json.dumps(state)))
+        mixture = Mixture(config, datasets, json.loads(json.dumps(state)))
         stream, seq_len, long_share = mixture.streams["only"], rng.choice([7, 64, 500]), rng.choice([0, 0.5, 1])
         for _ in range(rng.randint(1, 20)):
             tokens = tokens_of(stream.next_sequence(seq_len, long_share))
@@ -65,8 +65,8 @@ def test_sources_get_their_weights_and_long_documents_their_share(tmp_path):
         "curriculum.phases.short={seq_len: 50, batch_tokens: 500, tokens: 5000, weights: {web: 3}}",
         "curriculum.phases.long={seq_len: 200, batch_tokens: 2000, tokens: 20000, long_share: 0.7, weights: {code: 0}}",
     ]
-    config, sources = mixture_of(tmp_path, lengths, *phases, "data.long_document_tokens=400")
-    mixture, (short, long) = Mixture(config, sources, {}), resolve_phases(config)
+    config, datasets = mixture_of(tmp_path, lengths, *phases, "data.long_document_tokens=400")
+    mixture, (short, long) = Mixture(config, datasets, {}), resolve_phases(config)
     assert Counter(name for name, _ in mixture.plan(short, 5000).rows) == {"web": 75, "code": 25}
     rows = mixture.plan(long, 60_000).rows
     assert {name for name, _ in rows} == {"web"}
@@ -85,12 +85,12 @@ def test_the_batch_ramps_by_doubling():
 
 
 def test_a_larger_budget_takes_no_more_memory_and_gives_the_same_batch(tmp_path):
-    config, sources = mixture_of(tmp_path, {"only": [40] * 500})
+    config, datasets = mixture_of(tmp_path, {"only": [40] * 500})
 
     def first_batch(tokens):
         longer = config.model_copy(update={"curriculum": config.curriculum.model_copy(update={"tokens": tokens})})
         tracemalloc.start()
-        plan = Mixture(longer, sources, {}).plan(resolve_phases(longer)[0], 2048)
+        plan = Mixture(longer, datasets, {}).plan(resolve_phases(longer)[0], 2048)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return plan, peak

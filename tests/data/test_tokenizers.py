@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from k3mega.config.compose import compose
 from k3mega.data.corpus import Corpus
-from k3mega.data.sources import prepare_sources
+from k3mega.data.datasets import prepare_datasets
 from tests.support.models import SMALL
 from tests.support.program import k3mega, refused
 from tests.support.text import short_documents, write_jsonl
@@ -56,7 +56,7 @@ def _one_thread_and_a_private_cache(monkeypatch, tmp_path):
 
 
 def stored():
-    corpus = Corpus(*prepare_sources(compose(["data.path=out"]).data, Path()), 10**6)
+    corpus = Corpus(*prepare_datasets(compose(["data.path=out"]).data, Path()), 10**6)
     lengths = corpus.lengths(np.arange(corpus.documents))
     return [corpus.read(document, 0, int(length)).tolist() for document, length in enumerate(lengths)]
 

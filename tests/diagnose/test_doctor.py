@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from k3mega.model import specs
-from k3mega.train import trainer
+from k3mega.train import loop as trainer
 from k3mega_kernels.glu.eager import glu
 from tests.support.models import SMALL, small_run
 from tests.support.program import Running, k3mega, refused

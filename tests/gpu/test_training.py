@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from k3mega.inference.logits import gather_gradients
+from k3mega.evaluate.logits import gather_gradients
 from k3mega.runtime.backend import Backend
 from k3mega.runtime.process import has_gpu
 from k3mega_kernels.attention import flash, reference

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from k3mega.config.model import ModelConfig
-from k3mega.model.checks.cases import Cases
-from k3mega.model.checks.run import check_kernels
+from k3mega.job.kernel_checks.cases import Cases
+from k3mega.job.kernel_checks.run import check_kernels
 from k3mega.runtime.backend import Backend
 from k3mega.runtime.process import has_gpu
 from tests.support.against_plain import assert_matches_plain

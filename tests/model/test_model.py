@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from k3mega.checkpoint.source import find_source
+from k3mega.checkpoint.stored_model import find_model
 from k3mega.checkpoint.weights import load_weights
 from k3mega.config.counts import active_parameters, layer_parameters, total_parameters
 from k3mega.config.limits import CHUNK_LOGITS
-from k3mega.inference.logits import gather_whole, score
+from k3mega.evaluate.logits import gather_whole, score
 from k3mega.model.init import initialise
 from k3mega.model.router import Router
 from k3mega.model.stack import Sublayer
@@ -22,10 +22,10 @@ from tests.support.oracle import K3_SMALL, assert_close
 
 
 def test_every_sublayer_and_expert_choice_matches_moonshots_code():
-    source, expected = find_source(K3_SMALL), load_file(K3_SMALL / "expected.safetensors")
+    stored, expected = find_model(K3_SMALL), load_file(K3_SMALL / "expected.safetensors")
 
     def run(model):
-        load_weights(model, source)
+        load_weights(model, stored)
         outputs, choices = [], []
         for sublayer in model.modules(Sublayer):
             sublayer.register_forward_hook(lambda _, __, out: outputs.append(out.view(2, 176, -1)))
@@ -36,7 +36,7 @@ def test_every_sublayer_and_expert_choice_matches_moonshots_code():
         score(model, expected["input_ids"].numpy(), with_gradients=False)
         return outputs, choices
 
-    outputs, choices = on_ranks(run, source.architecture, micro_batch_size=2)
+    outputs, choices = on_ranks(run, stored.architecture, micro_batch_size=2)
     names = [f"layers.{layer}.{kind}_out" for layer in range(13) for kind in ("attn", "ffn")]
     assert_close(dict(zip(names, outputs, strict=True)), {name: expected[name] for name in names}, 1e-3)
     assert torch.equal(

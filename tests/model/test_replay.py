@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from k3mega.inference.logits import gather_whole
+from k3mega.evaluate.logits import gather_whole
 from k3mega.model.kda_core import KdaWeights, torch_kda_core
 from k3mega.model.saved import recompute
 from k3mega.parallel.packing import unsplit_packing

@@ -8,12 +8,12 @@ import torch
 
 from k3mega.checkpoint.store import CheckpointStore
 from k3mega.config.schema import OptimConfig
-from k3mega.inference.logits import gather_gradients
+from k3mega.evaluate.logits import gather_gradients
+from k3mega.job.training import load_job
 from k3mega.model.stack import Sublayer
 from k3mega.optim.optimiser import Optimiser
 from k3mega.runtime import host_memory
 from k3mega.runtime.backend import Backend
-from k3mega.train.job import load_job
 from k3mega.train.step import train_step
 from k3mega_kernels.fp8_rows import reference as fp8_rows
 from tests.support.live_bytes import LiveBytes

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from k3mega.config.schema import OptimConfig
-from k3mega.inference.logits import gather_whole
+from k3mega.evaluate.logits import gather_whole
 from k3mega.model.mla import GatedLatentAttention
 from k3mega.optim.optimiser import Optimiser
 from tests.support.models import on_ranks, small_model

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from k3mega.config.schema import OptimConfig
-from k3mega.inference.logits import gather_whole
+from k3mega.evaluate.logits import gather_whole
 from k3mega.optim.optimiser import Optimiser
 from k3mega.train.step import train_step
 from tests.support.models import as_batch, on_ranks, random_rows, small_model

@@ -8,7 +8,7 @@ from megatron.core.distributed.finalize_model_grads import _update_router_expert
 from megatron.core.transformer.moe.moe_utils import get_updated_expert_bias_with_quantile
 
 from k3mega.config.schema import OptimConfig
-from k3mega.inference.logits import gather_whole
+from k3mega.evaluate.logits import gather_whole
 from k3mega.model.router import Router
 from k3mega.optim.optimiser import Optimiser
 from k3mega.train.step import train_step

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from k3mega.config.compose import compose
-from k3mega.inference.logits import gather_gradients
+from k3mega.evaluate.logits import gather_gradients
 from k3mega_kernels.kda import chunked, reference
 from tests.support.models import as_batch, on_ranks
 from tests.support.oracle import assert_close

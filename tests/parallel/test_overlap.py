@@ -10,7 +10,7 @@ from megatron.core.distributed.param_and_grad_buffer import _ParamAndGradBucketG
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from k3mega.config.schema import OptimConfig
-from k3mega.inference.logits import gather_gradients, gather_whole
+from k3mega.evaluate.logits import gather_gradients, gather_whole
 from k3mega.model import rank_model
 from k3mega.model.latent_moe import LatentMoE
 from k3mega.optim.optimiser import Optimiser

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from k3mega.inference.logits import gather_gradients
-from k3mega.model.micro_batch import pack_documents
+from k3mega.batch.micro_batch import pack_documents
+from k3mega.evaluate.logits import gather_gradients
 from k3mega.parallel.cross_entropy import NO_TARGET
 from tests.support.against_plain import assert_matches_plain
 from tests.support.models import on_ranks, small_model

@@ -21,7 +21,7 @@ from k3mega.plan.setup import set_up
 from k3mega.plan.summary import plan
 from k3mega.plan.timing import least_seconds
 from k3mega.plan.traffic import Message
-from k3mega.train import memory
+from k3mega.tracking import memory
 from tests.support.models import small_run
 from tests.support.program import k3mega, metrics, refused
 from tools.planning_tables import GPU_RECIPES, pages

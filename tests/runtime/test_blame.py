@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
+from k3mega.base.errors import HangError
 from k3mega.checkpoint import saver
-from k3mega.config.errors import HangError
+from k3mega.job import run
 from k3mega.runtime import timeouts, watchdog
 from k3mega.runtime.blame import watched
 from k3mega.runtime.launch import launch
-from k3mega.train import run, trainer
+from k3mega.train import loop as trainer
 from tests.support.models import small_run
 from tests.support.program import Running, wait_for
 

@@ -1,6 +1,6 @@
 import pytest
 
-from k3mega.config.errors import UserError
+from k3mega.base.errors import UserError
 from k3mega.runtime import deepep
 
 

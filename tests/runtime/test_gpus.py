@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from k3mega.config.errors import RankError, UserError
+from k3mega.base.errors import RankError, UserError
 from k3mega.runtime import gpus
 from k3mega.runtime import launch as launching
 from tests.support.models import small_run

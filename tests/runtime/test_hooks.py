@@ -10,7 +10,7 @@ from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch.distributed import distributed_c10d
 from torch.distributed.checkpoint import filesystem
 
-from k3mega.config.errors import UserError
+from k3mega.base.errors import UserError
 from k3mega.runtime import process, versions
 from k3mega.runtime.hook import Hook
 from k3mega.runtime.hooks import HOOKS

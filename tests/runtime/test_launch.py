@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from k3mega.config.errors import RankError, UserError
+from k3mega.base.errors import RankError, UserError
 from k3mega.runtime import timeouts
 from k3mega.runtime.launch import launch
 from tests.support.models import small_run

@@ -8,7 +8,7 @@ import pytest
 import torch
 from megatron.core import jit
 
-from k3mega.config.errors import RankError
+from k3mega.base.errors import RankError
 from k3mega.config.schema import OptimConfig
 from k3mega.model import rank_model
 from k3mega.optim.optimiser import Optimiser

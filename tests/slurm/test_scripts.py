@@ -87,7 +87,7 @@ def test_a_frozen_host_is_excluded_and_retries_are_bounded(corpus, monkeypatch):
     os.kill(job.rank(1), signal.SIGSTOP)
     job.wait_for(lambda: job.log.count("step 1/") == 2)
     assert f"Fell silent: rank 1 on {first}." in job.log and f"Silent hosts: {first}." in job.log
-    assert "k3mega/train/trainer.py" in Path(f"run/slurm/{job.id}.0/stacks/rank_0.txt").read_text()
+    assert "k3mega/train/loop.py" in Path(f"run/slurm/{job.id}.0/stacks/rank_0.txt").read_text()
     assert job.field("ExcNodeList") == [first] != job.field("NodeList")
     os.kill(job.rank(0), signal.SIGKILL)
     assert job.end() == ("FAILED", "137:0", "1") and "giving up after 2 failures" in job.log

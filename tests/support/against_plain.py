@@ -2,7 +2,7 @@
 
 import torch.distributed as dist
 
-from k3mega.inference.logits import gather_gradients, gather_whole
+from k3mega.evaluate.logits import gather_gradients, gather_whole
 from tests.support.models import as_batch, on_ranks
 from tests.support.oracle import assert_close
 from tests.support.plain_k3 import PlainK3

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from k3mega.checkpoint.hf.config import text_config
-from k3mega.checkpoint.hf.inventory import inventory
 from k3mega.cli.main import main
+from k3mega.hf.config import text_config
+from k3mega.hf.inventory import inventory
 from k3mega.model.shards import Weight
 from tests.support.models import SMALL, lively
 

@@ -3,14 +3,14 @@
 import numpy as np
 import torch
 
+from k3mega.batch.loader import LoadedBatch
+from k3mega.batch.micro_batch import pack_documents
 from k3mega.config.compose import compose
 from k3mega.config.layout import resolve_layout
 from k3mega.config.model import ModelConfig
 from k3mega.config.schema import RankSettings
 from k3mega.config.tree import flatten
-from k3mega.data.loader import LoadedBatch
 from k3mega.model.init import draw
-from k3mega.model.micro_batch import pack_documents
 from k3mega.model.rank_model import RankModel
 from k3mega.model.shards import shards_of
 from k3mega.runtime.backend import Backend

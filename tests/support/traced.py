@@ -35,7 +35,7 @@ def _does_not_compile(x, _packing):
 
 
 def _slips():
-    from k3mega.model import warm_up
+    from k3mega.job import warm_up
 
     trials = warm_up.trial_documents
     extras = {
@@ -73,8 +73,8 @@ def figures(settings):
 
 def _checked_and_trained(task):
     from k3mega.diagnose.trace import rank
-    from k3mega.model.checks.case import results
-    from k3mega.model.checks.cases import Cases
+    from k3mega.job.kernel_checks.case import results
+    from k3mega.job.kernel_checks.cases import Cases
 
     checked = set()
 

@@ -9,19 +9,19 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from k3mega.batch.loader import load_batches
 from k3mega.config.schema import OptimConfig
-from k3mega.data.loader import load_batches
-from k3mega.inference.logits import gather_whole
-from k3mega.inference.validation import position_losses
+from k3mega.evaluate.logits import gather_whole
+from k3mega.evaluate.losses import position_losses
+from k3mega.job.folder import hold_folder, open_run
+from k3mega.job.training import load_job
+from k3mega.job.warm_up import warm_up
 from k3mega.model import rank_model
 from k3mega.model.latent_moe import LatentMoE
-from k3mega.model.warm_up import warm_up
 from k3mega.optim.optimiser import Optimiser
 from k3mega.runtime.launch import launch
-from k3mega.train.folder import hold_folder, open_run
-from k3mega.train.job import load_job
+from k3mega.train.loop import Trainer
 from k3mega.train.step import train_step
-from k3mega.train.trainer import Trainer
 from k3mega_kernels.routing.reference import Routes
 from tests.support.models import as_batch, on_ranks
 
@@ -30,9 +30,9 @@ def with_trainer(arguments, function):
     """Rank 0's result of `function(trainer)`, for the arguments of `k3mega train`."""
     job = load_job(arguments[1:])
     with hold_folder(job):
-        sources, progress = open_run(job)
+        datasets, progress = open_run(job)
         phase = job.next_phase(progress) or job.phases[-1]
-        return launch(lambda: function(Trainer(job, sources, phase, progress)), phase.layout.ranks, isolate=True)
+        return launch(lambda: function(Trainer(job, datasets, phase, progress)), phase.layout.ranks, isolate=True)
 
 
 def batches(trainer, count):

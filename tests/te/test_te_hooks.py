@@ -1,8 +1,8 @@
 import pytest
 import transformer_engine.pytorch as te
 
+from k3mega.base.errors import UserError
 from k3mega.config.compose import compose
-from k3mega.config.errors import UserError
 from k3mega.runtime import backend
 
 

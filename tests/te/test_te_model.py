@@ -12,16 +12,16 @@ import transformer_engine.pytorch as te
 from transformer_engine.pytorch.module import base
 from transformer_engine.pytorch.ops.basic import rmsnorm
 
+from k3mega.base.errors import RankError, UserError
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases
-from k3mega.config.errors import RankError, UserError
 from k3mega.config.schema import OptimConfig
 from k3mega.diagnose.doctor import te_against_local
 from k3mega.diagnose.trace import te_kernels
-from k3mega.inference.logits import gather_whole
+from k3mega.evaluate.logits import gather_whole
+from k3mega.job.kernel_checks.cases import Cases
+from k3mega.job.kernel_checks.run import check_fp8_gemm, check_kernels
 from k3mega.model import rank_model, te_leaves
-from k3mega.model.checks.cases import Cases
-from k3mega.model.checks.run import check_fp8_gemm, check_kernels
 from k3mega.model.rank_model import RankModel
 from k3mega.model.saved import recompute
 from k3mega.model.shards import shards_of

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from k3mega.data.loader import load_batches
-from k3mega.inference.logits import gather_whole
+from k3mega.batch.loader import load_batches
+from k3mega.evaluate.logits import gather_whole
 from tests.support.models import SMALL
 from tests.support.program import Running, k3mega, metrics, refused
 from tests.support.text import prepare_documents, short_documents

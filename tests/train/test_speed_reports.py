@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from k3mega.config.compose import compose
 from k3mega.config.flops import training_flops
-from k3mega.inference.logits import gather_whole
+from k3mega.evaluate.logits import gather_whole
 from tests.support.models import SMALL, on_ranks, small_model
 from tests.support.plain_k3 import PlainK3
 from tests.support.program import k3mega, metrics, refused

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from k3mega.base.errors import UserError
 from k3mega.config.curriculum import Phase
-from k3mega.config.errors import UserError
 from k3mega.config.schema import Config
 from k3mega.diagnose.trace.peers import choose_peers, differences
 from k3mega.diagnose.trace.record import RankTrace, Task

@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
-from k3mega.config.errors import first_line
+from k3mega.base.errors import first_line
 from k3mega.diagnose.trace.costs import bytes_of
 from k3mega.diagnose.trace.place import place
 from k3mega.diagnose.trace.pretend_gpu import H100

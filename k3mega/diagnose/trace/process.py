@@ -18,7 +18,7 @@ from typing import Any, cast
 
 import torch._dynamo
 
-from k3mega.config.errors import RankError
+from k3mega.base.errors import RankError
 from k3mega.diagnose.trace.collectives import pretend_nccl
 from k3mega.diagnose.trace.launches import pretend_driver
 from k3mega.diagnose.trace.pretend_gpu import pretend_gpu

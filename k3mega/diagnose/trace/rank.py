@@ -13,19 +13,19 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from k3mega.config.errors import first_line
+from k3mega.base.errors import first_line
+from k3mega.batch.loader import LoadedBatch
+from k3mega.batch.micro_batch import MicroBatch
 from k3mega.config.layout import Layout
 from k3mega.config.pipeline_order import first_ticks
-from k3mega.data.loader import LoadedBatch
 from k3mega.diagnose.trace.launches import Launches
 from k3mega.diagnose.trace.record import RankTrace, Task
 from k3mega.diagnose.trace.recorder import META, Recorder
 from k3mega.diagnose.trace.routes import supply_routes
 from k3mega.diagnose.trace.unseen import count_the_unseen
 from k3mega.diagnose.trial_build import pretend_rank
-from k3mega.model.micro_batch import MicroBatch
+from k3mega.job.warm_up import run_each_kind, warm_up
 from k3mega.model.rank_model import RankModel
-from k3mega.model.warm_up import run_each_kind, warm_up
 from k3mega.optim.optimiser import Optimiser
 from k3mega.parallel.packing import Packing
 from k3mega.plan.setup import Setup

@@ -10,7 +10,7 @@ import types
 from pathlib import Path
 from typing import Any
 
-from k3mega.config.errors import UserError, first_line
+from k3mega.base.errors import UserError, first_line
 from k3mega.diagnose.trace import te_kernels
 
 _DTYPES = "kByte kInt32 kFloat32 kFloat16 kBFloat16 kFloat8E4M3 kFloat8E5M2 kFloat4E2M1"

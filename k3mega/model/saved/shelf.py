@@ -45,8 +45,8 @@ class _Shelf:
         self.policy, self.parcel = policy, Parcel()
         self.kind: SavedKind = "sums"
         # How to get each storage back. None is for one that stays as it is.
-        self.sources: WeakKeyDictionary[Any, Getter | None] = WeakKeyDictionary()
-        self.sources.update((x.untyped_storage(), None) for x in lasting)
+        self.getters: WeakKeyDictionary[Any, Getter | None] = WeakKeyDictionary()
+        self.getters.update((x.untyped_storage(), None) for x in lasting)
         self.wrappers: list[list[Getter]] = []
 
     def pack(self, x: Tensor) -> Getter:
@@ -55,11 +55,11 @@ class _Shelf:
         if type(x) is not Tensor:  # one of Transformer Engine's, which has no storage of its own
             self.wrappers.append([Slot(x)])
             return partial(lambda way: way[0](), self.wrappers[-1])
-        if (storage := x.untyped_storage()) not in self.sources:
-            self.sources[storage] = self.offloaded(x)
-        if (source := self.sources[storage]) is None:
+        if (storage := x.untyped_storage()) not in self.getters:
+            self.getters[storage] = self.offloaded(x)
+        if (getter := self.getters[storage]) is None:
             return Slot(x.detach())
-        return partial(_view, source, x.dtype, x.shape, x.stride(), x.storage_offset())
+        return partial(_view, getter, x.dtype, x.shape, x.stride(), x.storage_offset())
 
     def offloaded(self, x: Tensor) -> Slot | None:
         policy, is_values = self.policy, x.is_floating_point() or x.dtype == torch.uint8  # indices are often cached
@@ -89,7 +89,7 @@ def sublayer(policy: Policy | None, lasting: Iterable[Tensor]) -> Iterator[None]
             yield
     finally:
         _current.reset(token)
-        shelf.sources.clear()  # autograd keeps the hooks, and so the shelf
+        shelf.getters.clear()  # autograd keeps the hooks, and so the shelf
         shelf.wrappers.clear()
     shelf.parcel.leave()
 
@@ -109,8 +109,8 @@ def quantisable(x: Tensor) -> Tensor:
     if (shelf := _current.get()) and shelf.kind in shelf.policy.quantised and not recompute.will_replay():
         x, rows = x.contiguous(), shelf.policy.fp8_rows
         packed = rows.quantise(x.detach())
-        source, shape, width, dtype = shelf.offloaded(packed) or Slot(packed), packed.shape, x.shape[1], x.dtype
-        shelf.sources[x.untyped_storage()] = cache(lambda: rows.dequantise(source().view(shape), width, dtype))
+        getter, shape, width, dtype = shelf.offloaded(packed) or Slot(packed), packed.shape, x.shape[1], x.dtype
+        shelf.getters[x.untyped_storage()] = cache(lambda: rows.dequantise(getter().view(shape), width, dtype))
     return x
 
 
@@ -118,15 +118,15 @@ def remade(function: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tupl
     """Calls `function`. Whatever saves its results gets them from a second call, and is not itself repeated."""
     results = function(*inputs)
     if shelf := _current.get():
-        sources = [shelf.pack(x) for x in inputs]
+        getters = [shelf.pack(x) for x in inputs]
 
         @cache
         def again() -> tuple[Tensor, ...]:
             with torch.no_grad(), recompute.replaying():
-                return function(*(source() for source in sources))
+                return function(*(getter() for getter in getters))
 
         for index, result in enumerate(results):
-            shelf.sources[result.untyped_storage()] = partial(lambda index: again()[index], index)
+            shelf.getters[result.untyped_storage()] = partial(lambda index: again()[index], index)
     return results
 
 

@@ -1,7 +1,7 @@
 """Saves when a checkpoint is due."""
 
-from k3mega.runtime.console import say
-from k3mega.train.trainer import Callback, Metrics
+from k3mega.base.console import say
+from k3mega.train.loop import Callback, Metrics
 
 
 class Checkpoints(Callback):

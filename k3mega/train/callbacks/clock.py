@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from k3mega.runtime.signals import stop_was_requested
-from k3mega.train.trainer import Callback, Metrics, Trainer
+from k3mega.train.loop import Callback, Metrics, Trainer
 
 # For the last checks and for the processes to exit.
 MARGIN_SECONDS = 30.0

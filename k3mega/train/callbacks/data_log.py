@@ -1,7 +1,7 @@
 """Keeps the records from which `k3mega documents` works."""
 
-from k3mega.train.data_log import write_record
-from k3mega.train.trainer import Callback, Metrics, Trainer
+from k3mega.data.cursor_log import write_record
+from k3mega.train.loop import Callback, Metrics, Trainer
 
 
 class DataLog(Callback):

@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 
 from k3mega.runtime.ceilings import now
-from k3mega.train.diagnostics.by_layer import LayerWatch
-from k3mega.train.diagnostics.by_part import PartClock
-from k3mega.train.memory import memory_by_part
-from k3mega.train.trainer import Callback, Metrics, Trainer
+from k3mega.tracking.by_layer import LayerWatch
+from k3mega.tracking.by_part import PartClock
+from k3mega.tracking.memory import memory_by_part
+from k3mega.train.loop import Callback, Metrics, Trainer
 
 
 class LayerValues(Callback):

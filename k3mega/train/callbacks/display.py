@@ -4,9 +4,9 @@ import sys
 import time
 from collections import deque
 
+from k3mega.base.console import duration, live_bar, say
 from k3mega.config.curriculum import steps_left
-from k3mega.runtime.console import duration, live_bar, say
-from k3mega.train.trainer import Callback, Metrics, Trainer
+from k3mega.train.loop import Callback, Metrics, Trainer
 
 
 class Display(Callback):

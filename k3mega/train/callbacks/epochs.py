@@ -1,7 +1,7 @@
 """Reports when a source starts over."""
 
-from k3mega.runtime.console import say
-from k3mega.train.trainer import Callback, Metrics
+from k3mega.base.console import say
+from k3mega.train.loop import Callback, Metrics
 
 
 class Epochs(Callback):

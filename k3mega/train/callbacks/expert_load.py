@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from k3mega.train.diagnostics.by_layer import compact
-from k3mega.train.trainer import Callback, Metrics, Trainer
+from k3mega.tracking.by_layer import compact
+from k3mega.train.loop import Callback, Metrics, Trainer
 
 WINDOW = 20
 _MOST_POINTS = 32

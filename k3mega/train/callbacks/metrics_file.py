@@ -2,8 +2,8 @@
 
 import os
 
-from k3mega.train.metrics_log import METRICS, encode, end_of_step
-from k3mega.train.trainer import Callback, Metrics, Trainer
+from k3mega.tracking.metrics_log import METRICS, encode, end_of_step
+from k3mega.train.loop import Callback, Metrics, Trainer
 
 
 class MetricsFile(Callback):

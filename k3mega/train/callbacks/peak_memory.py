@@ -1,7 +1,7 @@
 """Says once in each phase, and after each resume, how the planner's memory compares with the real."""
 
-from k3mega.runtime.console import is_first_rank, say
-from k3mega.train.trainer import Callback, Metrics, Trainer
+from k3mega.base.console import is_first_rank, say
+from k3mega.train.loop import Callback, Metrics, Trainer
 
 
 class PeakMemory(Callback):

@@ -3,8 +3,8 @@
 import torch.distributed as dist
 from torch.profiler import _ExperimentalConfig, profile, supported_activities
 
-from k3mega.runtime.console import say
-from k3mega.train.trainer import Callback, Metrics
+from k3mega.base.console import say
+from k3mega.train.loop import Callback, Metrics
 
 
 class Profiler(Callback):

@@ -1,7 +1,7 @@
 """Stops a run that has stopped learning."""
 
-from k3mega.config.errors import DivergedError
-from k3mega.train.trainer import Callback, Metrics
+from k3mega.base.errors import DivergedError
+from k3mega.train.loop import Callback, Metrics
 
 
 class SkipStreak(Callback):

@@ -2,10 +2,10 @@
 
 import threading
 
-from k3mega.config.errors import first_line
-from k3mega.runtime.console import say
-from k3mega.train.mlflow_sync import MlflowSync
-from k3mega.train.trainer import Callback, Trainer
+from k3mega.base.console import say
+from k3mega.base.errors import first_line
+from k3mega.tracking.mlflow_sync import MlflowSync
+from k3mega.train.loop import Callback, Trainer
 
 INTERVAL_S = 10.0
 

@@ -1,9 +1,9 @@
 """Loss on held-out documents now and then, and the whole evaluation at the end of each phase."""
 
-from k3mega.inference.evaluation import evaluate
-from k3mega.runtime.console import is_first_rank
-from k3mega.train import eval_report
-from k3mega.train.trainer import Callback, Metrics
+from k3mega.base.console import is_first_rank
+from k3mega.evaluate import report as eval_report
+from k3mega.evaluate.suite import evaluate
+from k3mega.train.loop import Callback, Metrics
 
 
 class Validation(Callback):

@@ -10,9 +10,9 @@ from k3mega_kernels.precision import row_dot, widened
 from k3mega_kernels.rms_norm.eager import inverse_rms, rms_norm_backward
 
 
-def mix_and_norm(sources: Sequence[Tensor], query: Tensor, gain: Tensor, eps: float) -> Tensor:
+def mix_and_norm(terms: Sequence[Tensor], query: Tensor, gain: Tensor, eps: float) -> Tensor:
     """Takes and returns what `reference.mix_and_norm` does."""
-    return _MixAndNorm.apply(widened(query), widened(gain), eps, *sources)
+    return _MixAndNorm.apply(widened(query), widened(gain), eps, *terms)
 
 
 def _weighted_sum(values: Sequence[Tensor], weights: Tensor) -> Tensor:
@@ -24,29 +24,29 @@ def _weighted_sum(values: Sequence[Tensor], weights: Tensor) -> Tensor:
 
 class _MixAndNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, gain: Tensor, eps: float, *sources: Tensor) -> Tensor:
-        values = [widened(source) for source in sources]
+    def forward(ctx: Any, query: Tensor, gain: Tensor, eps: float, *terms: Tensor) -> Tensor:
+        values = [widened(term) for term in terms]
         key_scales = torch.stack([inverse_rms(value, eps) for value in values])  # [S, T, 1]
         scores = torch.stack([value @ query for value in values])[..., None].mul_(key_scales)
         weights = scores.softmax(0)
         mixed = _weighted_sum(values, weights)
         scale = inverse_rms(mixed, eps)
-        ctx.save_for_backward(query, gain, key_scales, scores, weights, scale, *sources)
-        return mixed.mul_(scale).mul_(gain).to(sources[0].dtype)
+        ctx.save_for_backward(query, gain, key_scales, scores, weights, scale, *terms)
+        return mixed.mul_(scale).mul_(gain).to(terms[0].dtype)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        query, gain, key_scales, scores, weights, scale, *sources = ctx.saved_tensors
-        values = [widened(source) for source in sources]
+        query, gain, key_scales, scores, weights, scale, *terms = ctx.saved_tensors
+        values = [widened(term) for term in terms]
         d_mixed, d_gain = rms_norm_backward(widened(d_out), _weighted_sum(values, weights), scale, gain)
 
         d_weights = torch.stack([row_dot(d_mixed, value) for value in values])
         d_dots = weights * (d_weights - (weights * d_weights).sum(0)) * key_scales
         shrink = d_dots * scores * key_scales / -len(query)
         d_query = torch.zeros_like(query)
-        d_sources = []
+        d_terms = []
         for index, value in enumerate(values):
             d_query.addmv_(value.T, d_dots[index, :, 0])
             d_value = (d_mixed * weights[index]).addcmul_(value, shrink[index]).addcmul_(d_dots[index], query)
-            d_sources.append(d_value.to(d_out.dtype))
-        return d_query, d_gain, None, *d_sources
+            d_terms.append(d_value.to(d_out.dtype))
+        return d_query, d_gain, None, *d_terms

@@ -16,7 +16,7 @@ def _row(table: tl.tensor, index: tl.tensor, like: tl.tensor, token: tl.tensor, 
 
 
 @triton.jit
-def _source(
+def _term(
     blocks: tl.tensor, running_sum: tl.tensor, index: tl.tensor, B: tl.tensor, token: tl.tensor, D: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -40,7 +40,7 @@ def forward(
     mixed = tl.zeros([WIDTH], tl.float32)
     largest, total = -float("inf"), 0.0
     for index in range(B + 1):
-        value = _source(blocks, running_sum, index, B, token, D, WIDTH)
+        value = _term(blocks, running_sum, index, B, token, D, WIDTH)
         key_scale = tl.rsqrt(tl.sum(value * value) / D + eps)
         score = tl.sum(value * q) * key_scale
         tl.store(scores + token * (B + 1) + index, score)
@@ -79,7 +79,7 @@ def backward(
         mixed = tl.zeros([WIDTH], tl.float32)
         for index in range(B + 1):
             weight = tl.exp(tl.load(scores + token * (B + 1) + index) - log_sum)
-            mixed += weight * _source(blocks, running_sum, index, B, token, D, WIDTH)
+            mixed += weight * _term(blocks, running_sum, index, B, token, D, WIDTH)
         scale = tl.rsqrt(tl.sum(mixed * mixed) / D + eps)
         d_normed = tl.load(d_out + row, mask=inside, other=0.0).to(tl.float32) * scale
         d_gain += d_normed * mixed
@@ -90,7 +90,7 @@ def backward(
 
         # This second pass over the token's sources comes from the L2 cache.
         for index in range(B + 1):
-            value = _source(blocks, running_sum, index, B, token, D, WIDTH)
+            value = _term(blocks, running_sum, index, B, token, D, WIDTH)
             score = tl.load(scores + token * (B + 1) + index)
             key_scale = tl.load(key_scales + token * (B + 1) + index)
             weight = tl.exp(score - log_sum)

@@ -9,12 +9,12 @@ from k3mega_kernels.precision import widened
 from k3mega_kernels.rms_norm.reference import rms_norm
 
 
-def mix_and_norm(sources: Sequence[Tensor], query: Tensor, gain: Tensor, eps: float) -> Tensor:
+def mix_and_norm(terms: Sequence[Tensor], query: Tensor, gain: Tensor, eps: float) -> Tensor:
     """RMSNorm of a softmax-weighted sum of the sources, each [T, D].
 
     query: [D], the site's pseudo-query times the gain of its key norm. gain: [D], of the norm after the mix.
     """
-    values = widened(torch.stack(list(sources)))  # [S, T, D]
+    values = widened(torch.stack(list(terms)))  # [S, T, D]
     scores = (values @ query) * torch.rsqrt(values.square().mean(-1) + eps)
     mixed = (scores.softmax(0)[..., None] * values).sum(0)
-    return rms_norm(mixed, gain, eps).to(sources[0].dtype)
+    return rms_norm(mixed, gain, eps).to(terms[0].dtype)

@@ -7,7 +7,7 @@ from fla.ops.attnres import fused_attnres
 from torch import Tensor
 
 
-def mix_and_norm(sources: Sequence[Tensor], query: Tensor, gain: Tensor, eps: float) -> Tensor:
+def mix_and_norm(terms: Sequence[Tensor], query: Tensor, gain: Tensor, eps: float) -> Tensor:
     """Takes and returns what `reference.mix_and_norm` does."""
     key_gain = torch.ones_like(query)  # already a factor of `query`
-    return fused_attnres(query, list(sources), key_gain, output_rms_weight=gain, rms_eps=eps)
+    return fused_attnres(query, list(terms), key_gain, output_rms_weight=gain, rms_eps=eps)

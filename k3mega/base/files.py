@@ -1,0 +1,58 @@
+"""Small file operations that every stored format needs."""
+
+import errno
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from k3mega.base.errors import UserError
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # given bytes, json detects UTF-16 and a byte-order mark
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as JSON: {error}. Restore the file.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} does not hold a JSON object. Restore the file.")
+    return content
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader, or a crash, finds the old content or the new, never a part."""
+    staging = path.with_name(f".{path.name}.tmp")
+    staging.write_text(text, encoding="utf-8")
+    flush_to_disk(staging)
+    staging.replace(path)
+
+
+@contextmanager
+def locked(folder: Path, setting: str) -> Iterator[None]:
+    """Makes `folder`, and holds it against other processes. The system frees a dead process's lock."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("w")
+    except OSError as error:
+        raise UserError(f"{setting} {folder} cannot be written: {error.strerror}. Choose another folder.") from None
+    with file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise UserError(
+                    f"Another k3mega is working in {folder}. Stop it, or choose another {setting}."
+                ) from None
+            print(f"Warning: {folder} cannot be locked ({error.strerror}). Do not start two jobs in it.")
+        yield

@@ -1,0 +1,139 @@
+"""The tokenizer that belongs to a SOURCE. Finding it and copying it run none of its code."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from k3mega.base.errors import UserError
+from k3mega.base.files import read_json
+from k3mega.checkpoint.store import TOKENIZER, open_checkpoint
+from k3mega.checkpoint.stored_model import StoredModel
+from k3mega.data.manifest import TokenizerRecord
+from k3mega.data.tokenizer import BYTES, ByteTokenizer, Tokenizer, load_tokenizer
+from k3mega.hf.hub import TOKENIZER_FILES
+
+_SETTINGS = "tokenizer_config.json"
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+@dataclass(frozen=True)
+class StoredTokenizer:
+    origin: Path | Tokenizer | None
+    """A folder that holds its files, or the tokenizer itself. None if the source has none."""
+    token_ids: dict[str, Any]
+    """As `config.json` has them."""
+
+    def load(self, trust_remote_code: bool) -> Tokenizer | None:
+        return load_tokenizer(str(self.origin), trust_remote_code) if isinstance(self.origin, Path) else self.origin
+
+    def load_unless_it_has_code(self) -> Tokenizer | None:
+        return None if isinstance(self.origin, Path) and _auto_map(self.origin) else self.load(trust_remote_code=False)
+
+    def save(self, folder: Path) -> None:
+        if isinstance(self.origin, Path):
+            _copy_files(self.origin, folder)
+            self.load_unless_it_has_code()  # so that a broken one is not passed on
+        elif isinstance(self.origin, ByteTokenizer):
+            self.origin.save_for_transformers(folder)
+        elif self.origin:
+            self.origin.save(folder)
+        if (folder / _SETTINGS).is_file():
+            _allow_padding(folder / _SETTINGS)
+
+
+def _copy_files(origin: Path, folder: Path) -> None:
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    files = {path for pattern in TOKENIZER_FILES for path in origin.glob(pattern) if path.is_file()}
+    # Code of its own may have any name, and import other files.
+    for reference in _own_code(origin):
+        code = origin / f"{reference.partition('.')[0]}.py"
+        if not code.is_file():
+            raise UserError(f"The tokenizer's code, {code}, is missing. Restore it, or give --tokenizer.")
+        files |= {code, *map(Path, get_relative_import_files(code))}
+    for path in files:
+        shutil.copyfile(path, folder / path.name)
+
+
+def _auto_map(origin: Path) -> list[str]:
+    classes = read_json(origin / _SETTINGS).get("auto_map") if (origin / _SETTINGS).is_file() else None
+    references = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
+    return [each for each in references if isinstance(each, str)] if isinstance(references, list) else []
+
+
+def _own_code(origin: Path) -> list[str]:
+    """References with `--` are to code in another repository."""
+    return [reference for reference in _auto_map(origin) if "--" not in reference]
+
+
+def _allow_padding(path: Path) -> None:
+    """Training never pads, so its tokenizer may have no token for that. Generation needs it on the left."""
+    settings = read_json(path)
+    if not settings.get("pad_token") and settings.get("eos_token"):
+        settings |= {"pad_token": settings["eos_token"], "padding_side": "left"}
+        path.write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def _ending_with(end_of_document: int | None) -> dict[str, Any]:
+    """Documents are trained on with no token before them."""
+    return dict(zip(_TOKEN_IDS, (None, end_of_document, end_of_document), strict=True))
+
+
+def _named(stored: StoredModel, name: str, trust_remote_code: bool, record: dict[str, Any] | None) -> StoredTokenizer:
+    tokenizer, rows = load_tokenizer(name, trust_remote_code), stored.architecture.vocab_size
+    if record and record["identity"] != tokenizer.identity:
+        raise UserError(f"--tokenizer {name} is not {record['name']}, with which the model was trained. Leave it out.")
+    if not record and tokenizer.vocab_size > rows:
+        raise UserError(
+            f"--tokenizer {name} has {tokenizer.vocab_size:,} tokens, and the model {rows:,}. Give its own."
+        )
+    return StoredTokenizer(tokenizer, _ending_with(tokenizer.end_of_document))
+
+
+def check_stored_tokenizer(stored: StoredModel, data: TokenizerRecord) -> None:
+    """Refuses data whose ids the source shows that it was not trained on."""
+    if stored.is_checkpoint:
+        record = open_checkpoint(stored.folder).state["tokenizer"]
+        own, agrees = record and record["name"], record is None or record["identity"] == data.identity
+    else:
+        own, agrees = stored.hub_name or stored.folder, _folder_agrees(stored, data)
+    if not agrees:
+        raise UserError(
+            f"{stored.folder} was trained with the tokenizer {own}, and the data has {data.name}. Prepare it with the "
+            f"same tokenizer: `k3mega prepare --tokenizer {own}`, or for text, data.tokenizer={own}."
+        )
+
+
+def _folder_agrees(stored: StoredModel, data: TokenizerRecord) -> bool:
+    found = find_tokenizer(stored, None, trust_remote_code=False)
+    if (own := found.load_unless_it_has_code()) is None:
+        return found.origin is None or data.identity != BYTES
+    if data.identity == BYTES:  # an export writes it as a BPE, which has another identity
+        return (own.vocab_size, own.end_of_document) == (data.vocab_size, data.end_of_document)
+    return own.identity == data.identity
+
+
+def find_tokenizer(stored: StoredModel, name: str | None, trust_remote_code: bool) -> StoredTokenizer:
+    """`name` is for a source that does not have its own."""
+    record = open_checkpoint(stored.folder).state["tokenizer"] if stored.is_checkpoint else None
+    if name:
+        return _named(stored, name, trust_remote_code, record)
+    if not stored.is_checkpoint:
+        stored.fetch((*TOKENIZER_FILES, "*.py"))
+        config = read_json(stored.folder / "config.json")
+        settings = (config.get("text_config") or {}) | config
+        has_files = any((stored.folder / file).is_file() for file in (_SETTINGS, "tokenizer.json"))
+        return StoredTokenizer(stored.folder if has_files else None, {key: settings.get(key) for key in _TOKEN_IDS})
+    if record is None:
+        return StoredTokenizer(None, _ending_with(None))
+    token_ids = _ending_with(record["end_of_document"])
+    if record["identity"] == BYTES:
+        return StoredTokenizer(ByteTokenizer(), token_ids)
+    if not (stored.folder / TOKENIZER).is_dir():
+        raise UserError(
+            f"{stored.folder} has no copy of its tokenizer, {record['name']}. "
+            f"Add --tokenizer with that name, or with the folder `{TOKENIZER}` of its run."
+        )
+    return StoredTokenizer(stored.folder / TOKENIZER, token_ids)

@@ -1,0 +1,55 @@
+"""Where the data stood at each start and each checkpoint, so that any step's batch can be worked out again.
+
+Checkpoints are deleted, and weights and budgets may change on resume. These records stay, each with the settings of
+the steps that follow it. It does not import torch.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from k3mega.base.errors import UserError
+from k3mega.base.files import read_json, write_atomically
+from k3mega.checkpoint.progress import Progress
+from k3mega.config.schema import Config
+from k3mega.config.tree import as_tree
+
+FORMAT = 1
+_FOLDER = "cursors"
+
+
+@dataclass(frozen=True)
+class DataRecord:
+    config: Config
+    step: int = 0
+    tokens: int = 0
+    cursors: dict[str, Any] | None = None
+
+
+def _by_step(run_dir: Path) -> dict[int, Path]:
+    return {int(path.stem.removeprefix("step_")): path for path in (run_dir / _FOLDER).glob("step_*[0-9].json")}
+
+
+def write_record(run_dir: Path, config: Config, progress: Progress) -> None:
+    """Later records belong to steps that are about to run again."""
+    (run_dir / _FOLDER).mkdir(exist_ok=True)
+    for step, path in _by_step(run_dir).items():
+        if step > progress.step:
+            path.unlink()
+    tree = as_tree(config)
+    for holder in (tree["data"], *tree["data"]["sources"].values()):
+        holder["path"] = holder["path"] and str(Path(holder["path"]).expanduser().absolute())
+    record = {"format": FORMAT, "config": tree, "tokens": progress.tokens, "cursors": progress.data}
+    write_atomically(run_dir / _FOLDER / f"step_{progress.step:08d}.json", json.dumps(record))
+
+
+def record_before(run_dir: Path, step: int) -> DataRecord | None:
+    paths = _by_step(run_dir)
+    latest = max((earlier for earlier in paths if earlier < step), default=None)
+    if latest is None:
+        return None
+    record = read_json(paths[latest])
+    if record.get("format") != FORMAT:
+        raise UserError(f"{paths[latest]} has format {record.get('format')}, not {FORMAT}. Upgrade k3mega.")
+    return DataRecord(Config.model_validate(record["config"]), latest, record["tokens"], record["cursors"])

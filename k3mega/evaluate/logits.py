@@ -1,0 +1,84 @@
+"""Logits, loss and gradients of the training model, gathered from any layout."""
+
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import Tensor
+
+from k3mega.batch.micro_batch import pack_documents, padded
+from k3mega.checkpoint.stored_model import StoredModel
+from k3mega.checkpoint.weights import load_weights
+from k3mega.config.fp8 import ALIGNMENT
+from k3mega.config.layout import Layout
+from k3mega.config.schema import Config
+from k3mega.model.k3 import Prediction
+from k3mega.model.rank_model import RankModel
+from k3mega.model.shards import Box
+from k3mega.runtime.backend import choose_backend
+
+
+def gather_whole(boxes: Iterable[Box]) -> dict[str, Tensor]:
+    """Whole fp32 tensors on rank 0, and nothing on the others."""
+    own = [(box.name, box.whole_shape, box.index, box.data.float().cpu().numpy()) for box in boxes if box.is_first_copy]
+    everyone: list[Any] = [[]] * dist.get_world_size()
+    dist.gather_object(own, everyone if dist.get_rank() == 0 else None)
+    whole: dict[str, Tensor] = {}
+    for name, shape, index, values in itertools.chain(*everyone):
+        if name not in whole:
+            whole[name] = torch.full(shape, torch.nan)
+        whole[name][index] = torch.from_numpy(values)
+    return whole
+
+
+def gather_gradients(model: RankModel) -> dict[str, Tensor]:
+    """Router biases have none, and get zeros."""
+    return gather_whole(model.boxes(lambda tensor: getattr(tensor, "main_grad", torch.zeros_like(tensor))))
+
+
+def score(model: RankModel, input_ids: np.ndarray, with_gradients: bool) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """On rank 0: `logits` [B, T, vocab] and `loss`; and each weight's gradient."""
+    layout, (rows, length) = model.layout, input_ids.shape
+    width = max(length, layout.cp * model.architecture.kda.conv_width)
+    width += -width % (layout.tp * layout.cp * (ALIGNMENT if model.backend.fp8 else 1))
+    first_row, batches = model.share_out([padded(pack_documents([row]), width) for row in input_ids])
+    tokens = len(batches) * layout.micro_batch_size * layout.dp * width
+
+    def keep(prediction: Prediction) -> tuple[Tensor, Tensor]:
+        return prediction.hidden @ model.stages[-1].output_layer.weight.T, prediction.losses
+
+    boxes = []
+    for number, (logits, losses) in enumerate(model.predict(batches, keep)):
+        first = (first_row + number * layout.micro_batch_size) * width + batches[number].packing.local.start
+        column = model.groups.tp.rank() * logits.shape[1]
+        boxes.append(Box("logits", (tokens, model.architecture.vocab_size), (first, column), logits, True))
+        boxes.append(Box("losses", (tokens,), (first,), losses, model.reports_losses))
+    results = {}
+    if whole := gather_whole(boxes):
+        results["logits"] = whole["logits"].unflatten(0, (-1, width))[:rows, :length].contiguous()
+        results["loss"] = (whole["losses"].double().sum() / (rows * (length - 1))).float()
+    if not with_gradients:
+        return results, {}
+    model.prepare_gradients()
+    model.backward(batches)
+    return results, gather_gradients(model)
+
+
+def write_logits(
+    config: Config, layout: Layout, stored: StoredModel, input_ids: np.ndarray, out: Path, with_gradients: bool
+) -> float | None:
+    """Returns the loss on rank 0."""
+    model = RankModel(config.model, layout, choose_backend(config))
+    weights = load_weights(model, stored)
+    results, gradients = score(model, input_ids, with_gradients)
+    if not results:
+        return None
+    for name, values in itertools.starmap(weights.as_stored, gradients.items()):
+        results[f"grad.{name}"] = values
+    save_file(results, out)
+    return results["loss"].item()

@@ -1,0 +1,1 @@
+"""Writes a model as a Hugging Face folder."""

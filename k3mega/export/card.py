@@ -1,0 +1,49 @@
+"""An export's model card. It names no path or date, so that exports of one model are identical."""
+
+from k3mega.config.counts import active_parameters, total_parameters
+from k3mega.config.model import ModelConfig
+from k3mega.hf.names import FolderForm
+
+_CARD = """\
+---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [k3mega]
+---
+
+# A {family} model with {total:,} parameters
+
+Exported by k3mega. {history}
+
+| | |
+|---|---|
+| Parameters that a token uses | {active:,} |
+| Layers | {kda} KDA and {mla} MLA, {hidden:,} wide |
+| Routed experts | {experts} |
+| Weights | {precision} |
+
+```python
+from transformers import AutoModelForCausalLM
+
+model = AutoModelForCausalLM.from_pretrained(FOLDER{trust})
+```
+
+It needs only torch, and transformers 5.27 or newer.
+"""
+
+
+def model_card(model: ModelConfig, form: FolderForm, precision: str, tokens: int | None, notes: list[str]) -> str:
+    mla = sum(map(model.is_mla, range(model.layers)))
+    card = _CARD.format(
+        family="Kimi Linear" if form == "kimi_linear" else "Kimi K3",
+        total=total_parameters(model),
+        history="It was converted from another folder." if tokens is None else f"Its run had seen {tokens:,} tokens.",
+        active=active_parameters(model),
+        kda=model.layers - mla,
+        mla=mla,
+        hidden=model.hidden_size,
+        experts=f"{model.moe.top_k} of {model.moe.experts}" if model.moe_layers else "None",
+        precision=precision,
+        trust="" if form == "kimi_linear" else ", trust_remote_code=True",
+    )
+    return card + "".join(["\n## Other engines\n\n", *(f"- {note}\n" for note in notes)] if notes else [])

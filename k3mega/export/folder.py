@@ -1,0 +1,75 @@
+"""A SOURCE as a Hugging Face folder, in one process that never holds the whole model."""
+
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from k3mega.base.console import say
+from k3mega.base.files import read_json
+from k3mega.checkpoint.store import open_checkpoint
+from k3mega.checkpoint.stored_model import StoredModel
+from k3mega.checkpoint.stored_tokenizer import StoredTokenizer
+from k3mega.checkpoint.weights import open_weights, read_whole
+from k3mega.data.tokenizer import ByteTokenizer
+from k3mega.export.card import model_card
+from k3mega.export.destination import staged
+from k3mega.export.engines import engine_notes
+from k3mega.export.writer import plan_entries, write_shards
+from k3mega.hf import modeling_k3
+from k3mega.hf.forms import MODELLING_FILE, check_expressible, choose_form, folder_config
+from k3mega.hf.inventory import inventory
+from k3mega.hf.names import FolderForm
+
+_GENERATION = "generation_config.json"
+_DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def export(
+    stored: StoredModel,
+    tokenizer: StoredTokenizer,
+    out: Path,
+    *,
+    form: FolderForm | None,
+    dtype: str,
+    quantised: bool,
+    overwrite: bool,
+) -> None:
+    model = stored.architecture
+    check_expressible(model, quantised)
+    form = choose_form(model, form, quantised)
+    precision = dtype + ", with MXFP4 experts" * quantised
+    notes = list(engine_notes(model, form, quantised, isinstance(tokenizer.origin, ByteTokenizer)))
+    tokens = open_checkpoint(stored.folder).state["tokens"] if stored.is_checkpoint else None
+    shapes = inventory(model)
+    entries = list(plan_entries(shapes, form, getattr(torch, _DTYPES[dtype]), quantised))
+    size = sum(entry.size for entry in entries)
+
+    with staged(out, stored.folder, overwrite, size) as folder:
+        say(f"Reading {stored.folder}.")
+        weights = open_weights(stored, shapes, streaming=True)
+        tokenizer.save(folder)
+        stored.fetch((_GENERATION,))
+        _write_json(folder / "config.json", folder_config(model, form, _DTYPES[dtype], quantised, tokenizer.token_ids))
+        own = stored.folder / _GENERATION
+        _write_json(folder / _GENERATION, read_json(own) if own.exists() else tokenizer.token_ids)
+        (folder / "README.md").write_text(model_card(model, form, precision, tokens, notes))
+        if form != "kimi_linear":
+            shutil.copyfile(modeling_k3.__file__, folder / MODELLING_FILE)
+        write_shards(entries, partial(read_whole, weights), folder)
+
+    described = "for stock transformers' Kimi Linear" if form == "kimi_linear" else f"in the {form} layout"
+    say(f"Wrote {out}, {described}: {size / 1e6:,.1f} MB of {precision}.")
+    if model.mtp.enabled:
+        say("The MTP layer is left out, as in the release.")
+    if tokenizer.origin is None:
+        say("Warning: the source has no tokenizer, so the export has none. To add one, give --tokenizer.")
+    for note in notes:
+        say(f"Note: {note}")

@@ -1,0 +1,97 @@
+"""Writes sharded safetensors, with one weight in memory at a time."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from k3mega.base.console import progress_bar
+from k3mega.base.errors import UserError
+from k3mega.hf import mxfp4
+from k3mega.hf.names import FP32, PACKED, SCALE, FolderForm, Shape, is_routed_expert, to_folder
+from k3mega.hf.weights import INDEX
+
+SHARD_BYTES = 5 * 10**9
+_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.uint8: "U8"}
+
+Reader = Callable[[str, Shape, torch.dtype], Tensor]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One weight of the model, and the tensors that it becomes."""
+
+    name: str
+    shape: Shape
+    stored: dict[str, Shape]
+    dtype: torch.dtype
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.stored.values())) * self.dtype.itemsize
+
+    def tensors(self, read: Reader) -> tuple[Tensor, ...]:
+        is_packed = self.dtype == torch.uint8
+        values = read(self.name, self.shape, torch.float32 if is_packed else self.dtype)
+        # Unlike `isfinite`, this makes no copy.
+        if not all(extreme.isfinite() for extreme in values.aminmax()):
+            raise UserError(f"{self.name} holds values that are not finite. Export an earlier checkpoint.")
+        return mxfp4.quantise(values) if is_packed else (values,)
+
+
+def plan_entries(shapes: dict[str, Shape], form: FolderForm, dtype: torch.dtype, quantised: bool) -> Iterator[Entry]:
+    for name, shape in shapes.items():
+        key, stored = to_folder(name, shape, form)
+        if quantised and is_routed_expert(name):
+            rows, columns = shape
+            pair: dict[str, Shape] = {key + PACKED: (rows, columns // 2), key + SCALE: (rows, columns // mxfp4.GROUP)}
+            yield Entry(name, shape, pair, torch.uint8)
+        else:
+            yield Entry(name, shape, {key: stored}, torch.float32 if name.endswith(FP32) else dtype)
+
+
+def _shards(entries: list[Entry]) -> list[list[Entry]]:
+    shards: list[list[Entry]] = []
+    room = 0
+    for entry in entries:
+        if entry.size > room:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append(entry)
+        room -= entry.size
+    # The format allows no gaps, so the widest elements go first to keep every tensor aligned.
+    return [sorted(shard, key=lambda entry: -entry.dtype.itemsize) for shard in shards]
+
+
+def _header(shard: list[Entry]) -> bytes:
+    """safetensors' own writer needs a whole shard in memory. The format is this header, and then the bytes."""
+    table: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for entry in shard:
+        for key, shape in entry.stored.items():
+            start, end = end, end + math.prod(shape) * entry.dtype.itemsize
+            table[key] = {"dtype": _DTYPES[entry.dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_shards(entries: list[Entry], read: Reader, folder: Path) -> None:
+    shards, total, done = _shards(entries), sum(entry.size for entry in entries), 0
+    weight_map: dict[str, str] = {}
+    with progress_bar("Exporting", total) as show:
+        for number, shard in enumerate(shards, 1):
+            path = folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+            with path.open("wb") as file:
+                file.write(_header(shard))
+                for entry in shard:
+                    file.writelines(tensor.view(torch.uint8).numpy().data for tensor in entry.tensors(read))
+                    weight_map |= dict.fromkeys(entry.stored, path.name)
+                    done += entry.size
+                    show(done, f"shard {number} of {len(shards)}")
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

@@ -1,0 +1,97 @@
+"""The forms of an export, which `--layout` names: which one a model gets, what it refuses, and its `config.json`."""
+
+from typing import Any
+
+from k3mega.base.errors import UserError
+from k3mega.config.model import ModelConfig
+from k3mega.hf import mxfp4
+from k3mega.hf.config import MOONSHOT_MLA_EPS, text_config
+from k3mega.hf.names import FolderForm
+
+MODELLING_FILE = "modeling_k3.py"
+# With no positional encoding there is no true limit, but engines need a number. This is K3's.
+_CONTEXT = 1_048_576
+
+
+def is_kimi_linear(model: ModelConfig) -> bool:
+    """Whether stock transformers computes this very model. It would pass over most differences in silence."""
+    kda, mla, moe = model.kda, model.mla, model.moe
+    plain_experts = not moe.latent_size and moe.every == 1 and moe.shared_experts > 0 and moe.experts > 1
+    return (
+        not (model.attn_res_block or model.activation.gate_cap or model.activation.up_cap)
+        and not (kda.gate_lower_bound or kda.full_rank_gate or mla.output_gate)
+        and mla.norm_eps == MOONSHOT_MLA_EPS
+        and any(map(model.is_mla, range(model.layers)))  # or it could not generate
+        and (plain_experts or moe.first_layer >= model.layers)
+    )
+
+
+def choose_form(model: ModelConfig, asked: FolderForm | None, quantised: bool) -> FolderForm:
+    """Stock transformers fuses its experts, so packed ones go through our modelling file."""
+    if is_kimi_linear(model) and asked != "nested" and not quantised:
+        return "kimi_linear"
+    return asked or "nested"
+
+
+def check_modelling_file_has(model: ModelConfig, command: str) -> None:
+    """These need other mechanisms than Moonshot's, though their weights have the same names."""
+    lacking = {
+        "model.mla.rope_base (ablation=rope)": model.mla.rope_base,
+        "model.attn_res_full (ablation=full_attn_res)": model.attn_res_full,
+    }
+    if names := [name for name, is_set in lacking.items() if is_set]:
+        raise UserError(
+            f"Moonshot's format cannot express {' or '.join(names)}, so `k3mega {command}` cannot take this model. "
+            "`k3mega eval` and `k3mega logits` can."
+        )
+
+
+def check_expressible(model: ModelConfig, quantised: bool) -> None:
+    check_modelling_file_has(model, "export")
+    activation, moe = model.activation, model.moe
+    problems = []
+    if activation.up_cap and not activation.gate_cap:
+        problems.append(
+            f"model.activation.gate_cap=null with up_cap={activation.up_cap:g}: readers take a missing gate cap for 1."
+        )
+    if model.mla.norm_eps not in (MOONSHOT_MLA_EPS, model.norm_eps):
+        problems.append(
+            f"model.mla.norm_eps={model.mla.norm_eps:g}: Moonshot's code uses 1e-6, and engines use model.norm_eps."
+        )
+    if moe.balancing == "forced" and model.moe_layers:
+        problems.append("model.moe.balancing=forced: it routes at random, and the router was never used.")
+    if problems:
+        fix = "To export, train on with init.from= and that setting changed."
+        raise UserError("\n  ".join(["Moonshot's format cannot express this model:", *problems]) + f"\n{fix}")
+    if not quantised:
+        return
+    if not model.moe_layers:
+        raise UserError("--quantize mxfp4 packs routed experts, and this model has none. Leave it out.")
+    inputs = ("model.moe.latent_size", moe.latent_size) if moe.latent_size else ("model.hidden_size", model.hidden_size)
+    for setting, width in (inputs, ("model.moe.expert_width", moe.expert_width)):
+        if width % mxfp4.GROUP:
+            raise UserError(f"--quantize mxfp4 needs multiples of {mxfp4.GROUP}, and {setting}={width}. Leave it out.")
+
+
+def _own_code(model_type: str, config_class: str, model_class: str) -> dict[str, Any]:
+    module = MODELLING_FILE.removesuffix(".py")
+    classes = {"AutoConfig": f"{module}.{config_class}", "AutoModelForCausalLM": f"{module}.{model_class}"}
+    return {"architectures": [model_class], "model_type": model_type, "auto_map": classes}
+
+
+def folder_config(
+    model: ModelConfig, form: FolderForm, dtype: str, quantised: bool, token_ids: dict[str, Any]
+) -> dict[str, Any]:
+    common = {"dtype": dtype, "tie_word_embeddings": False, **token_ids}
+    text = text_config(model) | common | {"max_position_embeddings": _CONTEXT, "use_cache": True}
+    if quantised:
+        text["quantization_config"] = mxfp4.quantization_config()
+    match form:
+        case "kimi_linear":
+            return text
+        case "flat":
+            return text | _own_code("kimi_k3_text", "KimiK3TextConfig", "KimiK3LinearForCausalLM")
+        case "nested":
+            outer = _own_code("kimi_k3", "KimiK3Config", "KimiK3ForConditionalGeneration")
+            # SGLang would otherwise look for a vision tower.
+            return outer | common | {"language_model_only": True, "text_config": text}

@@ -1,0 +1,430 @@
+"""Kimi K3's text model for transformers, in plain PyTorch.
+
+k3mega copies this file into each export and runs it for `k3mega generate`, so it imports nothing but torch and
+transformers. Modules carry Moonshot's names, and settings those of Moonshot's `config.json`.
+
+Shapes: B rows, T new tokens, S tokens with those in the cache, H heads, K channels in a KDA head.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
+
+KDA_CHUNK = 16
+QUERIES_AT_ONCE = 2048
+
+
+class KimiK3TextConfig(PreTrainedConfig):
+    model_type = "kimi_k3_text"
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        # Under its own name it would make transformers ask for compressed-tensors. `PackedLinear` does that work.
+        self.mxfp4 = kwargs.pop("quantization_config", None)
+        super().__post_init__(**kwargs)
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = super().to_dict()
+        mxfp4 = settings.pop("mxfp4")
+        return settings | ({"quantization_config": mxfp4} if mxfp4 else {})
+
+    @property
+    def layer_types(self) -> list[str]:
+        """transformers builds the cache from these."""
+        mla = self.linear_attn_config["full_attn_layers"]
+        return ["full_attention" if n + 1 in mla else "linear_attention" for n in range(self.num_hidden_layers)]
+
+
+class KimiK3Config(PreTrainedConfig):
+    """The release keeps the text model one level down, beside a vision model."""
+
+    model_type = "kimi_k3"
+    sub_configs = {"text_config": KimiK3TextConfig}  # noqa: RUF012
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        text = kwargs.pop("text_config", {})
+        self.text_config = KimiK3TextConfig(**text) if isinstance(text, dict) else text
+        super().__post_init__(**kwargs)
+
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=False)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(width)), eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x.float(), x.shape[-1:], self.weight.float(), self.eps).to(x.dtype)
+
+
+def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """For each token:  state *= exp(g);  state += beta k (v - state^T k)^T;  out = state^T q.
+
+    q, k, v, g: [B, H, T, K]. beta: [B, H, T, 1]. state: [B, H, K, K]. It takes a chunk of tokens at a time.
+    """
+    outputs = []
+    for q_, k_, v_, g_, beta_ in zip(*(x.split(KDA_CHUNK, dim=2) for x in (q, k, v, g, beta)), strict=True):
+        faded = g_.cumsum(2)
+        # [B, H, i, j, K]: key j as token i sees it. No exponent is positive, so nothing can overflow.
+        keys = k_[:, :, None] * (faded[:, :, :, None] - faded[:, :, None]).clamp(max=0).exp()
+        key_overlap, query_overlap = ((keys @ x[..., None])[..., 0].tril() for x in (k_, q_))
+        # What each token writes depends on what the earlier ones wrote: a triangular system.
+        wanted = beta_ * (v_ - (k_ * faded.exp()) @ state)
+        written = torch.linalg.solve_triangular(beta_ * key_overlap, wanted, upper=False, unitriangular=True)
+        outputs.append((q_ * faded.exp()) @ state + query_overlap @ written)
+        state = faded[:, :, -1, :, None].exp() * state + keys[:, :, -1].mT @ written
+    return torch.cat(outputs, dim=2), state
+
+
+class KimiDeltaAttention(nn.Module):
+    """Its cache is a state [B, H, K, K] and the convolution's last few inputs, whatever the length."""
+
+    def __init__(self, config: KimiK3TextConfig, layer: int) -> None:
+        super().__init__()
+        kda, hidden = config.linear_attn_config, config.hidden_size
+        self.layer, self.heads, self.width = layer, kda["num_heads"], kda["head_dim"]
+        self.taps, self.lower_bound = kda["short_conv_kernel_size"], kda["gate_lower_bound"]
+        self.full_rank_gate = kda["use_full_rank_gate"]
+        channels = self.heads * self.width
+        self.q_proj, self.k_proj, self.v_proj = (linear(hidden, channels) for _ in range(3))
+        self.q_conv1d, self.k_conv1d, self.v_conv1d = (
+            nn.Conv1d(channels, channels, self.taps, groups=channels, bias=False) for _ in range(3)
+        )
+        self.f_a_proj, self.f_b_proj = linear(hidden, self.width), linear(self.width, channels)
+        self.A_log, self.dt_bias = nn.Parameter(torch.zeros(self.heads)), nn.Parameter(torch.zeros(channels))
+        self.b_proj = linear(hidden, self.heads)
+        if self.full_rank_gate:
+            self.g_proj = linear(hidden, channels)
+        else:
+            self.g_a_proj, self.g_b_proj = linear(hidden, self.width), linear(self.width, channels)
+        self.o_norm = RMSNorm(self.width, config.rms_norm_eps)
+        self.o_proj = linear(channels, hidden)
+
+    def convolve(self, inputs: Tensor, cache: Cache | None) -> Tensor:
+        """[B, T, channels] -> [B, T, channels]."""
+        length, inputs = inputs.shape[1], inputs.mT
+        if cache is not None:
+            inputs = cache.update_conv_state(inputs, self.layer, conv_kernel_size=max(1, self.taps - 1))
+        inputs = F.pad(inputs.float(), (length + self.taps - 1 - inputs.shape[-1], 0))
+        weight = torch.cat([conv.weight for conv in (self.q_conv1d, self.k_conv1d, self.v_conv1d)]).float()
+        return F.silu(F.conv1d(inputs, weight, groups=len(weight))).mT
+
+    def by_head(self, x: Tensor) -> Tensor:
+        """[B, T, H * n] -> fp32 [B, H, T, n]."""
+        return x.float().unflatten(-1, (self.heads, -1)).transpose(1, 2)
+
+    def forward(self, x: Tensor, real: Tensor, cache: Cache | None) -> Tensor:
+        """x: [B, T, hidden]. real: bool [B, S], false for padding."""
+        state = None if cache is None else cache.get_recurrent_state(self.layer)
+        if state is None:
+            state = x.new_zeros(len(x), self.heads, self.width, self.width, dtype=torch.float32)
+        # Padding before the text then writes zeros, and so leaves the state and the convolution empty.
+        x = x * real[:, -x.shape[1] :, None]
+        mixed = self.convolve(torch.cat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], dim=-1), cache)
+        q, k, v = map(self.by_head, mixed.chunk(3, dim=-1))
+        q, k = (u * (u.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for u in (q, k))
+
+        z = self.by_head(self.f_b_proj(self.f_a_proj(x)).float() + self.dt_bias)
+        rate = self.A_log.float().exp()[:, None, None]
+        g = -rate * F.softplus(z) if self.lower_bound is None else self.lower_bound * (rate * z).sigmoid()
+        beta = self.by_head(self.b_proj(x)).sigmoid()
+        # exp(-20) is invisible in fp32, and steeper steps would swamp the others in a running sum.
+        out, state = delta_rule(q * self.width**-0.5, k, v, g.clamp(min=-20), beta, state)
+        if cache is not None:
+            cache.update_recurrent_state(state, self.layer)
+
+        gate = self.g_proj(x) if self.full_rank_gate else self.g_b_proj(self.g_a_proj(x))
+        return self.o_proj((self.o_norm(out).transpose(1, 2).flatten(2) * gate.float().sigmoid()).to(x.dtype))
+
+
+class GatedLatentAttention(nn.Module):
+    """MLA with no positions. Its cache is each token's latent and shared key channels.
+
+    Keys and values are never expanded. Queries are taken into the latent's space, and results out of it.
+    """
+
+    def __init__(self, config: KimiK3TextConfig, layer: int) -> None:
+        super().__init__()
+        hidden, eps = config.hidden_size, getattr(config, "mla_norm_eps", 1e-6)
+        self.layer, self.heads, self.rank = layer, config.num_attention_heads, config.kv_lora_rank
+        self.own, self.shared, self.q_rank = config.qk_nope_head_dim, config.qk_rope_head_dim, config.q_lora_rank
+        queries, values = self.heads * (self.own + self.shared), self.heads * config.v_head_dim
+        if self.q_rank:
+            self.q_a_proj, self.q_a_layernorm = linear(hidden, self.q_rank), RMSNorm(self.q_rank, eps)
+            self.q_b_proj = linear(self.q_rank, queries)
+        else:
+            self.q_proj = linear(hidden, queries)
+        self.kv_a_proj_with_mqa, self.kv_a_layernorm = linear(hidden, self.rank + self.shared), RMSNorm(self.rank, eps)
+        self.kv_b_proj = linear(self.rank, self.heads * self.own + values)
+        self.g_proj = linear(hidden, values) if config.mla_use_output_gate else None
+        self.o_proj = linear(values, hidden)
+
+    def attend(self, queries: Tensor, keys: Tensor, real: Tensor) -> Tensor:
+        """queries: [B, t, H, rank + shared], of the last t among keys [B, 1, s, rank + shared]."""
+        positions = torch.arange(keys.shape[2], device=keys.device)
+        own = positions[-queries.shape[1] :, None]
+        # Padding sees itself, so that no softmax is empty.
+        visible = (positions < own) & real[:, None, : len(positions)] | (positions == own)
+        # All heads share the keys, so they go in as more queries of a single head.
+        mask = visible.repeat_interleave(self.heads, dim=1)[:, None]
+        scale = (self.own + self.shared) ** -0.5
+        out = F.scaled_dot_product_attention(queries.flatten(1, 2)[:, None], keys, keys, mask, scale=scale)
+        return out.reshape(queries.shape)[..., : self.rank]
+
+    def forward(self, x: Tensor, real: Tensor, cache: Cache | None) -> Tensor:
+        latent, shared_key = self.kv_a_proj_with_mqa(x).split([self.rank, self.shared], dim=-1)
+        keys = torch.cat([self.kv_a_layernorm(latent), shared_key], dim=-1)[:, None]
+        if cache is not None:
+            keys, _ = cache.update(keys, keys[..., :0], self.layer)  # the values are in the keys
+
+        q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.q_rank else self.q_proj(x)
+        q, up = q.unflatten(-1, (self.heads, -1)), self.kv_b_proj.weight.unflatten(0, (self.heads, -1))
+        q = torch.cat([torch.einsum("bthd,hdr->bthr", q[..., : self.own], up[:, : self.own]), q[..., self.own :]], -1)
+        mixed, seen = [], keys.shape[2] - x.shape[1]
+        for some in q.split(max(1, QUERIES_AT_ONCE // self.heads), dim=1):
+            seen += some.shape[1]
+            mixed.append(self.attend(some, keys[:, :, :seen], real))
+        out = torch.einsum("bthr,hdr->bthd", torch.cat(mixed, dim=1), up[:, self.own :]).flatten(2)
+        return self.o_proj(out if self.g_proj is None else out * self.g_proj(x).sigmoid())
+
+
+def glu(gate: Tensor, up: Tensor, config: KimiK3TextConfig) -> Tensor:
+    """SiTU-GLU, which is SwiGLU with a soft cap on each branch."""
+
+    def capped(x: Tensor, setting: str) -> Tensor:
+        cap = getattr(config, setting) if config.hidden_act == "situ" else None
+        return cap * (x.float() / cap).tanh() if cap else x.float()
+
+    out = capped(gate, "activation_situ_beta") * gate.float().sigmoid() * capped(up, "activation_situ_linear_beta")
+    return out.to(gate.dtype)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: KimiK3TextConfig, inner: int) -> None:
+        super().__init__()
+        self.config, hidden = config, config.hidden_size
+        self.gate_proj, self.up_proj, self.down_proj = (
+            linear(hidden, inner),
+            linear(hidden, inner),
+            linear(inner, hidden),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(glu(self.gate_proj(x), self.up_proj(x), self.config))
+
+
+class PackedLinear(nn.Module):
+    """An MXFP4 weight: four bits a value, and a power of two for each 32. It is unpacked for each use."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight_packed = nn.Buffer(torch.zeros(outputs, inputs // 2, dtype=torch.uint8))
+        self.weight_scale = nn.Buffer(torch.zeros(outputs, inputs // 32, dtype=torch.uint8))
+
+    def forward(self, x: Tensor) -> Tensor:
+        magnitudes = x.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        codes = torch.stack([self.weight_packed & 15, self.weight_packed >> 4], dim=-1)
+        values = torch.cat([magnitudes, -magnitudes])[codes.view(*self.weight_scale.shape, 32).long()]
+        return F.linear(x, (values * (self.weight_scale[..., None].float() - 127).exp2()).flatten(1).to(x.dtype))
+
+
+class Expert(nn.Module):
+    def __init__(self, config: KimiK3TextConfig, width: int) -> None:
+        super().__init__()
+        make, inner = PackedLinear if config.mxfp4 else linear, config.moe_intermediate_size
+        self.config, self.w1, self.w3, self.w2 = config, make(width, inner), make(width, inner), make(inner, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.w2(glu(self.w1(x), self.w3(x), self.config))
+
+
+class Router(nn.Module):
+    def __init__(self, config: KimiK3TextConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.weight = nn.Parameter(torch.zeros(config.num_experts, config.hidden_size))
+        self.e_score_correction_bias = nn.Buffer(torch.zeros(config.num_experts))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """[tokens, hidden] -> the chosen experts and their weights, both [tokens, top k]. The bias only chooses."""
+        scores = F.linear(x.float(), self.weight.float()).sigmoid()
+        chosen = (scores + self.e_score_correction_bias).topk(self.config.num_experts_per_token).indices
+        weights = scores.gather(1, chosen)
+        if self.config.moe_renormalize:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return chosen, weights * self.config.routed_scaling_factor
+
+
+class LatentMoE(nn.Module):
+    """Routed experts in a narrow latent space, beside shared experts at full width."""
+
+    def __init__(self, config: KimiK3TextConfig) -> None:
+        super().__init__()
+        hidden, latent = config.hidden_size, config.routed_expert_hidden_size
+        shared = config.num_shared_experts * config.moe_intermediate_size
+        has_norm = latent and config.latent_moe_use_norm
+        self.gate = Router(config)
+        self.routed_expert_down_proj = linear(hidden, latent) if latent else nn.Identity()
+        self.experts = nn.ModuleList(Expert(config, latent or hidden) for _ in range(config.num_experts))
+        self.routed_expert_norm = RMSNorm(latent, config.rms_norm_eps) if has_norm else nn.Identity()
+        self.routed_expert_up_proj = linear(latent, hidden) if latent else nn.Identity()
+        self.shared_experts = FeedForward(config, shared) if shared else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        chosen, weights = self.gate(x.flatten(0, 1))
+        latent = self.routed_expert_down_proj(x.flatten(0, 1))
+        total = torch.zeros_like(latent, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            tokens, slot = torch.where(chosen == expert)
+            total.index_add_(0, tokens, self.experts[expert](latent[tokens]) * weights[tokens, slot, None])
+        out = self.routed_expert_up_proj(self.routed_expert_norm(total.to(x.dtype))).view(x.shape)
+        return out if self.shared_experts is None else out + self.shared_experts(x)
+
+
+def add_mix(module: nn.Module, site: str, config: KimiK3TextConfig) -> None:
+    """The weights of one Attention Residuals site: a query, and a norm for the keys."""
+    if config.attn_res_block_size:
+        module.add_module(f"{site}_proj", linear(config.hidden_size, 1))
+        module.add_module(f"{site}_norm", RMSNorm(config.hidden_size, config.rms_norm_eps))
+
+
+def mix(module: nn.Module, site: str, bank: list[Tensor], part: Tensor) -> Tensor:
+    """Attention over depth: each token weighs the finished blocks' sums in `bank`, and this block's so far."""
+    if not bank:
+        return part
+    terms = torch.stack([*(block.to(part.device) for block in bank), part]).float()
+    keys, query = module.get_submodule(f"{site}_norm")(terms), module.get_parameter(f"{site}_proj.weight")
+    return (F.linear(keys, query.float()).softmax(0) * terms).sum(0).to(part.dtype)
+
+
+class Layer(nn.Module):
+    def __init__(self, config: KimiK3TextConfig, number: int) -> None:
+        super().__init__()
+        block, is_mla = config.attn_res_block_size, config.layer_types[number] == "full_attention"
+        self.starts_block = bool(block) and number % block == 0
+        self.has_experts = number >= config.first_k_dense_replace and number % config.moe_layer_freq == 0
+        add_mix(self, "self_attention_res", config)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = (GatedLatentAttention if is_mla else KimiDeltaAttention)(config, number)
+        add_mix(self, "mlp_res", config)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        if self.has_experts:
+            self.block_sparse_moe = LatentMoE(config)
+        else:
+            self.mlp = FeedForward(config, config.intermediate_size)
+
+    def forward(
+        self, part: Tensor, bank: list[Tensor], real: Tensor, cache: Cache | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        """With ordinary residuals the bank stays empty, and `part` is the whole stream."""
+        x = self.input_layernorm(mix(self, "self_attention_res", bank, part))
+        if self.starts_block:
+            bank, part = [*bank, part], torch.zeros_like(part)
+        part = part + self.self_attn(x, real, cache)
+        x = self.post_attention_layernorm(mix(self, "mlp_res", bank, part))
+        return part + (self.block_sparse_moe(x) if self.has_experts else self.mlp(x)), bank
+
+
+class Stack(nn.Module):
+    def __init__(self, config: KimiK3TextConfig) -> None:
+        super().__init__()
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(Layer(config, number) for number in range(config.num_hidden_layers))
+        add_mix(self, "output_attn_res", config)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, part: Tensor, real: Tensor, cache: Cache | None) -> Tensor:
+        bank: list[Tensor] = []
+        for layer in self.layers:
+            part, bank = layer(part, bank, real, cache)
+        return self.norm(mix(self, "output_attn_res", bank, part))
+
+
+def real_tokens(attention_mask: Tensor | None, x: Tensor, cache: Cache | None) -> Tensor:
+    """bool [B, S]."""
+    shape = (len(x), x.shape[1] + (0 if cache is None else int(cache.get_seq_length())))
+    if attention_mask is None:
+        return x.new_ones(shape, dtype=torch.bool)
+    if not isinstance(attention_mask, Tensor):
+        raise ValueError("This model has only the dynamic cache. Leave out cache_implementation.")
+    real = attention_mask.bool()
+    if real.shape != shape:
+        raise ValueError(f"attention_mask is {list(real.shape)}. It must cover cached and new tokens: {list(shape)}.")
+    if (real[:, 0] + (real[:, 1:] & ~real[:, :-1]).sum(1) > 1).any():
+        raise ValueError("attention_mask has padding between tokens. To generate from a batch, pad on the left.")
+    return real
+
+
+class KimiK3PreTrainedModel(PreTrainedModel):
+    """Both layouts. They differ only in which module is `text`, with the `model` and the `lm_head`."""
+
+    _no_split_modules = ("Layer",)
+    _keep_in_fp32_modules_strict = ("A_log", "dt_bias", "conv1d", "o_norm", "e_score_correction_bias")
+    _is_stateful = True
+    _supports_sdpa = True
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(config)
+        settings = config.get_text_config()
+        if settings is not config:
+            self.language_model = nn.Module()
+        self.text.model = Stack(settings)
+        self.text.lm_head = linear(settings.hidden_size, settings.vocab_size)
+        self.post_init()
+
+    @property
+    def text(self) -> Any:
+        return getattr(self, "language_model", self)
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.text.model.embed_tokens
+
+    def set_input_embeddings(self, embedding: nn.Module) -> None:
+        self.text.model.embed_tokens = embedding
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.text.lm_head
+
+    def set_output_embeddings(self, head: nn.Module) -> None:
+        self.text.lm_head = head
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int = 0,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        """Rows may be padded on either side. A cache is made only if `use_cache` asks for one."""
+        for name in ("output_attentions", "output_hidden_states"):
+            if kwargs.get(name):
+                raise ValueError(f"This model does not support {name}.")
+        cache = kwargs.pop("past_key_values", None) if cache is None else cache  # its older name
+        if use_cache and cache is None:
+            cache = DynamicCache(config=self.config)
+        x = self.text.model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        hidden = self.text.model(x, real_tokens(attention_mask, x, cache), cache)
+        logits = self.text.lm_head(hidden[:, -logits_to_keep:])
+        loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **kwargs)
+        return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
+
+
+class KimiK3ForConditionalGeneration(KimiK3PreTrainedModel, GenerationMixin):
+    config_class = KimiK3Config
+    loss_type = "ForCausalLM"
+
+
+class KimiK3LinearForCausalLM(KimiK3PreTrainedModel, GenerationMixin):
+    config_class = KimiK3TextConfig

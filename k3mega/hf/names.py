@@ -1,0 +1,81 @@
+"""The one table between the model's tensors and those of a Hugging Face folder, in both directions.
+
+The model's tensors already carry Moonshot's names (see `model/shards.py`), so this holds only what folders do to
+them. It does not import torch.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+Shape = tuple[int, ...]
+FolderForm = Literal["nested", "flat", "kimi_linear"]
+
+PACKED, SCALE = "_packed", "_scale"
+"""In MXFP4 a weight is two tensors, whose names end in these."""
+FP32 = ("A_log", "dt_bias", "conv1d.weight", "o_norm.weight", "e_score_correction_bias")
+"""Endings of the tensors that the release does not round to bf16."""
+VISION = ("vision_tower.", "mm_projector.")
+
+_NESTED = "language_model."
+_ROUTED_EXPERT = ".block_sparse_moe.experts."
+# Stock transformers' spellings, and Moonshot's.
+_RESPELT = (
+    (re.compile(r"\.forget_gate\."), "."),
+    (re.compile(r"\.mlp\.(?=(experts|shared_experts|gate)\.)"), ".block_sparse_moe."),
+    # When it saves in Moonshot's format, it renames the dense FFN too.
+    (re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)"), ".mlp."),
+)
+# Its fused tensors, and Moonshot's that stand along their rows. With {} there is an axis of experts before the rows.
+_FUSED = {
+    ".conv1d.weight": (".q_conv1d.weight", ".k_conv1d.weight", ".v_conv1d.weight"),
+    ".experts.gate_up_proj": (".experts.{}.w1.weight", ".experts.{}.w3.weight"),
+    ".experts.down_proj": (".experts.{}.w2.weight",),
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one of the model's tensors stands inside a stored one."""
+
+    key: str
+    shape: Shape
+    expert: tuple[int, ...] = ()
+    first_row: int = 0
+    is_whole: bool = True
+
+    def index(self, block: tuple[slice, ...]) -> tuple[int | slice, ...]:
+        rows, *others = block
+        return (*self.expert, slice(self.first_row + rows.start, self.first_row + rows.stop), *others)
+
+
+def is_routed_expert(name: str) -> bool:
+    return _ROUTED_EXPERT in name
+
+
+def to_folder(name: str, shape: Shape, form: FolderForm) -> tuple[str, Shape]:
+    """K3's `A_log` goes out without the release's padding, which Moonshot's own class does not declare."""
+    if form == "kimi_linear" and name.endswith(".A_log"):
+        shape = (1, 1, *shape, 1)
+    return _NESTED * (form == "nested") + name, shape
+
+
+def from_folder(key: str, shape: Shape) -> Iterator[tuple[str, Place]]:
+    """The model's tensors that a stored one holds."""
+    name = key.removeprefix(_NESTED)
+    for theirs, ours in _RESPELT:
+        name = theirs.sub(ours, name)
+    ending = next((ending for ending in _FUSED if name.endswith(ending)), None)
+    if ending is None or len(shape) != 3:
+        yield name, Place(key, shape)
+        return
+    parts = _FUSED[ending]
+    experts: list[tuple[int, ...]] = [(number,) for number in range(shape[0])] if "{}" in parts[0] else [()]
+    for expert in experts:
+        rows, *others = shape[len(expert) :]
+        for number, part in enumerate(parts):
+            # Rows that do not divide go to the last part, which is then reported as misshapen.
+            first, end = (rows * edge // len(parts) for edge in (number, number + 1))
+            place = Place(key, (end - first, *others), expert, first, is_whole=False)
+            yield name.removesuffix(ending) + part.format(*expert), place

@@ -1,0 +1,119 @@
+"""Reads a Hugging Face folder's tensors, each rank only its own slices."""
+
+import math
+from collections.abc import Iterable
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch.nn.functional as F
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from k3mega.base.errors import UserError
+from k3mega.base.files import read_json
+from k3mega.hf import mxfp4
+from k3mega.hf.names import PACKED, SCALE, VISION, Place, Shape, from_folder
+from k3mega.model.shards import Box
+
+INDEX = "model.safetensors.index.json"
+_WHOLE = "model.safetensors"
+_MOST_OPEN_FILES = 16  # K3 in bf16 has more shards than a process may hold open
+_FLOATS = ("BF16", "F16", "F32", "F64")
+
+
+def _file_names(folder: Path) -> list[str]:
+    # As in transformers, which can leave an older index beside the one file that it saves.
+    if (folder / _WHOLE).exists() or not (folder / INDEX).exists():
+        return [_WHOLE]
+    files = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(files, dict) or not files or not all(isinstance(name, str) for name in files.values()):
+        raise UserError(f"{folder / INDEX} has no weight_map from tensors to files. Download or copy it again.")
+    return sorted(set(files.values()))
+
+
+def _open(path: Path, backend: str) -> Any:
+    if not path.exists():
+        raise UserError(f"{path} is missing. Download or copy the whole folder again.")
+    try:
+        return safe_open(path, "pt", backend=backend)
+    except OSError as error:
+        raise UserError(f"{path} cannot be opened ({error}). Check that it is a file that you may read.") from None
+    except SafetensorError as error:
+        raise UserError(f"{path} is damaged ({error}). Download or copy it again.") from None
+
+
+class HuggingFaceWeights:
+    """Names are the model's own, however the folder spells them."""
+
+    def __init__(self, folder: Path, streaming: bool = False) -> None:
+        """Files are mapped, so that a slice costs only its own pages. With `streaming` no page stays in memory."""
+        self.folder = folder
+        self.set_aside: list[str] = []
+        self._stored: dict[str, tuple[Path, Place]] = {}
+        self._streaming, opener = streaming, partial(_open, backend="pread" if streaming else "mmap")
+        self._file = lru_cache(_MOST_OPEN_FILES if streaming else None)(opener)
+        for path in (folder / name for name in _file_names(folder)):
+            for key in self._file(path).offset_keys():
+                if key.startswith(VISION):
+                    self.set_aside.append(key)
+                else:
+                    self._add(path, key)
+
+    def _add(self, path: Path, key: str) -> None:
+        header = self._file(path).get_slice(key)
+        if header.get_dtype() not in (("U8",) if key.endswith((PACKED, SCALE)) else _FLOATS):
+            raise UserError(
+                f"{key} in {self.folder} is {header.get_dtype()}. k3mega reads plain floats and MXFP4. "
+                "Use a copy of the model that is not quantised in another way."
+            )
+        for name, place in from_folder(key, tuple(header.get_shape())):
+            if name in self._stored:
+                raise UserError(f"{self.folder} holds {name} twice. Keep only one model's files in the folder.")
+            self._stored[name] = path, place
+
+    def shapes(self) -> dict[str, Shape]:
+        """Of each text weight as it is stored, or for MXFP4 as it is once unpacked."""
+        shapes = {name: place.shape for name, (_, place) in self._stored.items()}
+        for name in [name.removesuffix(PACKED) for name in shapes if name.endswith(PACKED)]:
+            if name + SCALE in shapes and name not in shapes:
+                packed, scales = shapes.pop(name + PACKED), shapes.pop(name + SCALE)
+                if len(scales) != 2 or packed != (scales[0], scales[1] * mxfp4.GROUP // 2):
+                    raise UserError(
+                        f"{name + SCALE} in {self.folder} is {list(scales)}, which is not one scale for each "
+                        f"{mxfp4.GROUP // 2} bytes of {list(packed)}. Download or copy the folder again."
+                    )
+                shapes[name] = (packed[0], 2 * packed[1])
+        return shapes
+
+    def fits(self, name: str, stored: Shape, wanted: Shape) -> bool:
+        if not name.endswith(".A_log"):
+            return stored == wanted
+        # Kimi Linear stores it as [1, 1, heads, 1], and K3 pads it with zeros.
+        return math.prod(stored) >= wanted[0] and not self._read(name).flatten()[wanted[0] :].any()
+
+    def read_into(self, boxes: Iterable[Box]) -> None:
+        for box in boxes:
+            if box.name.endswith(".A_log"):
+                values = self._read(box.name).flatten()[box.index]
+            elif box.name in self._stored:
+                values = self._read(box.name, box.index)
+            else:
+                rows, columns = box.index
+                values = mxfp4.dequantise(*(self._read(box.name + end, (rows,)) for end in (PACKED, SCALE)))[:, columns]
+            box.data.copy_(values)
+
+    def as_stored(self, name: str, values: Tensor) -> tuple[str, Tensor]:
+        """A tensor of the model under the name and in the shape that this folder gives it, unless it is fused."""
+        _, place = self._stored.get(name) or self._stored[name + PACKED]
+        if name.endswith(".A_log"):
+            values = F.pad(values, (0, math.prod(place.shape) - len(values))).view(place.shape)
+        return place.key.removesuffix(PACKED) if place.is_whole else name, values
+
+    def _read(self, name: str, block: tuple[slice, ...] | None = None) -> Tensor:
+        path, place = self._stored[name]
+        if block is None or (place.is_whole and block == tuple(slice(0, size) for size in place.shape)):
+            return self._file(path).get_tensor(place.key)
+        # Unless the file is mapped, safetensors reads all of a fused tensor for each expert in it.
+        file = _open(path, "mmap") if self._streaming else self._file(path)
+        return file.get_slice(place.key)[place.index(block)]

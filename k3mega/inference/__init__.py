@@ -1,1 +1,0 @@
-"""Using a model without training it: logits, losses, retrieval, generation and export."""

@@ -1,0 +1,54 @@
+"""Runs an evaluation of a SOURCE, and records it."""
+
+from functools import partial
+from itertools import count
+
+import torch
+
+from k3mega.base.console import is_first_rank, say
+from k3mega.base.errors import first_line
+from k3mega.checkpoint.weights import load_weights
+from k3mega.data.datasets import Dataset
+from k3mega.data.split import open_split
+from k3mega.evaluate import report as eval_report
+from k3mega.evaluate.suite import evaluate
+from k3mega.job.evaluation import EvalJob
+from k3mega.job.warm_up import warm_up
+from k3mega.model.rank_model import RankModel
+from k3mega.runtime.backend import choose_backend
+from k3mega.runtime.launch import launch
+from k3mega.runtime.process import has_gpu
+from k3mega.tracking.mlflow_sync import MlflowSync, how_to_open
+
+
+def _evaluate(job: EvalJob, datasets: list[Dataset]) -> eval_report.Report:
+    model = RankModel(job.config.model, job.layout, choose_backend(job.config))
+    load_weights(model, job.stored)
+    if has_gpu() and job.layout.pp > 1:
+        with torch.no_grad():
+            warm_up(model, job.seq_len)
+    splits = {dataset.name: open_split(job.config, dataset) for dataset in datasets}
+    cut = job.config.data.max_document_tokens
+    for name, split in splits.items():
+        say(f"Source {name}: {split.describe()}" + (f", cut into documents of {cut:,} tokens." if cut else "."))
+    return evaluate(model, splits, job.weights, job.seq_len, job.config.eval) | {"step": job.step}
+
+
+def run_evaluation(job: EvalJob, datasets: list[Dataset]) -> None:
+    say(f"Evaluating {job.stored.folder} on {job.layout}.")
+    report = launch(partial(_evaluate, job, datasets), job.layout.ranks)
+    if not is_first_rank():
+        return
+    paths = (job.folder / eval_report.FOLDER / f"step_{job.step:08d}_eval_{number}.json" for number in count(1))
+    path = next(path for path in paths if not path.exists())
+    say(eval_report.as_text(report))
+    eval_report.save_report(path, report)
+    say(f"\nWrote {path}.")
+    if not job.config.logging.mlflow:
+        return
+    try:
+        MlflowSync(job.folder, job.config).send_evaluation(f"{job.folder.resolve().name} {path.stem}", report)
+    except Exception as error:  # MLflow raises its own errors, SQLAlchemy's and those of each HTTP library
+        say(f"Warning: MLflow did not take the plots ({first_line(error)}).")
+    else:
+        say(f"Plots, under the run's Artifacts: {how_to_open(job.folder)}")

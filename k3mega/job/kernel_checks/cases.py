@@ -1,0 +1,133 @@
+"""A case for each kernel that a model trains with. Most check the last few rows, which are documents of their own."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from k3mega.config.model import ModelConfig
+from k3mega.job.kernel_checks.case import DOCUMENTS, ROWS, Case, Inputs, three_experts
+from k3mega.job.kernel_checks.forward_cases import loss_cases, routing_cases, row_cases
+from k3mega.job.kernel_checks.kda_case import kda_case
+from k3mega.job.trial_documents import trial_documents
+from k3mega.model.specs import choose_leaves
+from k3mega.parallel.packing import unsplit_packing
+from k3mega.runtime.backend import Backend
+from k3mega.runtime.process import device
+from k3mega_kernels.attention import reference as attention
+from k3mega_kernels.attention.spans import Spans
+from k3mega_kernels.attn_res import reference as attn_res
+from k3mega_kernels.attn_res.bank import Bank
+from k3mega_kernels.glu import reference as glu
+from k3mega_kernels.grouped_gemm import grouped_linear
+from k3mega_kernels.rms_norm import reference as rms_norm
+
+
+class Cases:
+    def __init__(
+        self, model: ModelConfig, backend: Backend, tokens: int, tp: int = 1, cp_group: ProcessGroup | None = None
+    ) -> None:
+        """`tokens` are a micro-batch's on one rank of `cp_group`. With 0 the cases are as few and small as can be."""
+        self.model, self.backend, self.tp, self.cp_group = model, backend, tp, cp_group
+        self.leaves, self.random = choose_leaves(backend, model), Inputs(backend.dtype)
+        self.tokens, self._is_brief = max(tokens, 2 * ROWS), not tokens
+
+    def packing(self, like: Tensor) -> Any:
+        # Short documents come first, so that the check's cost is linear in the tokens.
+        earlier = np.diff([*range(0, len(like) - ROWS, 8192), len(like) - ROWS]).astype(int)
+        return unsplit_packing(np.array([*earlier, *DOCUMENTS]), device())
+
+    def __iter__(self) -> Iterator[Case]:
+        model, layers = self.model, self.model.all_layers
+        yield from self.kda()
+        if any(map(model.is_mla, layers)):
+            yield from self.mla()
+        if model.attn_res_block:
+            yield self.depth_mix()
+        yield from self.feed_forward()
+        moe, leaves, random, own = model.moe, self.leaves, self.random, max(ROWS, self.tokens // self.tp)
+        yield from routing_cases(moe, leaves, random, own)
+        width = moe.latent_size or model.hidden_size
+        yield from row_cases(leaves, random, own, moe.top_k, width, bool(self.backend.quantised))
+        yield from loss_cases(leaves, random, model.vocab_size // self.tp, self.tp > 1)
+        if self.backend.name == "te":
+            from k3mega.job.kernel_checks.te_cases import te_cases
+
+            yield from te_cases(model, self.backend, random, own)
+
+    def kda(self) -> Iterator[Case]:
+        if all(map(self.model.is_mla, self.model.all_layers)):
+            return
+        heads, ranks = self.model.kda.heads // self.tp, self.cp_group.size() if self.cp_group else 1
+        trials = list(trial_documents(self.tokens, ranks, heads))
+        for lengths in [next(x for x in trials if len(x) > ranks)] if self._is_brief else trials:
+            packing = unsplit_packing(lengths, device())
+            packing = replace(packing, cp_group=self.cp_group or packing.cp_group)
+            yield kda_case(self.model, self.leaves, self.random, heads, packing)
+
+    def mla(self) -> Iterator[Case]:
+        mla, heads = self.model.mla, self.model.mla.heads // self.tp
+        scale = mla.query_dim**-0.5
+        rows = [self.random(self.tokens, heads, width) for width in (mla.query_dim, mla.query_dim, mla.value_dim)]
+
+        def bound(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+            return lambda q, k, v: kernel(q, k, v, self.packing(q).query_deal.spans, scale)
+
+        yield Case("attention", bound(self.leaves.attention), bound(attention.attention), rows, [])
+
+        def later_piece(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+            """As context parallelism deals them: fewer queries than keys."""
+            spans = Spans((3, 30), (DOCUMENTS[0], ROWS - DOCUMENTS[0]), device())
+            return lambda q, k, v: kernel(q[:33], k, v, spans, scale)
+
+        short = [x[-ROWS:] for x in rows]
+        fast, slow = later_piece(self.leaves.attention), later_piece(attention.attention)
+        yield Case("attention to earlier keys", fast, slow, short, [])
+
+        def largest(q: Tensor, k: Tensor) -> Tensor:
+            return self.leaves.max_logits(q.detach(), k.detach(), self.packing(q).query_deal.spans, scale, 0.1)
+
+        def plain(q: Tensor, k: Tensor) -> Tensor:
+            logits = attention.logits(q.detach(), k.detach(), self.packing(q).query_deal.spans, scale)
+            return logits.amax((1, 2)).clamp(min=0.1)
+
+        yield Case("largest logit", largest, plain, short[:2], [])
+
+    def depth_mix(self) -> Case:
+        hidden, eps = self.model.hidden_size, self.model.norm_eps
+
+        def bound(empty_bank: Callable[[], Bank]) -> Callable[..., Tensor]:
+            def run(first: Tensor, second: Tensor, running_sum: Tensor, query: Tensor, gain: Tensor) -> Tensor:
+                bank = empty_bank().plus(first, second)
+                return bank.mix_and_norm(bank.mix_and_norm(running_sum, query, gain, eps), -query, gain, eps)
+
+            return run
+
+        rows = [self.random(max(ROWS, self.tokens // self.tp), hidden) for _ in range(3)]
+        weights = [self.random(hidden, dtype=torch.float32) * hidden**-0.5, self.random(hidden)]
+        return Case("AttnRes", bound(self.leaves.bank), bound(lambda: Bank(attn_res.mix_and_norm)), rows, weights)
+
+    def feed_forward(self) -> Iterator[Case]:
+        model, moe = self.model, self.model.moe
+        caps, width = (model.activation.gate_cap, model.activation.up_cap), moe.latent_size or model.hidden_size
+
+        def bound(kernel: Callable[..., Tensor], *constants: Any) -> Callable[..., Tensor]:
+            return lambda *tensors: kernel(*tensors, *constants)
+
+        rows = [4 * self.random(self.tokens, 2 * moe.expert_width), self.random(self.tokens, dtype=torch.float32)]
+        yield Case("SiTU-GLU", bound(self.leaves.glu, *caps), bound(glu.glu, *caps), rows, [])
+
+        rows, eps = [self.random(self.tokens, width)], model.norm_eps
+        yield Case(
+            "RMSNorm", bound(self.leaves.rms_norm, eps), bound(rms_norm.rms_norm, eps), rows, [self.random(width)]
+        )
+        if self.backend.name == "te":
+            return
+
+        ends = torch.tensor([self.tokens - 7, self.tokens - 7, self.tokens], dtype=torch.int32, device=device())
+        weights = [self.random(3, moe.expert_width, width)]
+        yield Case("grouped GEMM", bound(grouped_linear, ends), three_experts, rows, weights)

@@ -1,0 +1,173 @@
+"""Finds runs, and gathers those that differ only in their seed."""
+
+import difflib
+import json
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from k3mega.base.errors import UserError
+from k3mega.base.files import read_json
+from k3mega.config import ablations
+from k3mega.config.curriculum import last_token
+from k3mega.config.effects import NOT_COMPARED, settings_in_use, unread
+from k3mega.config.schema import Config
+from k3mega.evaluate import report as eval_report
+from k3mega.job.folder import is_run_folder, stored_config
+from k3mega.tracking.metrics_log import METRICS, read_metrics
+
+EVAL = "eval"
+"""As a metric: the run's newest evaluation."""
+_ALWAYS: dict[str, Any] = {"step": int, "tokens": int, "seq_len": int, "loss": Real | None, "tokens_per_s": Real}
+_GRIDS = ("attn_res_weights", "expert_load")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    config: Config
+    lines: list[dict[str, Any]]
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return settings_in_use(self.config, without=NOT_COMPARED)
+
+    @cached_property
+    def implied(self) -> set[str]:
+        """Settings that its name need not give: an ablation sets them, or nothing reads them."""
+        return {"ablation", *ablations.combined(self.config.ablation), *unread(self.config)}
+
+    @property
+    def has_diverged(self) -> bool:
+        streak = self.config.train.max_skipped_steps
+        return sum(bool(line.get("skipped")) for line in self.lines[-streak:]) == streak
+
+    @property
+    def is_finished(self) -> bool:
+        return self.lines[-1]["tokens"] >= last_token(self.config) and not self.has_diverged
+
+    @property
+    def ending(self) -> str:
+        if self.is_finished:
+            return ""
+        return f" ({'diverged' if self.has_diverged else 'stopped'} at step {self.lines[-1]['step']})"
+
+    def history(self, metric: str) -> dict[int, Any]:
+        """By tokens. A value that was not finite is None."""
+        return {line["tokens"]: line[metric] for line in self.lines if metric in line}
+
+    @cached_property
+    def evaluation(self) -> eval_report.Report | None:
+        def age(path: Path) -> list[int]:
+            return [int(word) for word in path.stem.split("_") if word.isdigit()]
+
+        newest = max((self.folder / eval_report.FOLDER).glob("step_*.json"), key=age, default=None)
+        return read_json(newest) if newest else None
+
+
+@dataclass(frozen=True)
+class Variant:
+    label: str
+    runs: list[Run]
+
+
+def _run_folders(top: Path) -> Iterator[Path]:
+    for folder, inner, _ in os.walk(top):
+        inner[:] = sorted(name for name in inner if not name.startswith("."))
+        if is_run_folder(Path(folder)):
+            yield Path(folder)
+            # A sweep may lie inside a run, but not among these.
+            inner[:] = [name for name in inner if name not in ("checkpoints", "data", "mlflow-artifacts")]
+
+
+def _is_a_step(line: Any) -> bool:
+    return isinstance(line, dict) and all(key in line and isinstance(line[key], kind) for key, kind in _ALWAYS.items())
+
+
+def _read_run(folder: Path) -> Run:
+    read = list(read_metrics(folder))
+    lines, end = [line for line, _ in read], read[-1][1] if read else 0
+    # Only the last line can be torn, and it then has no newline.
+    stopped_short = (folder / METRICS).exists() and b"\n" in (folder / METRICS).read_bytes()[end:].lstrip()
+    whole = [*map(_is_a_step, lines), not stopped_short]
+    if not all(whole):
+        raise UserError(f"Line {whole.index(False) + 1} of {folder / METRICS} is damaged. Restore it, or delete it.")
+    return Run(folder, stored_config(folder), lines)
+
+
+def find_runs(tops: list[Path]) -> list[Run]:
+    folders: dict[Path, Path] = {}
+    for top in tops:
+        if not (found := list(_run_folders(top))):
+            cause = "holds no run of k3mega" if top.is_dir() else "is not a folder"
+            raise UserError(f"{top} {cause}. Give the run.dir of a run or a sweep.")
+        folders |= {folder.resolve(): folder for folder in found}
+    runs = list(map(_read_run, folders.values()))
+    for run in runs:
+        if not run.lines:
+            print(f"Warning: {run.folder} has taken no step, and is left out.", file=sys.stderr)
+    if not any(run.lines for run in runs):
+        raise UserError("No run has taken a step yet, so there is nothing to compare.")
+    return [run for run in runs if run.lines]
+
+
+def _differences(run: Run, everyone: list[Run]) -> dict[str, Any]:
+    """The settings that tell it from other runs."""
+    return {
+        key: value
+        for key, value in run.settings.items()
+        if key not in run.implied
+        and any(other.settings.get(key) != value for other in everyone if key not in other.implied)
+    }
+
+
+def _place(group: list[Run], everyone: list[Run]) -> str:
+    """The folder that holds these runs and no others, or else the first of them."""
+    shared = Path(os.path.commonpath([run.folder.absolute() for run in group]))
+    is_theirs = sum(run.folder.absolute().is_relative_to(shared) for run in everyone) == len(group)
+    return os.path.relpath(shared if is_theirs else group[0].folder)
+
+
+def _label(group: list[Run], everyone: list[Run]) -> str:
+    run = group[0]
+    differences = _differences(run, everyone)
+    words = ["+".join(run.config.ablation)] * bool(run.config.ablation)
+    words += [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in differences.items()]
+    if len(words) > 6:  # another recipe altogether
+        words = [_place(group, everyone)]
+    return " ".join(words or ["baseline"]) + run.ending
+
+
+def into_variants(runs: list[Run]) -> list[Variant]:
+    """Finished runs with no ablation come first. A run that stopped early is never averaged with one that did not."""
+    groups: dict[tuple[str, str], list[Run]] = defaultdict(list)
+    for run in runs:
+        groups[json.dumps(run.settings, sort_keys=True), run.ending].append(run)
+    variants = []
+    for group in sorted(groups.values(), key=lambda group: (not group[0].is_finished, bool(group[0].config.ablation))):
+        by_seed: dict[int, Run] = {}
+        for run in group:
+            if (twin := by_seed.setdefault(run.config.seed, run)) is not run:
+                print(f"Warning: {run.folder} repeats {twin.folder}, seed and all, and is left out.", file=sys.stderr)
+        variants.append(Variant(_label(group, runs), [by_seed[n] for n in sorted(by_seed)]))
+    return variants
+
+
+def check_metrics(variants: list[Variant], metrics: list[str]) -> None:
+    runs = [run for variant in variants for run in variant.runs]
+    known = {key for run in runs for line in run.lines for key, value in line.items() if not isinstance(value, str)}
+    known = (known - set(_GRIDS)) | ({EVAL} if any(run.evaluation for run in runs) else set())
+    lengths = {run.evaluation["seq_len"]: run.folder for run in runs if EVAL in metrics and run.evaluation}
+    if len(lengths) > 1:
+        listed = ", ".join(f"{folder} at {length:,} tokens" for length, folder in lengths.items())
+        raise UserError(f"The newest evaluations differ: {listed}. Run `k3mega eval` on each with one eval.seq_len.")
+    for metric in metrics:
+        if metric not in known:
+            close = difflib.get_close_matches(metric, known, 3) or sorted(known)
+            raise UserError(f"No run has a --metric {metric} that can be drawn. Try {', '.join(close)}.")

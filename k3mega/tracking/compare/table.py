@@ -1,0 +1,107 @@
+"""One row for each variant."""
+
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+from k3mega.config.counts import active_parameters, total_parameters
+from k3mega.config.flops import flops_per_token
+from k3mega.tracking.compare.runs import EVAL, Run, Variant
+
+Spread = dict[str, float | None] | None
+
+
+def _spread(values: Iterable[float | None]) -> Spread:
+    """None unless every seed has a value: a mean that quietly left out a loss that was not finite would flatter."""
+    found = list(values)
+    numbers = [value for value in found if value is not None]
+    if not numbers or len(numbers) < len(found):
+        return None
+    return {"mean": statistics.fmean(numbers), "sd": statistics.stdev(numbers) if len(numbers) > 1 else None}
+
+
+def _last(run: Run, metric: str) -> float | None:
+    if metric == EVAL:
+        return run.evaluation["loss"] if run.evaluation else None
+    return next(reversed(run.history(metric).values()), None)
+
+
+def _validation_loss(run: Run) -> float | None:
+    return run.lines[-1].get("val_loss")
+
+
+def _late_loss(run: Run) -> float | None:
+    """Of the last tenth of the steps."""
+    spread = _spread(line["loss"] for line in run.lines[-max(1, len(run.lines) // 10) :])
+    return spread["mean"] if spread else None
+
+
+def _against(variant: Variant, first: Variant) -> Spread:
+    """Seed by seed, since a seed fixes the batches and most initial weights, and that noise then cancels."""
+    if variant is first or not variant.runs[0].is_finished:
+        return None
+    theirs = {run.config.seed: _validation_loss(run) for run in first.runs}
+    pairs = [(_validation_loss(run), theirs[run.config.seed]) for run in variant.runs if run.config.seed in theirs]
+    return _spread(None if ours is None or other is None else ours - other for ours, other in pairs)
+
+
+def tabulate(variants: list[Variant], metrics: list[str]) -> list[dict[str, Any]]:
+    extra = [name for name in metrics if name not in ("loss", "val_loss") and not name.startswith("by_layer/")]
+    rows = []
+    for variant in variants:
+        runs, model = variant.runs, variant.runs[0].config.model
+        document = runs[0].config.data.longest_document(runs[0].lines[-1]["seq_len"])
+        rows.append(
+            {
+                "run": variant.label,
+                "folders": [str(run.folder) for run in runs],
+                "seeds": [run.config.seed for run in runs],
+                "tokens": runs[0].lines[-1]["tokens"],
+                "val_loss": _spread(map(_validation_loss, runs)),
+                "val_loss_minus_first": _against(variant, variants[0]),
+                "train_loss": _spread(map(_late_loss, runs)),
+                "metrics": {name: _spread(_last(run, name) for run in runs) for name in extra},
+                "parameters": {"total": total_parameters(model), "active": active_parameters(model)},
+                "flops_per_token": flops_per_token(model, document),
+                "tokens_per_s": statistics.median(line["tokens_per_s"] for run in runs for line in run.lines),
+            }
+        )
+    return rows
+
+
+def _cell(spread: Spread, form: str = ".4f") -> str:
+    if spread is None:
+        return ""
+    return f"{spread['mean']:{form}}" + ("" if spread["sd"] is None else f" ± {spread['sd']:{form.lstrip('+')}}")
+
+
+def _count(value: float) -> str:
+    scale, letter = next(
+        each for each in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "K"), (1, "")) if value >= each[0]
+    )
+    return f"{value / scale:.4g}{letter}"
+
+
+def as_text(rows: list[dict[str, Any]]) -> str:
+    """Markdown, which also reads well in a terminal."""
+    cells = [
+        {
+            "Run": row["run"],
+            "Seeds": str(len(row["seeds"])),
+            "Tokens": _count(row["tokens"]),
+            "Validation loss": _cell(row["val_loss"]),
+            "Minus the first": _cell(row["val_loss_minus_first"], "+.4f"),
+            "Training loss": _cell(row["train_loss"]),
+            **{name: _cell(spread, ".4g") for name, spread in row["metrics"].items()},
+            "Parameters": _count(row["parameters"]["total"]),
+            "Active": _count(row["parameters"]["active"]),
+            "FLOPs/token": _count(row["flops_per_token"]),
+            "Tokens/s": f"{row['tokens_per_s']:,.0f}",
+        }
+        for row in rows
+    ]
+    widths = {column: max(len(column), *(len(row[column]) for row in cells)) for column in cells[0]}
+    lines = [{column: column for column in widths}, {column: "-" * width for column, width in widths.items()}, *cells]
+    return "\n".join(
+        "| " + " | ".join(line[name].ljust(width) for name, width in widths.items()) + " |" for line in lines
+    )

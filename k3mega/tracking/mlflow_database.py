@@ -1,0 +1,45 @@
+"""A run's own MLflow database. Under SLURM the live one is on the node, since SQLite is unsafe on a shared file
+system."""
+
+import os
+import shutil
+import sqlite3
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from k3mega.base.files import flush_to_disk
+
+NAME, ARTIFACTS = "mlflow.db", "mlflow-artifacts"
+
+
+class Database:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.resolve()
+        self.live = self._stored = self._folder / NAME
+        self.is_a_copy = "SLURM_JOB_ID" in os.environ
+        if self.is_a_copy:
+            self._scratch = tempfile.TemporaryDirectory(prefix="k3mega-mlflow-")
+            self.live = Path(self._scratch.name, NAME)
+            if self._stored.exists():
+                shutil.copyfile(self._stored, self.live)
+
+    def store(self) -> None:
+        """Copies the live one to the run's folder, whole or not at all."""
+        if not self.is_a_copy:
+            return
+        snapshot, staging = self.live.with_suffix(".snapshot"), self._stored.with_name(f".{NAME}.tmp")
+        with closing(sqlite3.connect(self.live)) as source, closing(sqlite3.connect(snapshot)) as target:
+            source.backup(target)
+        shutil.copyfile(snapshot, staging)
+        flush_to_disk(staging)
+        staging.replace(self._stored)
+
+    def follow_a_move(self) -> None:
+        """MLflow stores the pictures' place as an absolute path, and has no call that changes it."""
+        root = (self._folder / ARTIFACTS).as_uri()
+        with closing(sqlite3.connect(self.live)) as database, database:
+            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                rest = f"substr({column}, instr({column}, '/{ARTIFACTS}') + {len(ARTIFACTS) + 1})"
+                ours = f"{column} LIKE '%/{ARTIFACTS}%'"
+                database.execute(f"UPDATE {table} SET {column} = ? || {rest} WHERE {ours}", (root,))

@@ -1,0 +1,230 @@
+"""Copies a run's `metrics.jsonl` to MLflow. The file is the record, so whatever was missed can be sent later."""
+
+import hashlib
+import itertools
+import json
+import logging
+import os
+import shlex
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from k3mega.base.files import read_json, write_atomically
+from k3mega.config.schema import Config
+from k3mega.config.tree import as_tree, as_yaml, flatten
+from k3mega.evaluate import report as eval_report
+from k3mega.runtime import versions
+from k3mega.tracking import mlflow_database
+from k3mega.tracking.metrics_log import read_metrics
+from k3mega.tracking.mlflow_charts import GUIDE, chart_points
+
+_STATE = "mlflow.json"
+_STORE_EVERY_S = 600
+_LINES_AT_ONCE = 500
+_DRAW_EVERY_S = 300  # drawing takes about a second
+
+
+def tracking_uri(folder: Path) -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder.resolve() / mlflow_database.NAME}"
+
+
+def how_to_open(folder: Path) -> str:
+    uri = tracking_uri(folder)
+    if uri.startswith("http"):
+        return uri
+    return shlex.join([str(Path(sys.executable).with_name("mlflow")), "ui", "--backend-store-uri", uri])
+
+
+def _key_of(folder: Path, sweep: Path | None) -> str:
+    """In `mlflow.json`. A folder may move, and takes its own database along."""
+    if os.environ.get("MLFLOW_TRACKING_URI"):
+        return tracking_uri(folder).rpartition("@")[2]
+    return "sweep" if sweep else "local"
+
+
+def _known_runs(folder: Path) -> dict[str, Any]:
+    return read_json(folder / _STATE) if (folder / _STATE).exists() else {}
+
+
+def abandon_stale_runs(folder: Path, step: int, settings_changed: bool) -> None:
+    """Training starts again after `step`. MLflow cannot forget a point or a parameter, so where it holds some that
+    will not be repeated, that run is set aside and a new one gets the whole record."""
+    runs = _known_runs(folder)
+    for run in runs.values():
+        is_ahead = run["step"] > step
+        if (is_ahead and settings_changed) if step else (is_ahead or settings_changed):
+            run["abandoned"] = True
+            write_atomically(folder / _STATE, json.dumps(runs))
+
+
+def charts_page(folder: Path, sweep: Path | None) -> str | None:
+    """MLflow's front page opens on tracing, where a run is not to be found."""
+    run = _known_runs(folder).get(_key_of(folder, sweep))
+    server = tracking_uri(folder) if tracking_uri(folder).startswith("http") else "http://127.0.0.1:5000"
+    page = "#/experiments/{experiment}/runs/{id}/model-metrics?workflowType=machine_learning"
+    return f"{server.rstrip('/')}/{page.format(**run)}" if run else None
+
+
+def _log_pictures(client: Any, run_id: str, metrics: dict[str, Any]) -> None:
+    """As artifacts: among the charts, MLflow would hide each behind a list of every setting."""
+    from k3mega.tracking.pictures import pictures
+
+    with tempfile.TemporaryDirectory(prefix="k3mega-") as folder:
+        for name, figure in pictures(metrics):
+            figure.savefig(Path(folder, f"{name}.png"))
+        for place in (None, f"history/step_{metrics['step']:08d}"):
+            client.log_artifacts(run_id, folder, place)
+
+
+def _log_report(client: Any, run_id: str, report: eval_report.Report, folder: str) -> None:
+    client.log_text(run_id, eval_report.as_text(report), f"{folder}/tables.txt")
+    for name, figure in eval_report.plots(report):
+        client.log_figure(run_id, figure, f"{folder}/{name}.png")
+
+
+class MlflowSync:
+    """`mlflow.json` keeps the run's id and the last step sent, for each tracking URI."""
+
+    def __init__(self, folder: Path, config: Config, sweep: Path | None = None) -> None:
+        self._folder, self._config, self._sweep = folder, config, sweep
+        self._home = sweep or folder
+        self._uri, self._is_local = tracking_uri(self._home), not os.environ.get("MLFLOW_TRACKING_URI")
+        self._key = _key_of(folder, sweep)
+        self._runs = _known_runs(folder)
+        self._client: Any = None
+        self._database: mlflow_database.Database | None = None
+        self._offset, self._stored_at, self._drawn_at = 0, time.monotonic(), time.monotonic()
+        self._undrawn: dict[str, Any] | None = None
+
+    def send(self, status: str = "RUNNING") -> None:
+        """Sends every line that MLflow does not have yet."""
+        if self._client is None:
+            self._client = self._connect()
+        from mlflow.entities import Metric
+
+        run = self._runs[self._key]
+        lines = read_metrics(self._folder, self._offset)
+        while batch := list(itertools.islice(lines, _LINES_AT_ONCE)):
+            now, new = int(time.time() * 1000), [metrics for metrics, _ in batch if metrics["step"] > run["step"]]
+            points = [Metric(*point, now, metrics["step"]) for metrics in new for point in chart_points(metrics)]
+            self._client.log_batch(run["id"], metrics=points)
+            for metrics in new:
+                if "by_layer/activation_rms" in metrics:
+                    self._undrawn = metrics
+                if (path := self._folder / eval_report.FOLDER / f"step_{metrics['step']:08d}.json").exists():
+                    _log_report(self._client, run["id"], read_json(path), f"eval/{path.stem}")
+            run["step"], self._offset = max(run["step"], batch[-1][0]["step"]), batch[-1][1]
+            if not (self._database and self._database.is_a_copy) or time.monotonic() > self._stored_at + _STORE_EVERY_S:
+                self._save()
+        if self._undrawn and (status != "RUNNING" or time.monotonic() > self._drawn_at + _DRAW_EVERY_S):
+            _log_pictures(self._client, run["id"], self._undrawn)
+            self._undrawn, self._drawn_at = None, time.monotonic()
+        if status != "RUNNING":
+            self._client.set_terminated(run["id"], status)
+            self._save()
+
+    def finish_if_behind(self) -> None:
+        """For a run that has finished."""
+        last = max((metrics["step"] for metrics, _ in read_metrics(self._folder)), default=0)
+        run = self._runs.get(self._key, {})
+        if run.get("step") != last or run.get("abandoned"):
+            self.send("FINISHED")
+
+    def _save(self) -> None:
+        """The record never runs ahead of the stored database, so a crash loses nothing that cannot be sent again."""
+        if self._database:
+            self._database.store()
+        self._stored_at = time.monotonic()
+        write_atomically(self._folder / _STATE, json.dumps(self._runs))
+
+    def send_evaluation(self, name: str, report: eval_report.Report) -> None:
+        """As an MLflow run of its own, beside the training run."""
+        client = self._open()
+        run_id = client.create_run(self._experiment(client), run_name=name).info.run_id
+        for row in report["sources"]:
+            client.log_metric(run_id, f"loss/val_loss_{row['source']}", row["loss"], step=report["step"])
+        client.log_metric(run_id, "loss/val_loss", report["loss"], step=report["step"])
+        _log_report(client, run_id, report, "eval")
+        client.set_terminated(run_id)
+        if self._database:
+            self._database.store()
+
+    def _open(self) -> Any:
+        # k3mega retries by itself, and MLflow's own retries would hold up the end of a run for minutes.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        from mlflow import MlflowClient
+
+        logging.getLogger("alembic").setLevel(logging.ERROR)
+        if not self._is_local:
+            return MlflowClient(self._uri)
+        self._database = mlflow_database.Database(self._home)
+        client = MlflowClient(f"sqlite:///{self._database.live}")
+        self._database.follow_a_move()
+        return client
+
+    def _connect(self) -> Any:
+        client = self._open()
+        from mlflow.entities import RunTag
+
+        if not self._reopen(client):
+            self._create(client)
+        # Parameters cannot change, so these say what the latest start ran, and with which settings.
+        run, tags = self._runs[self._key], {f"version.{name}": n for name, n in versions.package_versions().items()}
+        if commit := versions.commit():
+            tags["mlflow.source.git.commit"] = tags["version.commit"] = commit
+        client.log_batch(run["id"], tags=[RunTag(*tag) for tag in tags.items()])
+        client.log_text(run["id"], as_yaml(self._config), f"config/from_step_{run['step']:08d}.yaml")
+        return client
+
+    def _reopen(self, client: Any) -> bool:
+        from mlflow.exceptions import MlflowException
+
+        if not (run := self._runs.get(self._key)):
+            return False
+        try:
+            if run.get("abandoned"):
+                name = f"{self._folder.resolve().name} (abandoned at step {run['step']})"
+                client.update_run(run["id"], "KILLED", name)
+                return False
+            client.update_run(run["id"], "RUNNING")
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
+        return True
+
+    def _create(self, client: Any) -> None:
+        from mlflow.entities import Param
+
+        experiment = self._experiment(client)
+        tags = {"mlflow.note.content": GUIDE, "ablation": "+".join(self._config.ablation) or "none"}
+        if self._sweep:
+            tags["mlflow.parentRunId"] = self._parent(client, experiment, self._sweep.resolve())
+        run = client.create_run(experiment, tags=tags, run_name=self._folder.resolve().name)
+        self._runs[self._key], self._offset = {"experiment": experiment, "id": run.info.run_id, "step": 0}, 0
+        settings = flatten(as_tree(self._config))
+        client.log_batch(run.info.run_id, params=[Param(key, str(value)) for key, value in settings.items()])
+        self._save()
+
+    def _parent(self, client: Any, experiment: str, sweep: Path) -> str:
+        """The empty run under which MLflow lists a sweep's. On a server, the sweep's folder tells it from others."""
+        identity = "own" if self._is_local else hashlib.sha256(bytes(sweep)).hexdigest()[:16]
+        if found := client.search_runs([experiment], f"tags.sweep = '{identity}'"):
+            return found[0].info.run_id
+        run_id = client.create_run(experiment, tags={"sweep": identity}, run_name=sweep.name).info.run_id
+        client.set_terminated(run_id)
+        return run_id
+
+    def _experiment(self, client: Any) -> str:
+        name = self._config.logging.experiment
+        if experiment := client.get_experiment_by_name(name):
+            return experiment.experiment_id
+        artifacts = (self._home.resolve() / mlflow_database.ARTIFACTS).as_uri() if self._is_local else None
+        # Without this tag, MLflow's pages open on tracing, which has nothing to show.
+        return client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
