@@ -1,6 +1,4 @@
-"""What `precision=fp8` covers, and the shapes that it needs. Weights are stored in bf16 either way."""
-
-import re
+"""The shapes that `precision=fp8` needs. `weights` says which products run in FP8."""
 
 from k3mega.base.errors import UserError
 from k3mega.config.layout import Layout
@@ -8,28 +6,9 @@ from k3mega.config.model import ModelConfig
 
 ALIGNMENT = 16
 
-# The products that run in FP8, forward and backward, by the kind of sublayer and Moonshot's name for the weight.
-# Nothing else ever does: not the router, KDA's gates or state, attention, AttnRes, norms, the embedding or the head.
-FP8_WEIGHTS = {
-    "kda": ("q_proj", "k_proj", "v_proj", "o_proj"),
-    "mla": ("q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "g_proj", "o_proj"),
-    "ffn": ("gate_proj", "up_proj", "down_proj", "routed_expert_down_proj", "routed_expert_up_proj", "w1", "w2", "w3"),
-    "mtp": ("eh_proj",),
-}
-_NAME = re.compile(r"model\.layers\.(?P<layer>\d+)\.(?P<path>(?:\w+\.)*)(?P<weight>\w+)\.weight")
-
-
-def is_fp8(model: ModelConfig, name: str) -> bool:
-    found = _NAME.fullmatch(name)
-    if found is None:
-        return False
-    if found["path"] == "self_attn.":
-        return found["weight"] in FP8_WEIGHTS["mla" if model.is_mla(int(found["layer"])) else "kda"]
-    return found["weight"] in FP8_WEIGHTS["ffn" if found["path"] else "mtp"]
-
 
 def _sizes(model: ModelConfig, tp: int) -> dict[str, int]:
-    """Every side of an FP8 weight, as one rank holds it."""
+    """Every side of an FP8 weight, as one rank holds it, by the settings that the user can change."""
     kda, mla, moe, layers = model.kda, model.mla, model.moe, model.all_layers
     sizes = {"model.hidden_size": model.hidden_size}
     if not all(map(model.is_mla, layers)):

@@ -11,12 +11,11 @@ from k3mega.base.errors import UserError
 from k3mega.checkpoint.stored_model import StoredModel
 from k3mega.checkpoint.weights import open_weights, read_whole
 from k3mega.config.counts import total_parameters
+from k3mega.config.weights import released_weights
 from k3mega.data.tokenizer import Tokenizer
 from k3mega.hf.config import text_config
 from k3mega.hf.forms import check_modelling_file_has
-from k3mega.hf.inventory import inventory
 from k3mega.hf.modeling_k3 import KimiK3LinearForCausalLM, KimiK3TextConfig
-from k3mega.hf.names import FP32
 from k3mega.runtime.process import device, has_gpu
 
 _PROMPT_PIECE = 2048
@@ -44,13 +43,13 @@ def load_model(stored: StoredModel) -> KimiK3LinearForCausalLM:
     check_modelling_file_has(stored.architecture, "generate")
     dtype = torch.bfloat16 if has_gpu() else torch.float32
     _check_room(total_parameters(stored.architecture) * dtype.itemsize)
-    shapes = inventory(stored.architecture)
-    weights = open_weights(stored, shapes, streaming=True)
+    listed = list(released_weights(stored.architecture))
+    weights = open_weights(stored, {each.name: each.shape for each in listed}, streaming=True)
     with torch.device("meta"):
         model = KimiK3LinearForCausalLM(KimiK3TextConfig(**text_config(stored.architecture)))
     tensors = {
-        name: read_whole(weights, name, shape, torch.float32 if name.endswith(FP32) else dtype).to(device())
-        for name, shape in shapes.items()
+        each.name: read_whole(weights, each.name, each.shape, torch.float32 if each.fp32 else dtype).to(device())
+        for each in listed
     }
     model.load_state_dict(tensors, assign=True)
     return model.eval()

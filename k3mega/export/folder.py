@@ -14,6 +14,7 @@ from k3mega.checkpoint.store import open_checkpoint
 from k3mega.checkpoint.stored_model import StoredModel
 from k3mega.checkpoint.stored_tokenizer import StoredTokenizer
 from k3mega.checkpoint.weights import open_weights, read_whole
+from k3mega.config.weights import released_weights
 from k3mega.data.tokenizer import ByteTokenizer
 from k3mega.export.card import model_card
 from k3mega.export.destination import staged
@@ -21,7 +22,6 @@ from k3mega.export.engines import engine_notes
 from k3mega.export.writer import plan_entries, write_shards
 from k3mega.hf import modeling_k3
 from k3mega.hf.forms import MODELLING_FILE, check_expressible, choose_form, folder_config
-from k3mega.hf.inventory import inventory
 from k3mega.hf.names import FolderForm
 
 _GENERATION = "generation_config.json"
@@ -48,13 +48,13 @@ def export(
     precision = dtype + ", with MXFP4 experts" * quantised
     notes = list(engine_notes(model, form, quantised, isinstance(tokenizer.origin, ByteTokenizer)))
     tokens = open_checkpoint(stored.folder).state["tokens"] if stored.is_checkpoint else None
-    shapes = inventory(model)
-    entries = list(plan_entries(shapes, form, getattr(torch, _DTYPES[dtype]), quantised))
+    listed = list(released_weights(model))
+    entries = list(plan_entries(listed, form, getattr(torch, _DTYPES[dtype]), quantised))
     size = sum(entry.size for entry in entries)
 
     with staged(out, stored.folder, overwrite, size) as folder:
         say(f"Reading {stored.folder}.")
-        weights = open_weights(stored, shapes, streaming=True)
+        weights = open_weights(stored, {each.name: each.shape for each in listed}, streaming=True)
         tokenizer.save(folder)
         stored.fetch((_GENERATION,))
         _write_json(folder / "config.json", folder_config(model, form, _DTYPES[dtype], quantised, tokenizer.token_ids))

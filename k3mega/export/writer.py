@@ -11,9 +11,10 @@ from torch import Tensor
 
 from k3mega.base.console import progress_bar
 from k3mega.base.errors import UserError
-from k3mega.hf import mxfp4
-from k3mega.hf.names import FP32, PACKED, SCALE, FolderForm, Shape, is_routed_expert, to_folder
+from k3mega.config.weights import Weight
+from k3mega.hf.names import PACKED, SCALE, FolderForm, Shape, to_folder
 from k3mega.hf.weights import INDEX
+from k3mega_kernels.mxfp4 import reference as mxfp4
 
 SHARD_BYTES = 5 * 10**9
 _DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.uint8: "U8"}
@@ -43,15 +44,16 @@ class Entry:
         return mxfp4.quantise(values) if is_packed else (values,)
 
 
-def plan_entries(shapes: dict[str, Shape], form: FolderForm, dtype: torch.dtype, quantised: bool) -> Iterator[Entry]:
-    for name, shape in shapes.items():
+def plan_entries(weights: list[Weight], form: FolderForm, dtype: torch.dtype, quantised: bool) -> Iterator[Entry]:
+    for weight in weights:
+        name, shape = weight.name, weight.shape
         key, stored = to_folder(name, shape, form)
-        if quantised and is_routed_expert(name):
+        if quantised and weight.is_routed_expert:
             rows, columns = shape
             pair: dict[str, Shape] = {key + PACKED: (rows, columns // 2), key + SCALE: (rows, columns // mxfp4.GROUP)}
             yield Entry(name, shape, pair, torch.uint8)
         else:
-            yield Entry(name, shape, {key: stored}, torch.float32 if name.endswith(FP32) else dtype)
+            yield Entry(name, shape, {key: stored}, torch.float32 if weight.fp32 else dtype)
 
 
 def _shards(entries: list[Entry]) -> list[list[Entry]]:

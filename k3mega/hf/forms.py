@@ -4,9 +4,9 @@ from typing import Any
 
 from k3mega.base.errors import UserError
 from k3mega.config.model import ModelConfig
-from k3mega.hf import mxfp4
-from k3mega.hf.config import MOONSHOT_MLA_EPS, text_config
+from k3mega.hf.config import MOONSHOT_MLA_EPS, MXFP4_FORMAT, text_config
 from k3mega.hf.names import FolderForm
+from k3mega_kernels.mxfp4 import reference as mxfp4
 
 MODELLING_FILE = "modeling_k3.py"
 # With no positional encoding there is no true limit, but engines need a number. This is K3's.
@@ -73,6 +73,31 @@ def check_expressible(model: ModelConfig, quantised: bool) -> None:
             raise UserError(f"--quantize mxfp4 needs multiples of {mxfp4.GROUP}, and {setting}={width}. Leave it out.")
 
 
+def _quantization_config() -> dict[str, Any]:
+    """As compressed-tensors reads it."""
+    weights = {
+        "num_bits": 4,
+        "type": "float",
+        "strategy": "group",
+        "group_size": mxfp4.GROUP,
+        "symmetric": True,
+        "dynamic": False,
+        "observer": "minmax",
+        "scale_dtype": "torch.uint8",
+    }
+    group = {"format": MXFP4_FORMAT, "targets": ["Linear"], "weights": weights}
+    released = ["self_attn", "shared_experts", r"mlp\.(gate|up|gate_up|down)_proj", "lm_head"]
+    # The release does not list these, though it does not quantise them.
+    others = [r"block_sparse_moe\.gate", "routed_expert_(down|up)_proj", "_res_proj"]
+    return {
+        "quant_method": "compressed-tensors",
+        "format": MXFP4_FORMAT,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group | {"input_activations": None, "output_activations": None}},
+        "ignore": [f"re:.*{pattern}.*" for pattern in (*released, *others)],
+    }
+
+
 def _own_code(model_type: str, config_class: str, model_class: str) -> dict[str, Any]:
     module = MODELLING_FILE.removesuffix(".py")
     classes = {"AutoConfig": f"{module}.{config_class}", "AutoModelForCausalLM": f"{module}.{model_class}"}
@@ -85,7 +110,7 @@ def folder_config(
     common = {"dtype": dtype, "tie_word_embeddings": False, **token_ids}
     text = text_config(model) | common | {"max_position_embeddings": _CONTEXT, "use_cache": True}
     if quantised:
-        text["quantization_config"] = mxfp4.quantization_config()
+        text["quantization_config"] = _quantization_config()
     match form:
         case "kimi_linear":
             return text

@@ -1,6 +1,6 @@
 """The one table between the model's tensors and those of a Hugging Face folder, in both directions.
 
-The model's tensors already carry Moonshot's names (see `model/shards.py`), so this holds only what folders do to
+The model's tensors already carry Moonshot's names (see `config/weights.py`), so this holds only what folders do to
 them. It does not import torch.
 """
 
@@ -14,12 +14,9 @@ FolderForm = Literal["nested", "flat", "kimi_linear"]
 
 PACKED, SCALE = "_packed", "_scale"
 """In MXFP4 a weight is two tensors, whose names end in these."""
-FP32 = ("A_log", "dt_bias", "conv1d.weight", "o_norm.weight", "e_score_correction_bias")
-"""Endings of the tensors that the release does not round to bf16."""
 VISION = ("vision_tower.", "mm_projector.")
 
 _NESTED = "language_model."
-_ROUTED_EXPERT = ".block_sparse_moe.experts."
 # Stock transformers' spellings, and Moonshot's.
 _RESPELT = (
     (re.compile(r"\.forget_gate\."), "."),
@@ -48,10 +45,6 @@ class Place:
     def index(self, block: tuple[slice, ...]) -> tuple[int | slice, ...]:
         rows, *others = block
         return (*self.expert, slice(self.first_row + rows.start, self.first_row + rows.stop), *others)
-
-
-def is_routed_expert(name: str) -> bool:
-    return _ROUTED_EXPERT in name
 
 
 def to_folder(name: str, shape: Shape, form: FolderForm) -> tuple[str, Shape]:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from k3mega.base.errors import UserError
 from k3mega.base.files import read_json
-from k3mega.hf import mxfp4
 from k3mega.hf.names import PACKED, SCALE, VISION, Place, Shape, from_folder
 from k3mega.model.shards import Box
+from k3mega_kernels.mxfp4 import reference as mxfp4
 
 INDEX = "model.safetensors.index.json"
 _WHOLE = "model.safetensors"

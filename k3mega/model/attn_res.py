@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from k3mega.model.builder import Builder
-from k3mega.model.shards import Weight
 from k3mega_kernels.attn_res.bank import Bank
 
 
@@ -17,11 +16,10 @@ class DepthAttention(nn.Module):
 
     def __init__(self, make: Builder, site: str, norm: str) -> None:
         super().__init__()
-        hidden = make.config.hidden_size
-        self.query = make.parameter(Weight(f"{site}_proj.weight", (1, hidden), init="zeros"))
+        self.query = make.parameter(f"{site}_proj.weight")
         vars(self.query)["use_muon"] = False
-        self.key_gain = make.gain(f"{site}_norm", hidden)
-        self.gain = make.gain(norm, hidden)
+        self.key_gain = make.parameter(f"{site}_norm.weight")
+        self.gain = make.parameter(f"{norm}.weight")
         self.eps = make.config.k3.norm_eps
 
     def forward(self, bank: Bank, running_sum: Tensor, gain: Tensor | None = None) -> Tensor:
@@ -43,7 +41,7 @@ class PlainResidual(nn.Module):
 
     def __init__(self, make: Builder, site: str, norm: str) -> None:
         super().__init__()
-        self.gain = make.gain(norm, make.config.hidden_size)
+        self.gain = make.parameter(f"{norm}.weight")
         self.eps = make.config.k3.norm_eps
         self.kernel = make.leaves.rms_norm
 

@@ -10,11 +10,14 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from k3mega.config.fp8 import is_fp8
+from k3mega.config.weights import COLUMNS, ROWS, Weight, find_weight
 from k3mega.model.megatron_config import K3TransformerConfig
-from k3mega.model.shards import Weight, declare, local_shape
+from k3mega.model.shards import declare, local_shape
 from k3mega_kernels.attn_res.bank import Bank
 from k3mega_kernels.routing.reference import Routes
+
+# megatron-core names a linear by how it splits the transposed weight.
+_SPLITS: dict[int | None, Literal["column", "row"] | None] = {ROWS: "column", COLUMNS: "row", None: None}
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,10 @@ class Leaves:
 
 @dataclass(frozen=True)
 class Builder:
-    """Makes leaves under one name prefix. Weights are given at their whole size, as [outputs, inputs]."""
+    """Makes leaves for the weights under one name prefix. `config.weights` has their shapes and how they are split.
+
+    Several names make one parameter, in which their rows stand one after another.
+    """
 
     config: K3TransformerConfig
     leaves: Leaves
@@ -60,60 +66,43 @@ class Builder:
     def within(self, name: str) -> Self:
         return replace(self, prefix=f"{self.prefix}.{name}")
 
-    def column(self, *weights: Weight) -> nn.Module:
-        """Several weights become one linear, whose outputs stand side by side."""
-        return self._linear(weights, "column")
+    def weights(self, *names: str) -> list[Weight]:
+        return [find_weight(self.config.k3, f"{self.prefix}.{name}") for name in names]
 
-    def row(self, weight: Weight) -> nn.Module:
-        return self._linear([weight], "row")
-
-    def replicated(self, *weights: Weight) -> nn.Module:
-        return self._linear(weights, None)
-
-    def norm(self, name: str, width: int, eps: float | None = None) -> nn.Module:
-        norm = self.leaves.norm(width, eps or self.config.k3.norm_eps, self.config.params_dtype)
-        self.declare(norm.get_parameter("weight"), Weight(f"{name}.weight", (width,), init="ones"))
-        return norm
-
-    def gain(self, name: str, width: int) -> nn.Parameter:
-        return self.parameter(Weight(f"{name}.weight", (width,), init="ones"))
-
-    def parameter(self, *weights: Weight, fp32: bool = False) -> nn.Parameter:
-        dtype = torch.float32 if fp32 else self.config.params_dtype
-        tensor = nn.Parameter(torch.empty(local_shape(weights, self.groups.tp), dtype=dtype))
-        self.declare(tensor, *weights)
-        return tensor
-
-    def declare(self, tensor: Tensor, *weights: Weight) -> None:
-        declare(tensor, self._named(weights), self.groups.tp)
-
-    def declare_experts(self, tensor: Tensor, *weights: Weight) -> None:
-        declare(tensor, self._named(weights), self.groups.expt_tp)
-        vars(tensor)["allreduce"] = False  # megatron-core's mark for the experts' process groups
-
-    def _named(self, weights: Sequence[Weight]) -> list[Weight]:
-        return [replace(weight, name=f"{self.prefix}.{weight.name}") for weight in weights]
-
-    def is_fp8(self, *weights: Weight) -> bool:
-        """Weights that share a product must agree."""
-        (answer,) = {bool(self.config.k3_fp8) and is_fp8(self.config.k3, each.name) for each in self._named(weights)}
-        return answer
-
-    def _linear(self, weights: Sequence[Weight], split: Literal["column", "row"] | None) -> nn.Module:
+    def linear(self, *names: str) -> nn.Module:
+        weights = self.weights(*(f"{name}.weight" for name in names))
         outputs, inputs = sum(weight.shape[0] for weight in weights), weights[0].shape[1]
-        linear = self.leaves.linear(
-            LinearSpec(inputs, outputs, split, self.is_fp8(*weights)), self.config, self.groups.tp
-        )
-        axis = {"column": 0, "row": 1, None: None}[split]
-        self.declare(linear.get_parameter("weight"), *(replace(weight, split=axis) for weight in weights))
+        spec = LinearSpec(inputs, outputs, _SPLITS[weights[0].split], self.is_fp8(weights))
+        linear = self.leaves.linear(spec, self.config, self.groups.tp)
+        declare(linear.get_parameter("weight"), weights, self.groups.tp)
         return linear
 
+    def norm(self, name: str, eps: float | None = None) -> nn.Module:
+        (weight,) = self.weights(f"{name}.weight")
+        norm = self.leaves.norm(weight.size, eps or self.config.k3.norm_eps, self.config.params_dtype)
+        declare(norm.get_parameter("weight"), [weight], self.groups.tp)
+        return norm
 
-def matrix(name: str, outputs: int, inputs: int, head_rows: tuple[int, ...] = ()) -> Weight:
-    return Weight(f"{name}.weight", (outputs, inputs), head_rows=head_rows)
+    def parameter(self, *names: str) -> nn.Parameter:
+        weights = self.weights(*names)
+        dtype = torch.float32 if weights[0].fp32 else self.config.params_dtype
+        tensor = nn.Parameter(torch.empty(local_shape(weights, self.groups.tp), dtype=dtype))
+        declare(tensor, weights, self.groups.tp)
+        return tensor
 
+    def declare(self, tensor: Tensor, name: str) -> None:
+        """For a tensor that megatron-core has made."""
+        declare(tensor, self.weights(name), self.groups.tp)
 
-def expert_weights(number: int, inner: int, width: int) -> tuple[list[Weight], list[Weight]]:
-    """A routed expert's gate and up projections, and its down projection."""
-    gate_up = [matrix(f"{number}.{name}", inner, width) for name in ("w1", "w3")]
-    return gate_up, [matrix(f"{number}.w2", width, inner)]
+    def expert_weights(self, number: int) -> tuple[list[Weight], list[Weight]]:
+        """A routed expert's gate and up projections, and its down projection."""
+        return self.weights(f"{number}.w1.weight", f"{number}.w3.weight"), self.weights(f"{number}.w2.weight")
+
+    def declare_experts(self, tensor: Tensor, weights: Sequence[Weight]) -> None:
+        declare(tensor, weights, self.groups.expt_tp)
+        vars(tensor)["allreduce"] = False  # megatron-core's mark for the experts' process groups
+
+    def is_fp8(self, weights: Sequence[Weight]) -> bool:
+        """Weights that share a product must agree."""
+        (answer,) = {bool(self.config.k3_fp8) and weight.fp8 for weight in weights}
+        return answer

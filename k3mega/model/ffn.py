@@ -6,7 +6,7 @@ from functools import partial
 from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
-from k3mega.model.builder import Builder, matrix
+from k3mega.model.builder import Builder
 from k3mega.model.saved import shelf
 from k3mega.parallel.packing import Packing
 
@@ -25,12 +25,11 @@ def bind_glu(make: Builder) -> Callable[[Tensor, Tensor | None], Tensor]:
 
 
 class FeedForward(MegatronModule):
-    def __init__(self, make: Builder, width: int) -> None:
+    def __init__(self, make: Builder) -> None:
         super().__init__(make.config)
-        hidden = make.config.hidden_size
-        self.gate_up = make.column(matrix("gate_proj", width, hidden), matrix("up_proj", width, hidden))
+        self.gate_up = make.linear("gate_proj", "up_proj")
         self.glu = bind_glu(make)
-        self.down = make.row(matrix("down_proj", hidden, width))
+        self.down = make.linear("down_proj")
 
     def forward(self, x: Tensor, _packing: Packing) -> Tensor:
         """[T, hidden] -> [T, hidden]."""

@@ -17,8 +17,9 @@ from k3mega.batch.micro_batch import MicroBatch
 from k3mega.config.layout import Layout
 from k3mega.config.model import ModelConfig
 from k3mega.config.stages import Stage
+from k3mega.config.weights import find_weight
 from k3mega.model.megatron_config import K3TransformerConfig
-from k3mega.model.shards import Weight, declare
+from k3mega.model.shards import declare
 from k3mega.parallel.block_cache import BlockCache
 from k3mega.parallel.cross_entropy import NO_TARGET, head_cross_entropy
 
@@ -85,13 +86,12 @@ class K3Model(HybridModel):
         self.layer_numbers = [*stage.layers, *[model.layers] * self.mtp_process]
         self.cache = cache
         self.payload: Tensor | None = None
-        shape = (model.vocab_size, model.hidden_size)
         if self.pre_process or self.mtp_process:
             embedding = self.embedding.word_embeddings.weight
-            declare(embedding, [Weight("model.embed_tokens.weight", shape, split=0)], groups.tp)
+            declare(embedding, [find_weight(model, "model.embed_tokens.weight")], groups.tp)
         if self.post_process:
             self.output_layer: Head = Head(self.output_layer.weight, groups.tp, spec.submodules.leaves.cross_entropy)
-            declare(self.output_layer.weight, [Weight("lm_head.weight", shape, split=0)], groups.tp)
+            declare(self.output_layer.weight, [find_weight(model, "lm_head.weight")], groups.tp)
 
     def set_input_tensor(self, payloads: list[Tensor | None]) -> None:
         """The pipeline schedule hands over what the previous stage sent."""

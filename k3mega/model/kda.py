@@ -13,43 +13,35 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import MegatronModule
 from torch import Tensor, nn
 
-from k3mega.model.builder import Builder, matrix
+from k3mega.model.builder import Builder
 from k3mega.model.kda_core import KdaWeights
 from k3mega.model.saved import recompute, shelf
-from k3mega.model.shards import Weight
 from k3mega.parallel.packing import Packing
 
 
 class KimiDeltaAttention(MegatronModule):
     def __init__(self, make: Builder) -> None:
         super().__init__(make.config)
-        hidden, kda = make.config.hidden_size, make.config.k3.kda
-        channels = kda.heads * kda.head_dim
         self.tp_group = make.groups.tp
         self.core = make.leaves.kda_core
 
-        wide = [matrix(f"{name}_proj", channels, hidden, head_rows=(kda.head_dim,)) for name in "qkv"]
-        gate = matrix("g_proj", channels, hidden)
         # In one linear, sequence parallelism gathers x once. But gates never run in FP8.
-        joined = kda.full_rank_gate and not make.config.k3_fp8
-        self.project_in = make.column(*wide, *[gate] * joined)
+        is_full_rank = make.config.k3.kda.full_rank_gate
+        joined = is_full_rank and not make.config.k3_fp8
+        self.project_in = make.linear("q_proj", "k_proj", "v_proj", *["g_proj"] * joined)
         self.gate: nn.Module | None = None
-        if not kda.full_rank_gate:
-            down, up = matrix("g_a_proj", kda.head_dim, hidden), matrix("g_b_proj", channels, kda.head_dim)
-            self.gate = nn.Sequential(make.replicated(down), make.column(up))
+        if not is_full_rank:
+            self.gate = nn.Sequential(make.linear("g_a_proj"), make.linear("g_b_proj"))
         elif not joined:
-            self.gate = make.column(gate)
-        self.decay_down_and_beta = make.replicated(
-            matrix("f_a_proj", kda.head_dim, hidden), matrix("b_proj", kda.heads, hidden)
-        )
-        self.decay_up = make.column(matrix("f_b_proj", channels, kda.head_dim))
-        self.project_out = make.row(matrix("o_proj", hidden, channels))
+            self.gate = make.linear("g_proj")
+        self.decay_down_and_beta = make.linear("f_a_proj", "b_proj")
+        self.decay_up = make.linear("f_b_proj")
+        self.project_out = make.linear("o_proj")
 
-        taps = (channels, 1, kda.conv_width)
-        self.conv = make.parameter(*(Weight(f"{n}_conv1d.weight", taps, 0, "conv") for n in "qkv"), fp32=True)
-        self.a_log = make.parameter(Weight("A_log", (kda.heads,), 0, "zeros"), fp32=True)
-        self.dt_bias = make.parameter(Weight("dt_bias", (channels,), 0, "dt_bias"), fp32=True)
-        self.output_gain = make.parameter(Weight("o_norm.weight", (kda.head_dim,), init="ones"), fp32=True)
+        self.conv = make.parameter("q_conv1d.weight", "k_conv1d.weight", "v_conv1d.weight")  # [3 H K, 1, taps]
+        self.a_log = make.parameter("A_log")  # [H]
+        self.dt_bias = make.parameter("dt_bias")  # [H K]
+        self.output_gain = make.parameter("o_norm.weight")  # [K]
 
     def core_weights(self) -> KdaWeights:
         model = self.config.k3

@@ -13,11 +13,10 @@ from torch import Tensor, nn
 
 from k3mega.config.fp8 import ALIGNMENT
 from k3mega.model.balance_loss import WithLoss, balance_loss
-from k3mega.model.builder import Builder, matrix
+from k3mega.model.builder import Builder
 from k3mega.model.ffn import FeedForward
 from k3mega.model.router import Router
 from k3mega.model.saved import recompute, shelf
-from k3mega.model.shards import Weight
 from k3mega.parallel.deepep import DeepEpDispatcher
 from k3mega.parallel.dispatch import Dispatcher
 from k3mega.parallel.packing import Packing
@@ -38,23 +37,23 @@ def _dispatcher(make: Builder, own: range) -> Dispatcher | DeepEpDispatcher:
 class LatentMoE(MegatronModule):
     def __init__(self, make: Builder) -> None:
         super().__init__(make.config)
-        hidden, moe, group = make.config.hidden_size, make.config.k3.moe, make.groups.ep
+        moe, group = make.config.k3.moe, make.groups.ep
         own = range(moe.experts * group.rank() // group.size(), moe.experts * (group.rank() + 1) // group.size())
         self.router = Router(make.leaves.choose_experts, config=make.config, pg_collection=make.groups)
-        self.experts = make.leaves.experts(make.within("experts"), own, moe.latent_size or hidden)
+        self.experts = make.leaves.experts(make.within("experts"), own)
         self.dispatcher = _dispatcher(make, own)
-        make.declare(self.router.weight, matrix("gate", moe.experts, hidden))
-        make.declare(self.router.expert_bias, Weight("gate.e_score_correction_bias", (moe.experts,), init="zeros"))
+        make.declare(self.router.weight, "gate.weight")
+        make.declare(self.router.expert_bias, "gate.e_score_correction_bias")
 
         self.down: nn.Module = nn.Identity()
         self.norm: nn.Module = nn.Identity()
         self.up: nn.Module = nn.Identity()
         if moe.latent_size:
-            self.down = make.replicated(matrix("routed_expert_down_proj", moe.latent_size, hidden))
+            self.down = make.linear("routed_expert_down_proj")
             if moe.latent_norm:
-                self.norm = make.norm("routed_expert_norm", moe.latent_size)
-            self.up = make.replicated(matrix("routed_expert_up_proj", hidden, moe.latent_size))
-        self.shared = FeedForward(make.within("shared_experts"), moe.shared_width) if moe.shared_experts else None
+                self.norm = make.norm("routed_expert_norm")
+            self.up = make.linear("routed_expert_up_proj")
+        self.shared = FeedForward(make.within("shared_experts")) if moe.shared_experts else None
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         """[T, hidden] -> [T, hidden]."""

@@ -7,11 +7,11 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from k3mega.config.weights import Weight
 from k3mega.model import linear as whole
-from k3mega.model.builder import Builder, LinearSpec, expert_weights
+from k3mega.model.builder import Builder, LinearSpec
 from k3mega.model.ffn import bind_glu
 from k3mega.model.megatron_config import K3TransformerConfig
-from k3mega.model.shards import Weight
 from k3mega_kernels.grouped_gemm import grouped_linear
 
 
@@ -64,7 +64,7 @@ class GroupedExperts(nn.Module):
     The weights are 2-D, with the experts stacked along the rows, as megatron-core's Muon needs.
     """
 
-    def __init__(self, make: Builder, numbers: range, width: int) -> None:
+    def __init__(self, make: Builder, numbers: range) -> None:
         super().__init__()
         self.count = len(numbers)
         self.glu = bind_glu(make)
@@ -73,10 +73,10 @@ class GroupedExperts(nn.Module):
             weights = [weight for own in by_expert for weight in own]
             shape = (sum(weight.shape[0] for weight in weights), weights[0].shape[1])
             parameter = nn.Parameter(torch.empty(shape, dtype=make.config.params_dtype))
-            make.declare_experts(parameter, *weights)
+            make.declare_experts(parameter, weights)
             return parameter
 
-        each = (expert_weights(number, make.config.k3.moe.expert_width, width) for number in numbers)
+        each = map(make.expert_weights, numbers)
         self.gate_up, self.down = map(stacked, zip(*each, strict=True))
 
     def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> Tensor:

@@ -17,10 +17,9 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region a
 from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
-from k3mega.model.builder import Builder, matrix
+from k3mega.model.builder import Builder
 from k3mega.model.rope import rotate
 from k3mega.model.saved import recompute, shelf
-from k3mega.model.shards import Weight
 from k3mega.parallel.packing import Packing
 from k3mega.parallel.query_deal import QueryDeal
 
@@ -33,28 +32,23 @@ def _split(x: Tensor, heads: int) -> Sequence[Tensor]:
 class GatedLatentAttention(MegatronModule):
     def __init__(self, make: Builder) -> None:
         super().__init__(make.config)
-        hidden, mla = make.config.hidden_size, make.config.k3.mla
-        self.mla = mla
+        self.mla = mla = make.config.k3.mla
         self.heads = mla.heads // make.groups.tp.size()
         self.tp_group = make.groups.tp
         self.attention, self.pads_values = make.leaves.attention, make.leaves.pads_values
         self.max_logits = make.leaves.max_logits
 
         if mla.q_rank:
-            self.query_down = make.replicated(matrix("q_a_proj", mla.q_rank, hidden))
-            self.query_norm = make.norm("q_a_layernorm", mla.q_rank, mla.norm_eps)
-        name = "q_b_proj" if mla.q_rank else "q_proj"
-        self.query_up = make.column(matrix(name, mla.heads * mla.query_dim, mla.q_rank or hidden, (mla.query_dim,)))
-        self.latent_down = make.replicated(matrix("kv_a_proj_with_mqa", mla.kv_rank + mla.shared_key_dim, hidden))
-        self.latent_norm = make.norm("kv_a_layernorm", mla.kv_rank, mla.norm_eps)
+            self.query_down = make.linear("q_a_proj")
+            self.query_norm = make.norm("q_a_layernorm", mla.norm_eps)
+        self.query_up = make.linear("q_b_proj" if mla.q_rank else "q_proj")
+        self.latent_down = make.linear("kv_a_proj_with_mqa")
+        self.latent_norm = make.norm("kv_a_layernorm", mla.norm_eps)
         # A bare weight, since long sequences apply it a few heads at a time.
-        rows = (mla.key_dim, mla.value_dim)
-        self.latent_up = make.parameter(
-            Weight("kv_b_proj.weight", (mla.heads * sum(rows), mla.kv_rank), split=0, head_rows=rows)
-        )
+        self.latent_up = make.parameter("kv_b_proj.weight")  # [H (key_dim + value_dim), kv_rank]
         if mla.output_gate:
-            self.gate = make.column(matrix("g_proj", mla.heads * mla.value_dim, hidden))
-        self.project_out = make.row(matrix("o_proj", hidden, mla.heads * mla.value_dim))
+            self.gate = make.linear("g_proj")
+        self.project_out = make.linear("o_proj")
 
         # For QK-clip and diagnostics: with a floor set, a step records each head's largest logit above it.
         self.logit_floor: float | None = None

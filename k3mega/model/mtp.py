@@ -13,7 +13,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
-from k3mega.model.builder import Builder, matrix
+from k3mega.model.builder import Builder
 from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.model.stack import Layer, StackSubmodules
 from k3mega.parallel.packing import Packing
@@ -29,13 +29,13 @@ class MultiTokenPrediction(MegatronModule):
         **_: Any,
     ) -> None:
         super().__init__(config)
-        hidden, number = config.hidden_size, config.k3.layers
+        number = config.k3.layers
         make = Builder(config, submodules.leaves, pg_collection, f"model.layers.{number}")
-        self.embedding_norm = make.norm("enorm", hidden)
-        self.hidden_gain = make.gain("hnorm", hidden)
-        self.merge = make.replicated(matrix("eh_proj", hidden, 2 * hidden))
+        self.embedding_norm = make.norm("enorm")
+        self.hidden_gain = make.parameter("hnorm.weight")
+        self.merge = make.linear("eh_proj")
         self.mtp_model_layer = Layer(make, submodules, number)  # the name that the schedules look for
-        self.norm = make.norm("shared_head.norm", hidden)
+        self.norm = make.norm("shared_head.norm")
 
     def forward(self, read: Callable[[Tensor], Tensor], next_embedding: Tensor, packing: Packing) -> Tensor:
         """`read(gain)` is the last hidden state, normalised with that gain. It and the others are [T, hidden]."""

@@ -1,4 +1,4 @@
-"""How this rank's parameters map to the whole model's tensors, which carry Moonshot's names.
+"""How this rank's parameters map to the whole model's weights, which `config.weights` lists.
 
 A parameter may be split over ranks, and may fuse several tensors along its rows. Initialisation, checkpoints,
 Hugging Face files, Muon and QK-clip all go through this one map, so none of them depends on the layout.
@@ -7,25 +7,11 @@ Hugging Face files, Muon and QK-clip all go through this one map, so none of the
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-Init = Literal["normal", "zeros", "ones", "conv", "dt_bias"]
-
-
-@dataclass(frozen=True)
-class Weight:
-    """One tensor of the whole model."""
-
-    name: str
-    shape: tuple[int, ...]
-    split: int | None = None
-    """The axis that tensor parallelism splits."""
-    init: Init = "normal"
-    head_rows: tuple[int, ...] = ()
-    """The repeating row counts into which per-head Muon cuts it."""
+from k3mega.config.weights import Weight
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ def stack_spec(model: ModelConfig, leaves: Leaves) -> ModuleSpec:
         reader=ModuleSpec(DepthAttention if model.attn_res_block else PlainResidual),
         kda=ModuleSpec(KimiDeltaAttention),
         mla=ModuleSpec(GatedLatentAttention),
-        dense=ModuleSpec(FeedForward, params={"width": model.dense_width}),
+        dense=ModuleSpec(FeedForward),
         moe=ModuleSpec(LatentMoE),
     )
     mtp = ModuleSpec(MultiTokenPrediction, submodules=replace(backbone, reader=ModuleSpec(PlainResidual)))

@@ -17,11 +17,12 @@ from transformer_engine.pytorch.module.base import destroy_ub
 
 from k3mega.base.errors import UserError
 from k3mega.config.schema import Fp8Recipe
-from k3mega.model.builder import Builder, LinearSpec, expert_weights
+from k3mega.config.weights import Weight
+from k3mega.model.builder import Builder, LinearSpec
 from k3mega.model.ffn import bind_glu
 from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.model.saved import shelf
-from k3mega.model.shards import Weight, shards_of
+from k3mega.model.shards import shards_of
 from k3mega.runtime.timeouts import group_timeout
 from k3mega_kernels.attention.spans import Spans
 
@@ -79,7 +80,9 @@ class Product:
             self.weights_changed()
         if self.fp8 != (self.k3_recipe is not None):
             name = shards_of(next(self.parameters()))[0].weight.name
-            raise RuntimeError(f"Transformer Engine ran {name} with fp8={self.fp8}, against the table in config.fp8.")
+            raise RuntimeError(
+                f"Transformer Engine ran {name} with fp8={self.fp8}, against the list in config.weights."
+            )
         return out
 
     def weights_changed(self) -> None:
@@ -110,10 +113,10 @@ class GroupedLinear(Product, te.GroupedLinear):
         config, first = make.config, by_expert[0]
         inputs, outputs = first[0].shape[1], sum(weight.shape[0] for weight in first)
         super().__init__(len(by_expert), inputs, outputs, **self.arguments(config))
-        self.k3_recipe = fp8_recipe(config.k3_fp8) if config.k3_fp8 and make.is_fp8(*first) else None
+        self.k3_recipe = fp8_recipe(config.k3_fp8) if config.k3_fp8 and make.is_fp8(first) else None
         self.k3_group, self.k3_keeps_weight = make.groups.expt_tp, config.k3_layout.keep_fp8_weights
         for index, weights in enumerate(by_expert):
-            make.declare_experts(self.get_parameter(f"weight{index}"), *weights)
+            make.declare_experts(self.get_parameter(f"weight{index}"), weights)
 
     def forward(self, x: Tensor, counts: list[int]) -> Tensor:
         return self.multiply(super().forward, x, counts)
@@ -122,9 +125,9 @@ class GroupedLinear(Product, te.GroupedLinear):
 class GroupedExperts(nn.Module):
     """Takes and returns what the `local` one does."""
 
-    def __init__(self, make: Builder, numbers: range, width: int) -> None:
+    def __init__(self, make: Builder, numbers: range) -> None:
         super().__init__()
-        each = (expert_weights(number, make.config.k3.moe.expert_width, width) for number in numbers)
+        each = map(make.expert_weights, numbers)
         self.gate_up, self.down = (GroupedLinear(make, by_expert) for by_expert in zip(*each, strict=True))
         self.glu = bind_glu(make)
         self.down.save_original_input = make.config.k3_layout.recomputes("glu")  # and not a copy in FP8

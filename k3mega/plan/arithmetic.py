@@ -73,9 +73,9 @@ def newton_schulz_flops(setup: Setup, parameter: Parameter) -> float:
     """Five iterations of three products. Each tensor-parallel rank repeats the work on a matrix that it gathers."""
     total = 0.0
     for matrix in parameter.matrices:
-        rows, pieces = matrix.outputs, 1.0
+        (rows, inputs), pieces = matrix.shape, 1.0
         if matrix.head_rows and setup.optim.per_head:
-            rows, pieces = matrix.head_rows, matrix.outputs / matrix.head_rows / setup.layout.tp
-        short, long = sorted((rows, matrix.inputs))
+            rows, pieces = matrix.head_rows[0], rows / matrix.head_rows[0] / setup.layout.tp
+        short, long = sorted((rows, inputs))
         total += pieces * 5 * 2 * short**2 * (2 * long + short)
     return total

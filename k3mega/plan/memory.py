@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
-from k3mega.config.counts import head_parameters, layer_parameters, total_parameters
+from k3mega.config.counts import embedding_parameters, head_parameters, layer_parameters, total_parameters
 from k3mega.config.layout import Layout
 from k3mega.config.limits import PARCELS_AHEAD
 from k3mega.config.model import ModelConfig
@@ -73,7 +73,7 @@ def _after_backward(setup: Setup, buffers: list[Buffer]) -> Iterator[Bytes]:
     yield _bytes()
     for parameter in parameters:
         # The Nesterov step and the update, and Newton-Schulz's three temporaries of a gathered matrix or of the stack.
-        whole = max(parameter.size, *(matrix.outputs * matrix.inputs for matrix in parameter.matrices))
+        whole = max(parameter.size, *(matrix.size for matrix in parameter.matrices))
         yield _bytes(optimiser=FP32 * (2 * parameter.size + 4 * whole))
     if setup.layout.tp > 1:
         replicated = sum(each.size for buffer in buffers for each in buffer.parameters if each.is_replicated)
@@ -183,7 +183,7 @@ def _during_backward(setup: Setup, pipeline_rank: int) -> Iterator[tuple[Bytes, 
 @cache
 def _experts_and_others(model: ModelConfig) -> tuple[int, int]:
     others = sum(layer_parameters(model, layer, 0) for layer in range(model.layers))
-    others += model.vocab_size * model.hidden_size + head_parameters(model)
+    others += embedding_parameters(model) + head_parameters(model)
     return total_parameters(model) - others, others
 
 

@@ -1,27 +1,17 @@
 """The parameters that one rank holds, in the order of the modules'. Tests hold them equal to the built model's."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
-from k3mega.config.fp8 import FP8_WEIGHTS
+from k3mega.config import weights as listed
 from k3mega.config.stages import Stage
+from k3mega.config.weights import COLUMNS, ROWS, Weight
 from k3mega.plan.setup import SUBLAYERS, Part, Setup
 
 Role = Literal["column", "row", "whole", "expert", "key_value", "vocabulary", "vector"]
-_SPLIT_BY_TP = ("column", "row", "key_value", "vocabulary")
-_FP8_TABLE = {"kda": "kda", "mla": "mla", "dense": "ffn", "moe": "ffn", "mtp_merge": "mtp"}
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """At its whole size."""
-
-    name: str
-    outputs: int
-    inputs: int
-    head_rows: int = 0
-    """Rows of a piece, if per-head Muon cuts it."""
+_BY_SPLIT: dict[int | None, Role] = {ROWS: "column", COLUMNS: "row", None: "whole"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +19,7 @@ class Parameter:
     role: Role
     shape: tuple[int, int]
     """On this rank. Whatever is not a matrix counts as one row."""
-    matrices: tuple[Matrix, ...] = ()
+    matrices: tuple[Weight, ...] = ()
     """Those that it fuses."""
     fp8: bool = False
     fp32: bool = False
@@ -43,106 +33,82 @@ class Parameter:
         return self.shape[0] * self.shape[1]
 
 
-class _Maker:
-    def __init__(self, setup: Setup, part: Part) -> None:
-        self.setup = setup
-        self._fp8_names = FP8_WEIGHTS.get(_FP8_TABLE.get(part, ""), ()) if setup.fp8 else ()
-
-    def linear(self, role: Role, *matrices: Matrix) -> Parameter:
-        tp = self.setup.layout.tp if role in _SPLIT_BY_TP else 1
-        outputs, inputs = sum(matrix.outputs for matrix in matrices), matrices[0].inputs
-        shape = (outputs, inputs // tp) if role == "row" else (outputs // tp, inputs)
-        return Parameter(role, shape, matrices, matrices[0].name in self._fp8_names, is_replicated=role == "whole")
-
-    def vector(self, size: int, split: bool = False, fp32: bool = False) -> Parameter:
-        return Parameter("vector", (1, size // self.setup.layout.tp if split else size), (), False, fp32, not split)
-
-    def ffn(self, width: int) -> list[Parameter]:
-        hidden = self.setup.model.hidden_size
-        gate_up = self.linear("column", Matrix("gate_proj", width, hidden), Matrix("up_proj", width, hidden))
-        return [gate_up, self.linear("row", Matrix("down_proj", hidden, width))]
+def _fused(setup: Setup, *weights: Weight, role: Role | None = None) -> Parameter:
+    first = weights[0]
+    tp, is_replicated = setup.layout.tp, first.split is None and not first.is_routed_expert
+    if len(first.shape) != 2:
+        size = sum(weight.size for weight in weights) // (1 if is_replicated else tp)
+        return Parameter("vector", (1, size), fp32=first.fp32, is_replicated=is_replicated)
+    shape = [sum(weight.shape[0] for weight in weights), first.shape[1]]
+    if first.split is not None:
+        shape[first.split] //= tp
+    role = role or ("expert" if first.is_routed_expert else _BY_SPLIT[first.split])
+    matrices = () if role == "vocabulary" else weights
+    return Parameter(role, (shape[0], shape[1]), matrices, first.fp8 and setup.fp8, is_replicated=is_replicated)
 
 
-def _kda(make: _Maker) -> list[Parameter]:
-    hidden, kda = make.setup.model.hidden_size, make.setup.model.kda
-    channels = kda.heads * kda.head_dim
-    vectors = [
-        make.vector(size, split=True, fp32=True) for size in (3 * channels * kda.conv_width, kda.heads, channels)
-    ]
-    qkv = [Matrix(f"{name}_proj", channels, hidden, kda.head_dim) for name in "qkv"]
-    gate = Matrix("g_proj", channels, hidden)
-    if not kda.full_rank_gate:
-        down, up = Matrix("g_a_proj", kda.head_dim, hidden), Matrix("g_b_proj", channels, kda.head_dim)
-        wide = [make.linear("column", *qkv), make.linear("whole", down), make.linear("column", up)]
-    elif make.setup.fp8:
-        wide = [make.linear("column", *qkv), make.linear("column", gate)]
-    else:
-        wide = [make.linear("column", *qkv, gate)]
+def _parameters(setup: Setup, weights: Iterable[Weight], *fused: str) -> list[Parameter]:
+    """Each of `fused` names the weights of one parameter. It is left out if the model lacks them."""
+    named = {weight.name.removesuffix(".weight"): weight for weight in weights}
     return [
-        *vectors,
-        make.vector(kda.head_dim, fp32=True),
-        *wide,
-        make.linear("whole", Matrix("f_a_proj", kda.head_dim, hidden), Matrix("b_proj", kda.heads, hidden)),
-        make.linear("column", Matrix("f_b_proj", channels, kda.head_dim)),
-        make.linear("row", Matrix("o_proj", hidden, channels)),
+        _fused(setup, *(named[name] for name in names), role="key_value" if names == ["kv_b_proj"] else None)
+        for names in map(str.split, fused)
+        if names[0] in named
     ]
 
 
-def _mla(make: _Maker) -> list[Parameter]:
-    hidden, mla = make.setup.model.hidden_size, make.setup.model.mla
-    values = mla.heads * mla.value_dim
-    found = [make.linear("key_value", Matrix("kv_b_proj", mla.heads * mla.key_dim + values, mla.kv_rank, mla.key_dim))]
-    if mla.q_rank:
-        found += [make.linear("whole", Matrix("q_a_proj", mla.q_rank, hidden)), make.vector(mla.q_rank)]
-    name = "q_b_proj" if mla.q_rank else "q_proj"
-    return [
-        *found,
-        make.linear("column", Matrix(name, mla.heads * mla.query_dim, mla.q_rank or hidden, mla.query_dim)),
-        make.linear("whole", Matrix("kv_a_proj_with_mqa", mla.kv_rank + mla.shared_key_dim, hidden)),
-        make.vector(mla.kv_rank),
-        *[make.linear("column", Matrix("g_proj", values, hidden))] * mla.output_gate,
-        make.linear("row", Matrix("o_proj", hidden, values)),
-    ]
+def _kda(setup: Setup) -> list[Parameter]:
+    vectors = "q_conv1d k_conv1d v_conv1d", "A_log", "dt_bias", "o_norm"
+    is_joined = setup.model.kda.full_rank_gate and not setup.fp8
+    wide = ["q_proj k_proj v_proj g_proj"] if is_joined else ["q_proj k_proj v_proj", "g_proj", "g_a_proj", "g_b_proj"]
+    return _parameters(setup, listed.kda_weights(setup.model), *vectors, *wide, "f_a_proj b_proj", "f_b_proj", "o_proj")
 
 
-def _moe(make: _Maker) -> list[Parameter]:
-    setup, hidden, moe = make.setup, make.setup.model.hidden_size, make.setup.model.moe
-    width = moe.latent_size or hidden
-    found = [make.linear("whole", Matrix("gate", moe.experts, hidden))]
+def _mla(setup: Setup) -> list[Parameter]:
+    queries, keys = ("q_a_proj", "q_a_layernorm", "q_b_proj", "q_proj"), ("kv_a_proj_with_mqa", "kv_a_layernorm")
+    return _parameters(setup, listed.mla_weights(setup.model), "kv_b_proj", *queries, *keys, "g_proj", "o_proj")
+
+
+def _ffn(setup: Setup, width: int) -> list[Parameter]:
+    return _parameters(setup, listed.ffn_weights(setup.model, width), "gate_proj up_proj", "down_proj")
+
+
+def _moe(setup: Setup) -> list[Parameter]:
+    moe, weights = setup.model.moe, list(listed.moe_weights(setup.model))
+    gate, up, down = (weight for weight in weights if weight.is_routed_expert)
     # Transformer Engine has a parameter for each expert, and the `local` back end stacks them.
     separate, stacked = (setup.local_experts, 1) if setup.te else (1, setup.local_experts)
-    found += [make.linear("expert", *[Matrix("w1", moe.expert_width, width)] * 2 * stacked)] * separate
-    found += [make.linear("expert", *[Matrix("w2", width, moe.expert_width)] * stacked)] * separate
-    if moe.latent_size:
-        found.append(make.linear("whole", Matrix("routed_expert_down_proj", width, hidden)))
-        found += [make.vector(width)] * moe.latent_norm
-        found.append(make.linear("whole", Matrix("routed_expert_up_proj", hidden, width)))
-    return found + make.ffn(moe.shared_width) if moe.shared_experts else found
+    return [
+        *_parameters(setup, weights, "gate"),
+        *[_fused(setup, *[gate, up] * stacked)] * separate,
+        *[_fused(setup, *[down] * stacked)] * separate,
+        *_parameters(setup, weights, "routed_expert_down_proj", "routed_expert_norm", "routed_expert_up_proj"),
+        *(_ffn(setup, moe.shared_width) if moe.shared_experts else []),
+    ]
 
 
 @lru_cache(maxsize=256)
 def part_parameters(setup: Setup, part: Part) -> list[Parameter]:
     """Without the norms and AttnRes sites between the parts."""
-    model, make = setup.model, _Maker(setup, part)
     match part:
         case "kda":
-            return _kda(make)
+            return _kda(setup)
         case "mla":
-            return _mla(make)
+            return _mla(setup)
         case "dense":
-            return make.ffn(model.dense_width)
+            return _ffn(setup, setup.model.dense_width)
         case "moe":
-            return _moe(make)
+            return _moe(setup)
         case "mtp_merge":
-            return [make.linear("whole", Matrix("eh_proj", model.hidden_size, 2 * model.hidden_size))]
+            return _parameters(setup, listed.mtp_weights(setup.model), "eh_proj")
         case "embedding" | "head":
-            return [Parameter("vocabulary", (model.vocab_size // setup.layout.tp, model.hidden_size))]
+            return [_fused(setup, listed.outer_weights(setup.model)["lm_head.weight"], role="vocabulary")]
 
 
 def stage_parameters(setup: Setup, stage: Stage) -> list[Parameter]:
     model, parts = setup.model, setup.parts(stage)
     of = {part: part_parameters(setup, part) for part in {part for part, _ in parts}}
-    gain = [_Maker(setup, "head").vector(model.hidden_size)]
+    gain = [_fused(setup, listed.outer_weights(model)["model.norm.weight"])]
     site = gain * (3 if model.attn_res_block else 1)
     found = [replace(each, is_tied=model.mtp.enabled and setup.layout.pp > 1) for each in of.get("embedding", [])]
     for part, layer in parts:

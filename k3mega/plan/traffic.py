@@ -137,7 +137,7 @@ def update_messages(setup: Setup, buffer: Buffer) -> Iterator[Message]:
         return
     yield Message("tp", "sum", FP32 * sum(parameter.size for parameter in buffer.parameters if parameter.is_replicated))
     gathered = sum(
-        matrix.outputs * matrix.inputs // setup.layout.tp
+        matrix.size // setup.layout.tp
         for parameter in buffer.parameters
         if buffer.muon and parameter.role in ("column", "row", "key_value")
         for matrix in parameter.matrices

@@ -19,12 +19,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, KimiLinearForCausa
 from k3mega.base.files import locked
 from k3mega.checkpoint.store import Checkpoint, CheckpointStore
 from k3mega.config.compose import compose
+from k3mega.config.weights import released_weights
 from k3mega.export import writer
 from k3mega.export.engines import engine_notes
-from k3mega.hf import mxfp4
 from k3mega.hf.config import read_architecture
 from k3mega.hf.forms import choose_form
-from k3mega.hf.inventory import inventory
+from k3mega_kernels.mxfp4 import reference as mxfp4
 from tests.data.test_tokenizers import DOCUMENTS, KIMI_LIKE, bpe
 from tests.support.folders import (
     KIMI_LINEAR,
@@ -126,7 +126,9 @@ E.w2.weight_scale : U8 3584 96
 @pytest.mark.slow
 def test_the_released_configuration_maps_to_the_released_tensors():
     shutil.copyfile(outside("configs/kimi-k3.config.json"), "config.json")
-    entries = list(writer.plan_entries(inventory(read_architecture(Path())), "nested", torch.bfloat16, True))
+    entries = list(
+        writer.plan_entries(list(released_weights(read_architecture(Path()))), "nested", torch.bfloat16, True)
+    )
     short = {"": "L", ".self_attn": "A", ".block_sparse_moe": "M"}
     layer = re.compile(r"^model\.layers\.\d+(\.self_attn(?=\.)|\.block_sparse_moe|)(\.experts\.\d+)?")
     found = {

@@ -16,10 +16,10 @@ from safetensors.torch import save_file
 from k3mega.checkpoint.store import Checkpoint, CheckpointStore, checksums
 from k3mega.checkpoint.tensors import WEIGHTS, save_tensors
 from k3mega.config.compose import compose
-from k3mega.hf.inventory import inventory
 from k3mega.model.shards import Box
 from k3mega.runtime.launch import launch
 from tests.support.folders import export, write_folder
+from tests.support.inventory import inventory
 from tests.support.models import small_model
 from tests.support.program import k3mega
 

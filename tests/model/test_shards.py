@@ -4,7 +4,8 @@ import random
 import pytest
 import torch
 
-from k3mega.model.shards import Shard, Weight
+from k3mega.config.weights import Weight
+from k3mega.model.shards import Shard
 
 
 @pytest.mark.parametrize("seed", range(30))

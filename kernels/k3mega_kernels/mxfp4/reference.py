@@ -1,14 +1,7 @@
-"""MXFP4, in which the released K3 stores its routed experts.
-
-Each 32 columns of a row share a power of two, and each value is that times a four-bit E2M1 code.
-"""
-
-from typing import Any
+"""Each 32 columns of a row share a power of two, and each value is that times a four-bit E2M1 code."""
 
 import torch
 from torch import Tensor
-
-from k3mega.hf.config import MXFP4_FORMAT
 
 GROUP = 32
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -42,28 +35,3 @@ def dequantise(packed: Tensor, scales: Tensor) -> Tensor:
     values = torch.tensor([*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES)])
     codes = torch.stack([packed & 15, packed >> 4], dim=-1).view(len(packed), -1, GROUP)
     return (values[codes.long()] * torch.exp2(scales.float() - _SCALE_BIAS)[..., None]).flatten(1)
-
-
-def quantization_config() -> dict[str, Any]:
-    """As compressed-tensors reads it."""
-    weights = {
-        "num_bits": 4,
-        "type": "float",
-        "strategy": "group",
-        "group_size": GROUP,
-        "symmetric": True,
-        "dynamic": False,
-        "observer": "minmax",
-        "scale_dtype": "torch.uint8",
-    }
-    group = {"format": MXFP4_FORMAT, "targets": ["Linear"], "weights": weights}
-    released = ["self_attn", "shared_experts", r"mlp\.(gate|up|gate_up|down)_proj", "lm_head"]
-    # The release does not list these, though it does not quantise them.
-    others = [r"block_sparse_moe\.gate", "routed_expert_(down|up)_proj", "_res_proj"]
-    return {
-        "quant_method": "compressed-tensors",
-        "format": MXFP4_FORMAT,
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": group | {"input_activations": None, "output_activations": None}},
-        "ignore": [f"re:.*{pattern}.*" for pattern in (*released, *others)],
-    }
