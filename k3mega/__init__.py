@@ -1,1 +1,1 @@
-"""Pre-training for the Kimi K3 architecture. The command line is the public interface."""
+"""Trains the Kimi K3 architecture. The command line and `k3mega.api` are public, and no other module is."""

@@ -1,6 +1,8 @@
 """`pytest --on=X` picks what the tests run on. Each needs a process of its own, since it changes how libraries
 import."""
 
+import gc
+import importlib
 import os
 import sys
 
@@ -41,6 +43,20 @@ def pytest_ignore_collect(collection_path, config):
     return any(parts[1] in folders for folders in _FOLDERS.values()) or None
 
 
+def _load_once_what_forks_would_each_load():
+    from k3mega.config.compose import compose
+    from k3mega.runtime.ceilings import peak_flops
+
+    for name in ("k3mega.job.run", "k3mega.tracking.pictures", "mlflow.store.tracking.sqlalchemy_store"):
+        importlib.import_module(name)
+    compose([])
+    peak_flops()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every collection, here and in each fork, would walk through all of the libraries' objects
+
+
 def pytest_configure(config):
     on = config.getoption("on")
     if on != "gpu":
@@ -51,7 +67,7 @@ def pytest_configure(config):
         os.environ["TRITON_F32_DEFAULT"] = "ieee"  # or fla's fp32 products would round their inputs to 10 bits
     import torch
 
-    from k3mega.runtime.process import has_gpu, prepare_process
+    from k3mega.runtime.process import has_gpu, set_up_libraries
 
     if on == "gpu" and not has_gpu():
         raise pytest.UsageError("--on=gpu needs a GPU")
@@ -61,7 +77,11 @@ def pytest_configure(config):
         from tests.support.te_on_cpu import let_transformer_engine_run
 
         let_transformer_engine_run()
-    prepare_process()
+    from tests.support import shim  # noqa: F401  (it notes what the shim is about to replace)
+
+    set_up_libraries()
+    if on == "cpu" and not config.getoption("numprocesses", None):
+        _load_once_what_forks_would_each_load()
     if on == "gpu":
         from tests.support.one_gpu_ranks import skip_tuning
 

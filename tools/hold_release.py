@@ -21,9 +21,10 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from k3mega.cli.main import _COMMANDS
-from k3mega.config.compose import GROUPS, compose, options
+from k3mega.config.compose import GROUPS, compose
 from k3mega.config.run_dir import run_dir
 from k3mega.config.schema import Config
+from k3mega.config.search_path import shipped_options
 from k3mega.config.tree import as_tree, describe_settings, flatten
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -79,13 +80,13 @@ def _arguments(module: Any) -> dict[str, Any]:
 
 def interface() -> dict[str, Any]:
     """Everything that a user's script may name."""
-    recipes = [f"recipe={name}" for name in options("recipe")]
+    recipes = [f"recipe={name}" for name in shipped_options("recipe")]
     site = (ROOT / "slurm/site.sh").read_text()
     return {
         "commands": {name: _arguments(module) for name, module in _COMMANDS.items()},
         "settings": {setting.key: list(setting.choices) for setting in describe_settings(Config)},
         "defaults": flatten(as_tree(compose([]))),
-        "groups": {group: options(group) for group in (*GROUPS, "ablation")},
+        "groups": {group: shipped_options(group) for group in (*GROUPS, "ablation")},
         "scripts": sorted(path.name for path in ROOT.glob("slurm/*.sh")),
         "site_settings": dict(re.findall(r"\$\{(K3_\w+):=(.*?)\}", site)),
         "run_folders": {line: str(run_dir(compose(line.split()))) for line in (*recipes, *EXPERIMENTS)},

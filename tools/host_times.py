@@ -6,14 +6,13 @@ One rank passes for the first of 64: its collectives are copies on the device, a
 
 import time
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from k3mega.config.compose import compose
-from k3mega.runtime.process import device, has_gpu, prepare_process
+from k3mega.runtime.process import device, has_gpu, set_up_libraries
 from tests.support.one_gpu_ranks import skip_tuning
 
 RANKS, MICRO_BATCHES, LAYERS, TOKENS = 64, 8, 4, 1024
@@ -49,7 +48,7 @@ def seconds_for_a_layer(overrides: str, rounds: int = 7) -> float:
 
     times = []
     with pretend_rank(0, RANKS, device()):
-        mock.patch.multiple(dist, all_gather_into_tensor=_all_gather, all_to_all_single=_all_to_all).start()
+        vars(dist).update(all_gather_into_tensor=_all_gather, all_to_all_single=_all_to_all)
         _, passes = build_slice(compose([*_RUN.split(), *overrides.split()]))
         for _ in range(rounds):
             started = time.perf_counter()
@@ -59,7 +58,7 @@ def seconds_for_a_layer(overrides: str, rounds: int = 7) -> float:
 
 
 if __name__ == "__main__":
-    prepare_process()
+    set_up_libraries()
     if has_gpu():
         skip_tuning()
     print(torch.cuda.get_device_name() if has_gpu() else "CPU, where these are the times of the arithmetic")

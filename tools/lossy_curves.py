@@ -14,7 +14,7 @@ from unittest import mock
 
 from k3mega.cli.main import main
 from k3mega.config.schema import Quantised
-from k3mega.runtime.process import prepare_process
+from k3mega.runtime.process import set_up_libraries
 
 _RUN = "model=half_tiny parallel.ep=2 curriculum.tokens=614400 eval.every=50 eval.tokens=32768 logging.mlflow=false"
 TWINS: dict[str, tuple[tuple[Quantised, ...], str]] = {
@@ -28,10 +28,10 @@ TWINS: dict[str, tuple[tuple[Quantised, ...], str]] = {
 
 
 def validation_losses(quantised: tuple[Quantised, ...], overrides: str) -> dict[int, float]:
+    from k3mega.job import parts
     from k3mega.runtime.backend import choose_backend
-    from k3mega.train import loop as trainer
 
-    lossy = mock.patch.object(trainer, "choose_backend", lambda x: replace(choose_backend(x), quantised=quantised))
+    lossy = mock.patch.object(parts, "choose_backend", lambda x: replace(choose_backend(x), quantised=quantised))
     with tempfile.TemporaryDirectory() as folder, lossy, contextlib.redirect_stdout(io.StringIO()):
         if main(["train", *_RUN.split(), *overrides.split(), "eval.retrieval_samples=0", f"run.dir={folder}"]):
             raise SystemExit(1)
@@ -40,7 +40,7 @@ def validation_losses(quantised: tuple[Quantised, ...], overrides: str) -> dict[
 
 
 if __name__ == "__main__":
-    prepare_process()
+    set_up_libraries()
     for number, (name, twin) in enumerate(TWINS.items()):
         losses = validation_losses(*twin)
         if not number:

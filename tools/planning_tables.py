@@ -4,17 +4,18 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from k3mega.config.compose import compose, options
+from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases
+from k3mega.config.search_path import shipped_options
+from k3mega.config.tree import as_override
 from k3mega.plan.estimate import Estimate
 from k3mega.plan.memory import GIB
-from k3mega.plan.search import as_override
 from k3mega.plan.setup import set_up
 from k3mega.plan.summary import plan
 from tools.published_runs import RUNS
 
 DOCS = Path(__file__).parents[1] / "docs"
-GPU_RECIPES = [name for name in options("recipe") if not name.startswith("tiny")]
+GPU_RECIPES = [name for name in shipped_options("recipe") if not name.startswith("tiny")]
 
 
 def _recipes() -> Iterator[str]:

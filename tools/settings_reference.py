@@ -3,15 +3,16 @@
 import json
 from itertools import groupby
 
-from k3mega.config.compose import GROUPS, compose, options
+from k3mega.config.compose import GROUPS, compose
 from k3mega.config.schema import Config
+from k3mega.config.search_path import shipped_options
 from k3mega.config.tree import as_tree, describe_settings, flatten
 
 INTRODUCTION = """# Settings
 
-Every setting is a Hydra override: `k3mega train optim.lr=1e-3 model.moe.experts=16`. Later values win, in this
-order: the defaults in `k3mega/config`, the groups, the recipe, the command line, ablations. `k3mega train --cfg job`
-prints the result. `NAME` is a name of your choice. The values below are those of the default recipe, `tiny`. Where it
+Every setting is a Hydra override: `k3mega train optim.lr=1e-3 model.moe.experts=16`. Overrides win
+over the recipe, [in this order](configuration.md#groups), and `k3mega train --cfg job` prints the result.
+`NAME` is a name of your choice. The values below are those of the default recipe, `tiny`. Where it
 has none, they are the defaults.
 """
 
@@ -20,7 +21,8 @@ def reference() -> str:
     values = flatten(as_tree(compose([])))
     lines = [INTRODUCTION, "| Group | Options |", "|---|---|"]
     lines += [
-        f"| `{group}=` | {', '.join(f'`{name}`' for name in options(group))} |" for group in (*GROUPS, "ablation")
+        f"| `{group}=` | {', '.join(f'`{name}`' for name in shipped_options(group))} |"
+        for group in (*GROUPS, "ablation")
     ]
     # A phase's parallel settings repeat the ones above them.
     settings = [setting for setting in describe_settings(Config) if not setting.key.startswith("parallel.phases.")]

@@ -22,6 +22,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def plain_data(value: Any, what: str) -> Any:
+    """A copy as a checkpoint would give it back. It fails now, and not hours later at the first save."""
+    try:
+        return json.loads(json.dumps(value))
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{what} cannot be saved: {error}. Use numbers, strings, lists and dictionaries.") from None
+
+
 def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -1,53 +1,77 @@
-"""Plans and reads batches ahead of the step that trains on them, and takes them to the device."""
+"""Asks the source for each global batch, reads this rank's rows of it, and takes them to the device."""
 
+import hashlib
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from k3mega.batch.micro_batch import MicroBatch, lay_out
+from k3mega.base.errors import UserError
+from k3mega.base.files import plain_data
+from k3mega.batch.global_batch import GlobalBatch
+from k3mega.batch.micro_batch import LaidOut, RankBatch
+from k3mega.batch.row import Row
+from k3mega.batch.source import BatchSource
 from k3mega.config.curriculum import Phase
-from k3mega.data.mixture import HASH_MODULUS, Mixture, row_hash
-from k3mega.model.rank_model import RankModel
-from k3mega.parallel.packing import Packing
+from k3mega.config.schema import Config
+from k3mega.parallel.groups import Groups
+
+HASH_MODULUS = 1 << 48
+_OnHost = tuple[LaidOut, RankBatch]
 
 
-@dataclass(frozen=True)
-class LoadedBatch:
-    tokens: int
-    targets: tuple[int, int]
-    """How many of the global batch's tokens have a next token, and one after that."""
-    micro_batches: list[MicroBatch]
-    hash: int
-    """This data-parallel rank's share of the batch's."""
-    data_state: dict[str, Any]
-    """The cursors just after this batch. The mixture's own have run ahead."""
-    attended_pairs: int = 0
-    """Of a query and a key that it sees, in the global batch."""
+def row_hash(number: int, row: Row) -> int:
+    """A batch's hash is the sum of its rows', so that no layout changes it."""
+    digest = hashlib.blake2b(row.tokens.data, digest_size=6, salt=number.to_bytes(8, "little"))
+    return int.from_bytes(digest.digest(), "little")
 
 
-Label = tuple[LoadedBatch, list[Packing]]
-"""What stays on the host while a batch's ids, int64 [micro-batches, 3, T], travel."""
+class Loader:
+    def __init__(self, source: BatchSource, config: Config, phase: Phase, groups: Groups, device: torch.device) -> None:
+        self._source, self._config, self._phase, self._groups, self._device = source, config, phase, groups, device
+        self._name = type(source).__name__
+        if config.data.loader == "dali" and not source.may_read_ahead:
+            raise UserError(f"data.loader=dali reads ahead, which {self._name} does not allow. Use data.loader=torch.")
 
+    def batches(self, seen: int) -> Generator[RankBatch]:
+        """The phase's, from `seen` tokens on."""
+        on_host = self._read(seen)
+        with closing(_ahead(on_host) if self._source.may_read_ahead else on_host) as ready:
+            if self._config.data.loader == "dali":
+                from k3mega.batch.dali import with_dali
 
-def _read(mixture: Mixture, phase: Phase, seen: int, model: RankModel) -> Iterator[tuple[np.ndarray, Label]]:
-    rank, size = model.groups.dp.rank(), phase.layout.micro_batch_size
-    while seen < phase.end:
-        tokens = phase.batch_tokens(seen)
-        plan = mixture.plan(phase, tokens)
-        share = len(plan.rows) // phase.layout.dp
-        rows = range(rank * share, (rank + 1) * share)
-        sequences = [mixture.read(*plan.rows[row]) for row in rows]
-        digest = sum(map(row_hash, rows, sequences)) % HASH_MODULUS
-        ids, packings = lay_out(sequences, size, model.groups.cp, model.device)
-        targets = plan.targets(1), plan.targets(2)
-        yield ids, (LoadedBatch(tokens, targets, [], digest, mixture.state(), plan.attended_pairs()), packings)
-        seen += tokens
+                for ids, (laid_out, batch) in with_dali(((each[0].ids, each) for each in ready), self._device):
+                    yield replace(batch, micro_batches=laid_out.micro_batches(ids))
+            else:
+                for laid_out, batch in ready:
+                    yield replace(batch, micro_batches=laid_out.micro_batches())
+
+    def _read(self, seen: int) -> Generator[_OnHost]:
+        phase, rank = self._phase, self._groups.dp.rank()
+        while seen < phase.end:
+            count = phase.batch_tokens(seen) // phase.seq_len
+            batch = self._source.next_batch(phase.name, count, phase.seq_len)
+            if not isinstance(batch, GlobalBatch) or batch.rows != count:
+                raise UserError(f"{self._name}.next_batch must return a GlobalBatch of {count} rows.")
+            numbers = range(rank * count // phase.layout.dp, (rank + 1) * count // phase.layout.dp)
+            rows = [self._checked(batch.read(number)) for number in numbers]
+            digest = sum(map(row_hash, numbers, rows)) % HASH_MODULUS
+            state = plain_data(self._source.state(), f"{self._name}'s state")
+            laid_out = LaidOut(rows, phase.layout.micro_batch_size, self._groups.cp, self._device)
+            yield laid_out, RankBatch([], batch.totals, digest, batch.checksum, state)
+            seen += count * phase.seq_len
+
+    def _checked(self, row: Row) -> Row:
+        """A split embedding would take an id past its end for a row of zeros."""
+        seq_len, words = self._phase.seq_len, self._config.model.vocab_size
+        if len(row) != seq_len:
+            raise UserError(f"{self._name} gave a row of {len(row)} tokens. Training needs exactly {seq_len}.")
+        if (largest := int(np.max(row.tokens))) >= words:
+            raise UserError(f"{self._name} gave token id {largest}, outside the model's vocabulary of {words}.")
+        return row
 
 
 def _ahead[T](items: Iterator[T]) -> Generator[T]:
@@ -57,21 +81,3 @@ def _ahead[T](items: Iterator[T]) -> Generator[T]:
         while (item := coming.result()) is not None:
             coming = thread.submit(next, items, None)
             yield item
-
-
-def _with_torch[T](arrays: Iterator[tuple[np.ndarray, T]], device: torch.device) -> Iterator[tuple[Tensor, T]]:
-    for array, label in arrays:
-        ids = torch.from_numpy(array)
-        yield (ids.pin_memory() if device.type == "cuda" else ids).to(device, non_blocking=True), label
-
-
-def load_batches(
-    mixture: Mixture, phase: Phase, seen: int, model: RankModel, loader: str = "torch"
-) -> Generator[LoadedBatch]:
-    """The phase's batches from `seen` tokens on."""
-    to_device = _with_torch
-    if loader == "dali":
-        from k3mega.batch.dali import with_dali as to_device
-    with closing(_ahead(_read(mixture, phase, seen, model))) as on_host:
-        for ids, (batch, packings) in to_device(on_host, model.device):
-            yield replace(batch, micro_batches=list(map(MicroBatch, *ids.unbind(1), packings)))

@@ -1,74 +1,73 @@
-"""What one forward pass takes."""
+"""One rank's share of a batch, as the forward passes take it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import batched
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from k3mega.parallel.cross_entropy import NO_TARGET
+from k3mega.batch.global_batch import Totals
+from k3mega.batch.row import Row
 from k3mega.parallel.packing import Packing
-
-# Attention over one long filler would cost as much as over real text.
-_FILLER_DOCUMENT = 512
-
-
-@dataclass(frozen=True)
-class Row:
-    """One row of a batch, on the host."""
-
-    tokens: np.ndarray
-    """int64 [3, seq_len]: each token, the next one and the one after, or `NO_TARGET` past its document."""
-    lengths: np.ndarray
-    """Of the documents, or pieces of documents, that fill it."""
-
-
-def pack_documents(documents: list[np.ndarray], lengths: list[int] | None = None) -> Row:
-    """Each document gives its first `length` tokens as inputs; any beyond those serve only as targets."""
-    lengths = lengths or [len(document) for document in documents]
-    tokens = np.full((3, sum(lengths)), NO_TARGET, dtype=np.int64)
-    start = 0
-    for document, length in zip(documents, lengths, strict=True):
-        for ahead in range(3):
-            visible = document[ahead : ahead + length]
-            tokens[ahead, start : start + len(visible)] = visible
-        start += length
-    return Row(tokens, np.array(lengths))
-
-
-def filler(length: int) -> Row:
-    """A sequence with no targets. It evens out an evaluation; training never has one."""
-    tokens = np.full((3, length), NO_TARGET, dtype=np.int64)
-    tokens[0] = 0
-    return Row(tokens, np.diff([*range(0, length, _FILLER_DOCUMENT), length]))
-
-
-def padded(sequence: Row, length: int) -> Row:
-    """The padding is in documents of its own, with no targets, so it changes no result."""
-    if sequence.tokens.shape[1] == length:
-        return sequence
-    tail = filler(length - sequence.tokens.shape[1])
-    return Row(np.hstack([sequence.tokens, tail.tokens]), np.hstack([sequence.lengths, tail.lengths]))
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """This context-parallel rank's slice of some sequences laid end to end. Each tensor is int64 [T]."""
+    """This context-parallel rank's slice, of T tokens, of some rows laid end to end."""
 
-    tokens: Tensor
+    tokens: Tensor  # int64 [T], as are both kinds of target
     targets: Tensor
     mtp_targets: Tensor
+    weights: Tensor  # float32 [T], as are MTP's
+    mtp_weights: Tensor
     packing: Packing
+    extras: dict[str, Tensor] = field(default_factory=dict)
 
 
-def lay_out(
-    sequences: list[Row], size: int, cp_group: ProcessGroup, device: torch.device
-) -> tuple[np.ndarray, list[Packing]]:
-    """Micro-batches of `size` sequences: this rank's ids, int64 [micro-batches, 3, T], and each one's documents."""
-    ids, packings = [], []
-    for rows in batched(sequences, size):
-        packings.append(Packing(np.concatenate([row.lengths for row in rows]), len(rows), cp_group, device))
-        ids.append(np.concatenate([row.tokens for row in rows], axis=1)[:, packings[-1].local])
-    return np.stack(ids), packings
+@dataclass(frozen=True)
+class RankBatch:
+    micro_batches: list[MicroBatch]
+    totals: Totals
+    """Of the global batch."""
+    hash: int = 0
+    """This data-parallel rank's share of `data_hash`."""
+    checksum: int = 0
+    source_state: dict[str, Any] = field(default_factory=dict)
+    """Just after this batch. The source itself may have run ahead."""
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """The host does not wait for the copy."""
+    values = torch.from_numpy(array)
+    return (values.pin_memory() if device.type == "cuda" else values).to(device, non_blocking=True)
+
+
+class LaidOut:
+    """M micro-batches of `size` rows each, while they are still on the host."""
+
+    def __init__(self, rows: Sequence[Row], size: int, cp_group: ProcessGroup, device: torch.device) -> None:
+        groups, self._device = list(batched(rows, size)), device
+        self._packings = [
+            Packing(np.concatenate([x.lengths for x in own]), len(own), cp_group, device) for own in groups
+        ]
+        local = self._packings[0].local
+        self.ids = np.stack([np.hstack([row.tokens for row in own])[:, local] for own in groups])  # [M, 3, T]
+        self._weights = np.stack([np.hstack([row.weights for row in own])[:, local] for own in groups])  # [M, 2, T]
+        self._extras = {
+            name: np.stack([np.concatenate([row.extras[name] for row in own])[local] for own in groups])
+            for name in rows[0].extras
+        }
+
+    def micro_batches(self, ids: Tensor | None = None) -> list[MicroBatch]:
+        """`ids` are its own, if a loader has already taken them to the device."""
+        ids = to_device(self.ids, self._device) if ids is None else ids
+        weights = to_device(self._weights, self._device)
+        extras = {name: to_device(values, self._device) for name, values in self._extras.items()}
+        return [
+            MicroBatch(*ids[n], *weights[n], packing, {name: values[n] for name, values in extras.items()})  # type: ignore[call-arg]
+            for n, packing in enumerate(self._packings)
+        ]

@@ -18,3 +18,7 @@ class Progress:
     """For the current phase, the last steps' losses and gradient norms."""
     quantise: list[str] = field(default_factory=list)
     """The lossy options that the run began with."""
+    source: str | None = None
+    """The name of the user's own source, whose state `data` then is."""
+    objective: str | None = None
+    """The name of the user's own objective."""

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from k3mega.base.errors import RankError, ReportedError, UserError
 from k3mega.checkpoint.store import Checkpoint, CheckpointStore, Checksums, checksums
-from k3mega.checkpoint.tensors import save_tensors
+from k3mega.checkpoint.writer import save_tensors
 from k3mega.model.shards import Box
 from k3mega.runtime.blame import as_seen_here
 from k3mega.runtime.ceilings import now
@@ -27,7 +27,7 @@ class Saver:
     """Every rank makes one, and makes the same calls."""
 
     def __init__(self, store: CheckpointStore, keep: int, last_seconds: float) -> None:
-        self._store, self._keep = store, keep
+        self.store, self._keep = store, keep
         # Collectives from two threads must not share a group. A save may take many steps, each of which feeds the
         # watchdog, so only `wait` is timed.
         self._group: Any = dist.new_group(backend="gloo", timeout=LONGEST)
@@ -53,28 +53,32 @@ class Saver:
         if pending is not None:
             pending.result()
 
-    def close(self) -> None:
-        """After the last `wait`. The group holds a socket for every other rank."""
-        self._thread.shutdown()
-        dist.destroy_process_group(self._group)
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        """After a failure, only a lone rank can safely wait for its save. The group holds a socket for every other."""
+        if kind is None or (issubclass(kind, Exception) and self._group.size() == 1):
+            self._thread.shutdown()
+            dist.destroy_process_group(self._group)
 
     def poll(self) -> None:
         if self._pending is not None and self._pending.done():
             self.wait()
 
     def _write(self, step: int, checkpoint: Checkpoint, started: float) -> None:
-        rank, staging = self._group.rank(), self._store.staging(step)
+        rank, staging = self._group.rank(), self.store.staging(step)
         try:
-            self._on_every_rank(lambda: None if rank else self._store.begin(step))
+            self._on_every_rank(lambda: None if rank else self.store.begin(step))
             self._on_every_rank(lambda: save_tensors(staging, self._copies, self._group))
             own = [*staging.glob(f"__{rank}_*"), *[staging / ".metadata"] * (rank == 0)]
             files: Checksums = {}
             for some in self._on_every_rank(lambda: checksums(own)):
                 files |= some
             whole = replace(checkpoint, files=files, seconds=time.perf_counter() - started)
-            self._on_every_rank(lambda: None if rank else self._store.commit(step, whole, self._keep))
+            self._on_every_rank(lambda: None if rank else self.store.commit(step, whole, self._keep))
         except ReportedError:
-            self._store.discard_partial()
+            self.store.discard_partial()
             raise
         self.whole_seconds = time.perf_counter() - started
 
@@ -97,7 +101,7 @@ class Saver:
 
     def _explained(self, error: BaseException) -> ReportedError:
         """Only a lack of room or of rights is the user's to mend. Other faults may pass with a retry."""
-        message = f"{socket.gethostname()} could not write a checkpoint to {self._store.folder}"
+        message = f"{socket.gethostname()} could not write a checkpoint to {self.store.folder}"
         if getattr(error, "errno", None) in _NOT_PASSING:
             return UserError(f"{message}: {error}. The earlier ones are whole. Make room, and run it again.")
         return RankError(f"{message}: {error}. The earlier ones are whole.")

@@ -120,7 +120,6 @@ class CheckpointStore:
         return self.path(step).with_suffix(_PARTIAL)
 
     def begin(self, step: int) -> None:
-        """The folder stays empty: megatron-core would warn that anything in it is a corrupted checkpoint."""
         self.discard_partial()
         self.staging(step).mkdir(parents=True)
 

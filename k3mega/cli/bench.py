@@ -41,10 +41,9 @@ def _shown(value: Any) -> str:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if arguments.name != "prepare":  # a child's peak memory would start from this process's
-        from k3mega.runtime.process import prepare_process
+        from k3mega.job.process import prepare_process
 
         prepare_process()
     module = "kernels" if arguments.name in _KERNELS else arguments.name

@@ -10,25 +10,25 @@ first phase. It exits 1 if anything is wrong.
 import argparse
 from functools import partial
 
+from k3mega.cli.arguments import add_overrides, overrides_of
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="key=value")
+    add_overrides(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from k3mega.config.curriculum import resolve_phases
     from k3mega.config.layout import launched_ranks
-    from k3mega.job.training import load_config
+    from k3mega.job.settings import load_config
 
-    config, _, _ = load_config(arguments.overrides)
+    config, _, _ = load_config(overrides_of(arguments))
     phases = resolve_phases(config, launched_ranks())
 
-    from k3mega.runtime.gpus import refuse_hidden_gpus
+    from k3mega.job.process import prepare_process
     from k3mega.runtime.launch import launch
-    from k3mega.runtime.process import prepare_process
 
-    prepare_process()
+    prepare_process(config)
     from k3mega.diagnose.doctor import examine
 
-    refuse_hidden_gpus()
     return min(1, launch(partial(examine, config, phases), phases[0].layout.ranks))

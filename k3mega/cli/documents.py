@@ -9,12 +9,12 @@ Give the overrides of `k3mega train`. Once a run has started, `run.dir` is enoug
 import argparse
 import json
 
-from k3mega.cli.arguments import positive
+from k3mega.cli.arguments import add_overrides, overrides_of, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("step", metavar="STEP", type=positive, help="counted from 1, as in metrics.jsonl")
-    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="key=value")
+    add_overrides(parser)
     parser.add_argument("--json", action="store_true", help="print one object")
     parser.add_argument("--trust-remote-code", action="store_true", help="let the tokenizer run its own code")
 
@@ -25,14 +25,17 @@ def run(arguments: argparse.Namespace) -> None:
 
     from k3mega.base.errors import UserError
     from k3mega.data.cursor_log import DataRecord, record_before
-    from k3mega.job.training import load_config
+    from k3mega.job.settings import load_config
 
-    config, folder, _ = load_config(arguments.overrides)
+    config, folder, _ = load_config(overrides_of(arguments))
     record = record_before(folder, arguments.step)
     if record is None and all(override.startswith("run.dir=") for override in arguments.overrides) and config.run.dir:
         raise UserError(f"No run has started in {folder}. Check run.dir, or add the overrides that it will have.")
 
-    from k3mega.runtime.process import prepare_process
+    if source := record.source if record else config.source.get("_target_"):
+        raise UserError(f"The run takes its data from {source}, which only training may run. Ask that for the batch.")
+
+    from k3mega.job.process import prepare_process
 
     prepare_process()
     from k3mega.diagnose.documents import step_documents

@@ -10,25 +10,23 @@ MLflow.
 
 import argparse
 
+from k3mega.cli.arguments import add_overrides, overrides_of
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a run, a checkpoint, or a Hugging Face folder or hub name")
-    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="key=value")
+    add_overrides(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from k3mega.job.evaluation import load_eval_job
 
-    job = load_eval_job(arguments.source, arguments.overrides)
+    job = load_eval_job(arguments.source, overrides_of(arguments))
 
-    from k3mega.runtime.gpus import refuse_hidden_gpus
+    from k3mega.job.process import prepare_process
     from k3mega.runtime.launch import on_first_rank
-    from k3mega.runtime.process import prepare_process
-    from k3mega.runtime.timeouts import outlast
 
-    prepare_process()
+    prepare_process(job.config)
     from k3mega.job.evaluation_run import run_evaluation
 
-    refuse_hidden_gpus()
-    outlast(job.config.train.hang_seconds)
     run_evaluation(job, on_first_rank(job.prepare_data))

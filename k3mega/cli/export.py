@@ -8,7 +8,6 @@ transformers, unless --layout nested or --quantize is given.
 """
 
 import argparse
-import os
 from pathlib import Path
 
 from k3mega.cli.arguments import add_tokenizer_arguments
@@ -27,7 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from k3mega.checkpoint.stored_model import find_model
     from k3mega.checkpoint.stored_tokenizer import find_tokenizer
     from k3mega.export.destination import check_destination

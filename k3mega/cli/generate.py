@@ -7,7 +7,6 @@ It runs in one process, on a GPU if there is one, so the model must fit there.
 
 import argparse
 import math
-import os
 import sys
 from contextlib import redirect_stdout
 from itertools import islice, takewhile
@@ -38,7 +37,6 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from k3mega.checkpoint.stored_model import find_model
     from k3mega.checkpoint.stored_tokenizer import find_tokenizer
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from k3mega.base.errors import UserError
+from k3mega.cli.arguments import add_overrides, overrides_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a run, a checkpoint, or a Hugging Face folder or hub name")
-    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="such as parallel.tp=2")
+    add_overrides(parser)
     parser.add_argument("--ids", type=Path, required=True, help="a safetensors file with `input_ids` [batch, tokens]")
     parser.add_argument("--out", type=Path, required=True, help="the safetensors file to write")
     parser.add_argument("--grads", action="store_true", help="write every gradient too")
@@ -56,20 +57,16 @@ def _check_output(out: Path, inputs: list[Path]) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from k3mega.checkpoint.stored_model import find_model
-    from k3mega.config.compose import compose
-    from k3mega.config.fp8 import check_fp8_shapes
-    from k3mega.config.layout import launched_ranks, resolve_layout
+    from k3mega.config.layout import launched_ranks
+    from k3mega.job.settings import scoring_settings
 
     stored = find_model(arguments.source)
-    config = compose([*arguments.overrides, "model.mtp.enabled=false"], stored.architecture)
-    layout = resolve_layout(config.model, config.parallel, None, launched_ranks(), node=config.cluster.gpus_per_node)
-    if config.precision == "fp8":
-        check_fp8_shapes(config.model, layout, None)
+    config, layout = scoring_settings(stored, overrides_of(arguments), launched_ranks())
     input_ids = _read_ids(arguments.ids, config.model.vocab_size)
     _check_output(arguments.out, [arguments.ids, *stored.folder.glob("model*.safetensors")])
 
+    from k3mega.job.process import prepare_process
     from k3mega.runtime.launch import launch
-    from k3mega.runtime.process import prepare_process
 
     prepare_process()
     from k3mega.evaluate.logits import write_logits

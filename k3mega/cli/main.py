@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
 from k3mega.base.errors import ReportedError
 from k3mega.cli import bench, compare, doctor, documents, evaluate, export, generate, logits, plan, prepare, train
@@ -24,8 +25,18 @@ _COMMANDS = {
 }
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from k3mega.runtime.versions import commit, package_versions
+
+        number, revision = package_versions().get("k3mega", "(not installed)"), commit()
+        print(f"k3mega {number}" + (f" ({revision})" if revision else ""))
+        parser.exit()
+
+
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="k3mega", description="Pre-train the Kimi K3 architecture on megatron-core.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version, and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         summary = str(module.__doc__).splitlines()[0]
@@ -61,7 +72,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     code = _run(_parse(sys.argv[1:] if argv is None else argv))
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_initialized():

@@ -15,13 +15,13 @@ import argparse
 import json
 from typing import Any
 
-from k3mega.cli.arguments import positive
+from k3mega.cli.arguments import add_overrides, overrides_of, positive
 
 _SHOWN, _MOST_GPUS = 5, 2**20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="key=value")
+    add_overrides(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument(
         "--gpus", type=positive, metavar="N", help="the job's GPUs (default: those that the layout needs)"
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from k3mega.base.errors import ReportedError, UserError
-    from k3mega.job.training import load_config
+    from k3mega.job.settings import load_config
     from k3mega.plan.report import describe, describe_ranking
     from k3mega.plan.summary import ranking
 
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"--gpus {arguments.gpus} is more than the {_MOST_GPUS:,} that can be planned.")
     if arguments.compile and not arguments.trace:
         raise UserError("--compile compiles the kernels that --trace meets. Add --trace.")
-    config, _, _ = load_config(arguments.overrides)
+    config, _, _ = load_config(overrides_of(arguments))
     if arguments.search:
         result = ranking(config, arguments.gpus, _SHOWN)
         print(json.dumps(result) if arguments.json else describe_ranking(result))
@@ -68,7 +68,7 @@ def _plan(config: Any, arguments: argparse.Namespace) -> dict[str, Any]:
     phases = resolve_phases(config, arguments.gpus)
     result = plan(config, phases)
     if arguments.build:
-        from k3mega.runtime.process import prepare_process
+        from k3mega.job.process import prepare_process
 
         prepare_process()
         from k3mega.diagnose.trial_build import trial_build

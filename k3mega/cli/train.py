@@ -7,20 +7,24 @@ Settings are Hydra overrides:
   k3mega train parallel.pp=2 run.dir=runs/pp     two ranks, started by k3mega
   k3mega train ablation=no_attn_res              without one of K3's mechanisms
   k3mega train -m seed=1,2,3 run.dir=runs/seeds  one run for each value
+  k3mega train --resume runs/tiny                carry on, with no overrides to type again
   k3mega train recipe=k3 --cfg job               print every setting, and do not train
 
-The groups are recipe=, model=, optim=, curriculum=, cluster= and ablation=. docs/settings.md describes every setting.
+The groups are recipe=, model=, optim=, curriculum=, cluster= and ablation=. docs/settings.md describes every setting,
+and docs/configuration.md how to keep recipes of your own.
 """
 
 import argparse
 import signal
+from pathlib import Path
 
-from k3mega.cli.arguments import positive
+from k3mega.cli.arguments import add_overrides, overrides_of, positive
 from k3mega.runtime.signals import catch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="key=value")
+    add_overrides(parser)
+    parser.add_argument("--resume", type=Path, metavar="RUN", help="carry on with the settings in this run's folder")
     parser.add_argument("-m", "--multirun", action="store_true", help="run every combination of key=a,b values")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print the settings and exit")
     parser.add_argument(
@@ -35,37 +39,38 @@ def run(arguments: argparse.Namespace) -> None:
     from k3mega.base.console import say
     from k3mega.base.errors import UserError
     from k3mega.config.tree import as_yaml
+    from k3mega.job.settings import load_config
     from k3mega.job.sweep import check_sweep, members
-    from k3mega.job.training import load_config, load_job
+    from k3mega.job.training import load_job
 
     if arguments.multirun and arguments.check:
         raise UserError(
             "-m cannot go with --check, which slurm/pretrain.sh uses. On SLURM, sweep with slurm/ablate.sh."
         )
-    sweep = list(members(arguments.overrides)) if arguments.multirun else [(arguments.overrides, None)]
+    if arguments.multirun and arguments.resume:
+        raise UserError("--resume takes one run. To carry on with a sweep, give its whole command again.")
+    sweep = list(members(overrides_of(arguments))) if arguments.multirun else [(overrides_of(arguments), None)]
     if arguments.cfg:
-        say("---\n".join(as_yaml(load_config(overrides)[0]) for overrides, _ in sweep).rstrip())
+        say("---\n".join(as_yaml(load_config(overrides, arguments.resume)[0]) for overrides, _ in sweep).rstrip())
         return
-    jobs = [load_job(overrides, arguments.check, folder) for overrides, folder in sweep]
+    jobs = [load_job(overrides, arguments.check, folder, arguments.resume) for overrides, folder in sweep]
     if arguments.check:
         say(str(jobs[0].folder.resolve()))
         return
     if arguments.multirun:
         check_sweep(jobs)
 
-    from k3mega.runtime.process import prepare_process
+    from k3mega.job.process import prepare_process
 
-    prepare_process()
+    prepare_process(*(job.config for job in jobs))
     from k3mega.job.run import carry_out, check_machine
     from k3mega.job.sweep_run import carry_out_all
     from k3mega.runtime.blame import noticing_lost_peers
-    from k3mega.runtime.timeouts import outlast
 
     for job in jobs:
         check_machine(job)
-        outlast(job.config.train.hang_seconds)
     with noticing_lost_peers():
         if arguments.multirun:
             carry_out_all(jobs)
         else:
-            carry_out(jobs[0])
+            carry_out(jobs[0], isolate=len(jobs[0].phases) > 1)

@@ -1,29 +1,31 @@
-"""Named ablations: each is a few settings, in a file of `recipes/k3mega_recipes/ablation`."""
+"""Named ablations: each is a few settings, in a file of the group `ablation`."""
 
-from collections.abc import Iterable
-from importlib.resources import files
+from collections.abc import Mapping
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from k3mega.base.errors import UserError
 from k3mega.config.schema import Config
+from k3mega.config.search_path import SearchPath
 from k3mega.config.tree import as_tree, flatten
 
-
-def settings_of(name: str) -> dict[str, Any]:
-    file = files("k3mega_recipes").joinpath("ablation", f"{name}.yaml")
-    if not file.is_file():
-        raise UserError(f"This k3mega has no ablation={name}. Upgrade it.")
-    tree: Any = OmegaConf.to_container(OmegaConf.create(file.read_text()))
-    return flatten(tree)
+Ablations = Mapping[str, dict[str, Any]]
+"""Each one's settings, by its name."""
 
 
-def combined(names: Iterable[str]) -> dict[str, Any]:
+def settings_of(name: str, search: SearchPath) -> dict[str, Any]:
+    if name not in search.options("ablation"):
+        raise UserError(f"There is no ablation={name}. Choose from: {', '.join(search.options('ablation'))}.")
+    tree: Any = OmegaConf.to_container(search.load(f"ablation/{name}"))
+    return flatten(tree.pop("ablation", {}) | tree)  # with or without a `@package _global_` header
+
+
+def combined(ablations: Ablations) -> dict[str, Any]:
     """The settings of all of them, which must agree."""
     found: dict[str, tuple[str, Any]] = {}
-    for name in names:
-        for key, value in settings_of(name).items():
+    for name, settings in ablations.items():
+        for key, value in settings.items():
             other, theirs = found.setdefault(key, (name, value))
             if theirs != value:
                 raise UserError(f"The ablations {other} and {name} both set {key}, so they cannot go together.")
@@ -42,13 +44,12 @@ def _absent_parts(config: Config) -> dict[str, bool]:
     }
 
 
-def check_each_has_an_effect(baseline: Config) -> None:
+def check_each_has_an_effect(baseline: Config, ablations: Ablations) -> None:
     """Otherwise a comparison would show noise under the ablation's name."""
     before = flatten(as_tree(baseline))
     absent = tuple(prefix for prefix, is_absent in _absent_parts(baseline).items() if is_absent)
-    for name in baseline.ablation:
-        settings = settings_of(name)
-        if all(before[key] == value or key.startswith(absent) for key, value in settings.items()):
+    for name, settings in ablations.items():
+        if all(before.get(key) == value or key.startswith(absent) for key, value in settings.items()):
             raise UserError(
                 f"ablation={name} would change nothing in this run. It sets {', '.join(settings)}. Leave it out."
             )

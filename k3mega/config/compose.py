@@ -1,18 +1,17 @@
-"""From Hydra overrides to a checked `Config`. No other module knows Hydra."""
+"""From Hydra overrides to a checked `Config`."""
 
 import difflib
 import re
 from collections.abc import Sequence
-from importlib.resources import files
+from functools import cache
 from typing import Any
 
-import hydra
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
@@ -20,65 +19,124 @@ from k3mega.base.errors import UserError, first_line
 from k3mega.config import ablations
 from k3mega.config.model import ModelConfig
 from k3mega.config.schema import Config
+from k3mega.config.search_path import SearchPath
 from k3mega.config.settings import Settings
-from k3mega.config.tree import as_tree, describe_settings
+from k3mega.config.tree import as_tree, describe_settings, literal
 
 GROUPS = ("recipe", "model", "optim", "curriculum", "cluster")
+"""Those of which every run has one option. Each other section of the settings can be a group of the user's."""
+SEARCH_PATH = "hydra.searchpath"
+_FREE_FORM = ("source", "objective", "callbacks")
+_SECTIONS = [name for name, field in Config.model_fields.items() if isinstance(field.default, Settings)]
 _PATHS = re.compile(r"\+*(run\.dir|data\.(sources\.[^.]+\.)?path|data\.tokenizer|init\.from)")
 _NAME = "NAME"
-_RECIPES = "k3mega_recipes"
-
-ConfigStore.instance().store(name="k3mega_defaults", node=as_tree(Config()))
 
 
-def options(group: str) -> list[str]:
-    names = (entry.name for entry in files(_RECIPES).joinpath(group).iterdir())
-    return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
+def compose(
+    overrides: Sequence[str],
+    architecture: ModelConfig | None = None,
+    stored: Config | None = None,
+    **inherited: Settings,
+) -> Config:
+    """Later values win: the defaults, the groups, the recipe, the user's own groups, the overrides, the ablations.
 
-
-def compose(overrides: Sequence[str], architecture: ModelConfig | None = None, **inherited: Settings) -> Config:
-    """`architecture` takes the place of the recipe's model, and `inherited` of other groups. Overrides apply on top."""
-    parsed = [_parse(text) for text in overrides]
-    lines = [line for override in parsed if (line := _checked(override, architecture is not None))]
-    named = _ablations_in(parsed)
+    `stored` takes the place of all before the overrides, `architecture` of the model, and `inherited` of other groups.
+    """
+    search = search_path(overrides)
+    parsed = [override for override in map(_parse, overrides) if override.key_or_group != SEARCH_PATH]
+    choices = [override for override in parsed if _is_a_choice(override)]
+    values = [_checked(override) for override in parsed if not _is_a_choice(override)]
+    for choice in choices:
+        _check_choice(choice, search, architecture is not None, stored is not None)
     try:
-        with hydra.initialize_config_module(_RECIPES, version_base="1.3"):
-            tree = hydra.compose("config", lines)
+        tree = OmegaConf.create(literal(as_tree(stored))) if stored else _chosen(choices, search)
+        OmegaConf.set_struct(tree, True)
+        ConfigLoaderImpl._apply_overrides_to_config(values, tree)
+        chosen_by_user = {choice.key_or_group for choice in choices} - set(GROUPS)
         for group, settings in (inherited | ({"model": architecture} if architecture else {})).items():
-            tree[group] = as_tree(settings)
-            for override in parsed:
+            if group in chosen_by_user:
+                continue
+            tree[group] = literal(as_tree(settings))
+            for override in values:
                 if override.key_or_group.startswith(f"{group}."):
                     OmegaConf.update(tree, override.key_or_group, override.value(), force_add=True)
-        tree.ablation = named
+        named = {} if stored else _ablations_in(choices, tree, search)
         config = baseline = _validated(tree)
         if named:
             for key, value in ablations.combined(named).items():
-                OmegaConf.update(tree, key, value)
+                OmegaConf.update(tree, key, value, force_add=True)
             config = _validated(tree)
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(f"The overrides cannot be applied: {first_line(error)}") from None
     except ValidationError as error:
         raise UserError(explain(error)) from None
-    for override in parsed:
+    for override in values:
         _check_it_applies(override.key_or_group, config)
     if named and architecture is None:  # weights may come from a run that had the same ablation
-        ablations.check_each_has_an_effect(baseline)
+        ablations.check_each_has_an_effect(baseline, named)
     return config
+
+
+def search_path(overrides: Sequence[str]) -> SearchPath:
+    """Each `hydra.searchpath` adds to those before it."""
+    places = []
+    for override in (_parse(text) for text in overrides if key_of(text) == SEARCH_PATH):
+        value = None if override.is_sweep_override() else override.value()
+        if not isinstance(value, list) or not all(isinstance(place, str) for place in value):
+            raise UserError(f"{override.input_line} is not a list of folders. Write {SEARCH_PATH}=[file://DIR].")
+        places += value
+    return SearchPath(places)
+
+
+def key_of(override: str) -> str:
+    return override.lstrip("+~").partition("=")[0]
+
+
+def _is_a_choice(override: Override) -> bool:
+    """Of a group's option, as against a setting's value."""
+    key, line = override.key_or_group, override.input_line
+    if override.is_sweep_override():
+        raise UserError(f"{line} has several values. Add -m to train with each, or write a list as [a,b].")
+    return key in (*GROUPS, "ablation") or (key in (*_SECTIONS, *_FREE_FORM) and isinstance(override.value(), str))
+
+
+def _check_choice(choice: Override, search: SearchPath, fixed_architecture: bool, resumes: bool) -> None:
+    key, line = choice.key_or_group, choice.input_line
+    if resumes:
+        raise UserError(f"{line} cannot go with --resume, which takes the run's own settings. Override single ones.")
+    if key == "model" and fixed_architecture:
+        raise UserError(f"{line} cannot apply: the architecture comes with the weights. Remove it.")
+    if choice.is_delete():
+        raise UserError(f"{line} has nothing to delete. Leave it out, or choose another {key}.")
+    if key != "ablation" and choice.value() not in (options := search.options(key)):
+        others = f"Choose from: {', '.join(options)}. " * bool(options)
+        raise UserError(f"There is no {line}. {others}Your own is DIR/{key}/NAME.yaml, with --config-dir DIR.")
+
+
+def _chosen(choices: list[Override], search: SearchPath) -> DictConfig:
+    lines = [str(choice.input_line) for choice in choices if choice.key_or_group in GROUPS]
+    tree = search.load("k3mega", [re.sub("^recipe=", "recipe@_global_=", line) for line in lines])
+    # A recipe's values would otherwise silently win over those of a file that the user has named.
+    for group, option in {choice.key_or_group: choice.value() for choice in choices}.items():
+        if group not in ("recipe", "ablation") and option in search.own_options(group):
+            with open_dict(tree):
+                tree.merge_with(search.load(f"{group}/{option}"))
+    return tree
 
 
 def _validated(tree: Any) -> Config:
     return Config.model_validate(OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
 
 
-def _ablations_in(overrides: list[Override]) -> list[str]:
+def _ablations_in(choices: list[Override], tree: DictConfig, search: SearchPath) -> ablations.Ablations:
     """Unlike Hydra's own groups they apply last, so that a sweep can set a block size and also ablate the blocks."""
-    values = [override.value() for override in overrides if override.key_or_group == "ablation"]
+    values = [choice.value() for choice in choices if choice.key_or_group == "ablation"]
     if len(values) > 1:
         raise UserError("ablation= is given twice. To combine ablations, write ablation=[NAME,NAME].")
-    names = {str(name) for value in values for name in (value if isinstance(value, list) else [value])}
-    for name in sorted(names - set(options("ablation"))):
-        raise UserError(f"There is no ablation={name}. Choose from: {', '.join(options('ablation'))}.")
-    return sorted(names - {"none"})
+    value: Any = values[0] if values else tree.ablation
+    names = sorted(set(map(str, value if isinstance(value, list) or OmegaConf.is_list(value) else [value])) - {"none"})
+    tree.ablation = names
+    return {name: ablations.settings_of(name, search) for name in names}
 
 
 def expand_sweep(overrides: Sequence[str]) -> list[list[tuple[str, bool]]]:
@@ -92,9 +150,10 @@ def expand_sweep(overrides: Sequence[str]) -> list[list[tuple[str, bool]]]:
     return [[(text, text.partition("=")[0] in swept) for text in job] for job in jobs]
 
 
-def quoted(key: str, value: str) -> str:
+def quoted(key: str, value: str | list[str]) -> str:
     """An override whose value is taken literally."""
-    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    texts = [QuotedString(text, Quote.single).with_quotes() for text in ([value] if isinstance(value, str) else value)]
+    return f"{key}={texts[0]}" if isinstance(value, str) else f"{key}=[{','.join(texts)}]"
 
 
 def explain(error: ValidationError) -> str:
@@ -113,6 +172,7 @@ def explain(error: ValidationError) -> str:
     return "\n".join(lines)
 
 
+@cache
 def _parse(text: str, sweep: bool = False) -> Override:
     key, equals, value = text.partition("=")
     if not equals:
@@ -137,30 +197,22 @@ def _no_such_setting(key: str) -> str:
     return f"There is no setting {key}. {hint}"
 
 
-def _checked(override: Override, fixed_architecture: bool) -> str | None:
-    """The override as Hydra should see it, if at all."""
-    key, line = override.key_or_group, str(override.input_line)
-    if override.is_sweep_override():
-        raise UserError(f"{line} has several values. Add -m to train with each, or write a list as [a,b].")
-    if key == "ablation":
-        if override.is_delete():
-            raise UserError(f"{line} has nothing to delete. Leave it out, or write ablation=none.")
-        return None
-    if key in GROUPS:
-        if key == "model" and fixed_architecture:
-            raise UserError(f"{line} cannot apply: the architecture comes with the weights. Remove it.")
-        if override.value() not in options(key):
-            raise UserError(f"There is no {line}. Choose from: {', '.join(options(key))}.")
-        return line
-    words = key.split(".")
-    for setting in describe_settings(Config):
-        known = setting.key.split(".")
+@cache
+def _setting_keys() -> list[list[str]]:
+    return [setting.key.split(".") for setting in describe_settings(Config)]
+
+
+def _checked(override: Override) -> Override:
+    """A setting's value, as Hydra should see it."""
+    words = override.key_or_group.split(".")
+    for known in [[words[0], *[_NAME] * len(words)]] if words[0] in _FREE_FORM else _setting_keys():
         if len(words) <= len(known) and all(
             theirs in (ours, _NAME) for ours, theirs in zip(words, known, strict=False)
         ):
-            # Users name their own sources and phases, and should not need Hydra's `+` to add one.
-            return line if _NAME not in known or override.is_delete() else "++" + line.lstrip("+")
-    raise UserError(_no_such_setting(key))
+            # Users name their own datasets, phases and arguments, and should not need Hydra's `+` to add one.
+            is_named = _NAME in known and not override.is_delete()
+            return _parse("++" + str(override.input_line).lstrip("+")) if is_named else override
+    raise UserError(_no_such_setting(override.key_or_group))
 
 
 def _check_it_applies(key: str, config: Config) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from k3mega.config.schema import Config
 from k3mega.config.tree import as_tree, differences, flatten
 
-_BOOKKEEPING = ("run.", "train.", "checkpoint.", "logging.")
+_BOOKKEEPING = ("run.", "train.", "checkpoint.", "logging.", "callbacks.")
 """Where a run is kept, when it stops and what it records."""
 _EXECUTION = ("parallel.", "cluster.", "eval.", "backend", "kernels.", "data.loader")
 """How a run is carried out and measured, never what it learns."""

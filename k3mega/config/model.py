@@ -122,7 +122,7 @@ class ModelConfig(Settings):
     attn_res_block: PositiveInt | None = 12
     """Layers in an Attention Residuals block. null gives ordinary residuals."""
     attn_res_full: bool = False
-    """With blocks of one layer: whether its attention and its FFN are separate sources, as in Full AttnRes."""
+    """With blocks of one layer: whether its attention and its FFN are separate terms of the mix, as in Full AttnRes."""
     dense_width: PositiveInt = 33792
     """Inner width of a dense FFN."""
     norm_eps: PositiveFloat = 1e-5
@@ -185,7 +185,7 @@ class ModelConfig(Settings):
         return [layer for layer in self.all_layers if self.is_moe(layer)]
 
     def snapshots_before(self, layer: int) -> int:
-        """How many sources the AttnRes bank holds on reaching `layer`."""
+        """How many terms the AttnRes bank holds on reaching `layer`."""
         return -(-layer // self.attn_res_block) * (1 + self.attn_res_full) if self.attn_res_block else 0
 
     def snapshots_before_ffn(self, layer: int) -> int:

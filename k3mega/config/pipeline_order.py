@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from k3mega.config.layout import Layout
+
 
 class Visit(NamedTuple):
     stage: int
@@ -38,3 +40,9 @@ def paired_ticks(pp: int, vpp: int, rank: int, micro_batches: int) -> tuple[dict
         for order, first in zip((forward_order, backward_order), first_ticks(pp, vpp, rank), strict=True)
     )
     return forwards, backwards
+
+
+def held_at_first(layout: Layout, pipeline_rank: int) -> int:
+    """The forward passes that a rank has ended when its first backward pass begins."""
+    forward, backward = first_ticks(layout.pp, layout.vpp, pipeline_rank)
+    return backward - forward if layout.vpp > 1 or layout.pair_passes else layout.pp - pipeline_rank

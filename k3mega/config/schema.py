@@ -8,6 +8,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_serializer,
     field_validator,
     model_validator,
@@ -36,6 +37,13 @@ def _some_of(key: str, value: Any, kind: Any, alone: tuple[str, ...] = ()) -> An
         choices = ", ".join(alone) + ", or " * bool(alone)
         raise ValueError(f"{key}={value} is not allowed. It takes {choices}a list from [{','.join(names)}].")
     return tuple(name for name in names if name in value)
+
+
+def _with_target(key: str, value: Any) -> Any:
+    """null takes away one that a recipe names."""
+    if value and not (isinstance(value, dict) and isinstance(value.get("_target_"), str)):
+        raise ValueError(f"{key} names no class. Add {key}._target_=module.Class.")
+    return value or {}
 
 
 class RankSettings(Settings):
@@ -245,6 +253,8 @@ class RunConfig(Settings):
     """The run's folder. null derives one under `runs/` from the settings that define the experiment."""
     needs_dir: bool = False
     """Whether training refuses to derive one, or to take the default data. Recipes for several nodes set it."""
+    module_dirs: tuple[str, ...] = ()
+    """Where else `train` looks for the module of a `_target_`. It adds each `--config-dir` and the working folder."""
 
 
 class InitConfig(Settings):
@@ -347,6 +357,24 @@ class Config(Settings):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     logging: LoggingConfig = LoggingConfig()
+    source: dict[str, Any] = Field(default_factory=dict)
+    """[Your own data](api.md#in-a-recipe), in place of `data.path`: a `_target_`, and that class's arguments."""
+    objective: dict[str, Any] = Field(default_factory=dict)
+    """[Your own loss](api.md#in-a-recipe): a `_target_`, and that class's arguments."""
+    callbacks: dict[Name, dict[str, Any]] = Field(default_factory=dict)
+    """[One of your own callbacks](api.md#in-a-recipe): a `_target_`, and that class's arguments."""
+
+    @field_validator("source", "objective", mode="before")
+    @classmethod
+    def _check_target(cls, value: Any, info: ValidationInfo) -> Any:
+        return _with_target(str(info.field_name), value)
+
+    @field_validator("callbacks", mode="before")
+    @classmethod
+    def _check_callbacks(cls, value: Any) -> Any:
+        if not isinstance(value, dict | None) or "_target_" in (value or {}):
+            raise ValueError("Each callback needs a name of its own. Write callbacks.NAME._target_=module.Class.")
+        return {name: _with_target(f"callbacks.{name}", each) for name, each in (value or {}).items() if each}
 
     @field_validator("quantise", mode="before")
     @classmethod

@@ -1,5 +1,6 @@
 """Settings as plain data."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
@@ -14,6 +15,19 @@ def as_tree(settings: Settings) -> dict[str, Any]:
 
 def as_yaml(settings: Settings) -> str:
     return OmegaConf.to_yaml(as_tree(settings))
+
+
+def literal(tree: Any) -> Any:
+    """Values that are already resolved, made safe from OmegaConf's `${...}`."""
+    if isinstance(tree, dict):
+        return {key: literal(value) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return list(map(literal, tree))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", tree) if isinstance(tree, str) else tree
+
+
+def as_override(value: object) -> str:
+    return f"[{','.join(value)}]" if isinstance(value, list | tuple) else str(value).lower()
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Reads the documents of a prepared source, through megatron-core's indexed datasets."""
+"""Reads the documents of a prepared dataset, through megatron-core's indexed datasets."""
 
 import struct
 from pathlib import Path
@@ -31,7 +31,7 @@ class _Shard:
 
 
 class Corpus:
-    """Documents are numbered from 0 across the source's shards. Nothing is read until it is asked for."""
+    """Documents are numbered from 0 across its shards. Nothing is read until it is asked for."""
 
     def __init__(self, dataset: Dataset, vocab_size: int) -> None:
         self.dataset = dataset

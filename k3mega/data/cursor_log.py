@@ -11,7 +11,6 @@ from typing import Any
 
 from k3mega.base.errors import UserError
 from k3mega.base.files import read_json, write_atomically
-from k3mega.checkpoint.progress import Progress
 from k3mega.config.schema import Config
 from k3mega.config.tree import as_tree
 
@@ -25,23 +24,31 @@ class DataRecord:
     step: int = 0
     tokens: int = 0
     cursors: dict[str, Any] | None = None
+    source: str | None = None
+    """The name of the user's own source, if the run had one in place of `data.*`."""
 
 
 def _by_step(run_dir: Path) -> dict[int, Path]:
     return {int(path.stem.removeprefix("step_")): path for path in (run_dir / _FOLDER).glob("step_*[0-9].json")}
 
 
-def write_record(run_dir: Path, config: Config, progress: Progress) -> None:
+def write_record(run_dir: Path, record: DataRecord) -> None:
     """Later records belong to steps that are about to run again."""
     (run_dir / _FOLDER).mkdir(exist_ok=True)
     for step, path in _by_step(run_dir).items():
-        if step > progress.step:
+        if step > record.step:
             path.unlink()
-    tree = as_tree(config)
+    tree = as_tree(record.config)
     for holder in (tree["data"], *tree["data"]["sources"].values()):
         holder["path"] = holder["path"] and str(Path(holder["path"]).expanduser().absolute())
-    record = {"format": FORMAT, "config": tree, "tokens": progress.tokens, "cursors": progress.data}
-    write_atomically(run_dir / _FOLDER / f"step_{progress.step:08d}.json", json.dumps(record))
+    content = {
+        "format": FORMAT,
+        "config": tree,
+        "tokens": record.tokens,
+        "cursors": record.cursors,
+        "source": record.source,
+    }
+    write_atomically(run_dir / _FOLDER / f"step_{record.step:08d}.json", json.dumps(content))
 
 
 def record_before(run_dir: Path, step: int) -> DataRecord | None:
@@ -52,4 +59,6 @@ def record_before(run_dir: Path, step: int) -> DataRecord | None:
     record = read_json(paths[latest])
     if record.get("format") != FORMAT:
         raise UserError(f"{paths[latest]} has format {record.get('format')}, not {FORMAT}. Upgrade k3mega.")
-    return DataRecord(Config.model_validate(record["config"]), latest, record["tokens"], record["cursors"])
+    return DataRecord(
+        Config.model_validate(record["config"]), latest, record["tokens"], record["cursors"], record.get("source")
+    )

@@ -19,6 +19,8 @@ _FINGERPRINT_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Dataset:
+    """The prepared data of `data.path`, or of one entry of `data.sources`."""
+
     name: str
     folder: Path
     prefixes: tuple[Path, ...]
@@ -60,7 +62,7 @@ def _find_prepared(name: str, path: Path) -> Dataset | None:
 
 
 def locate(data: DataConfig, run_dir: Path) -> dict[str, Dataset | list[Path]]:
-    """Each source as prepared data, or as the files still to prepare. It writes nothing."""
+    """Each dataset as prepared data, or as the files still to prepare. It writes nothing."""
     located: dict[str, Dataset | list[Path]] = {}
     for name, path in data.paths.items():
         try:
@@ -101,7 +103,7 @@ def prepare_datasets(data: DataConfig, run_dir: Path) -> list[Dataset]:
 
 
 def shared_tokenizer(data: DataConfig, datasets: list[Dataset]) -> TokenizerRecord | None:
-    """None if no source records one."""
+    """None if no dataset records one."""
     known = {dataset.name: dataset.manifest.request.tokenizer for dataset in datasets if dataset.manifest}
     if len({tokenizer.identity for tokenizer in known.values()}) > 1:
         listed = ", ".join(f"{name} has {tokenizer.name}" for name, tokenizer in known.items())

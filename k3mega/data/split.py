@@ -1,4 +1,4 @@
-"""Divides a source between training and validation. The division does not depend on the seed."""
+"""Divides a dataset between training and validation. The division does not depend on the seed."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from k3mega.base.errors import UserError
-from k3mega.batch.micro_batch import Row, pack_documents
+from k3mega.batch.example import Example
+from k3mega.batch.row import Row, pack
 from k3mega.config.schema import Config, DataConfig
 from k3mega.data.corpus import Corpus, MockCorpus
 from k3mega.data.datasets import Dataset
@@ -23,11 +24,6 @@ class Span(NamedTuple):
     start: int
     stop: int
     limit: int
-
-
-def read_sequence(corpus: Corpus | MockCorpus, spans: list[Span]) -> Row:
-    pieces = [corpus.read(span.document, span.start, min(span.stop + 2, span.limit)) for span in spans]
-    return pack_documents(pieces, [span.stop - span.start for span in spans])
 
 
 class Split:
@@ -74,6 +70,14 @@ class Split:
         documents, _, lengths = self._whole_items(whole).T
         starts = (numbers - self._first_pieces[whole]) * self._piece
         return np.stack([documents, starts, np.minimum(starts + self._piece, lengths)], axis=1)
+
+    def read(self, spans: list[Span]) -> Row:
+        """The two tokens after a span are its last targets."""
+        pieces = (self.corpus.read(span.document, span.start, min(span.stop + 2, span.limit)) for span in spans)
+        return pack([Example(tokens, inputs=x.stop - x.start) for tokens, x in zip(pieces, spans, strict=True)])
+
+    def held_out_rows(self, seq_len: int, tokens: int) -> list[Row]:
+        return list(map(self.read, self.validation(seq_len, tokens)))
 
     def validation(self, seq_len: int, tokens: int) -> list[list[Span]]:
         """Sequences spread evenly over the held-out text. The last may be short."""

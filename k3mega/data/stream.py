@@ -1,4 +1,4 @@
-"""The order in which one source's tokens are trained on: each exactly once in an epoch.
+"""The order in which one dataset's tokens are trained on: each exactly once in an epoch.
 
 Sequences are filled with shuffled documents and cut where they are full. The rest of a cut document waits
 its turn among a few others, so that a small batch does not come from a single long document.

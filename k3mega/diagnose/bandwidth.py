@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from k3mega.config.layout import Layout
-from k3mega.parallel.groups import make_groups
+from k3mega.parallel.groups import Groups
 from k3mega.runtime.ceilings import now
 from k3mega.runtime.process import device, has_gpu
 
@@ -57,7 +57,7 @@ def _exchange(collective: str, sent: Tensor, received: Tensor, group: ProcessGro
 
 def measure_groups(layout: Layout) -> Iterator[Bandwidth]:
     """Every rank calls it. All groups of a kind run at once, as they do in training."""
-    groups = make_groups(layout)
+    groups = Groups(layout)
     for name, group, collective in (
         ("tensor", groups.tp, "all-gather"),
         ("context", groups.cp, "all-gather"),

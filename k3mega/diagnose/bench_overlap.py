@@ -11,16 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch.distributed as dist
 
 from k3mega.base.errors import UserError
-from k3mega.batch.micro_batch import pack_documents
 from k3mega.config.compose import compose
-from k3mega.config.curriculum import resolve_phases
-from k3mega.model.init import initialise
-from k3mega.model.rank_model import RankModel
-from k3mega.runtime.backend import choose_backend
+from k3mega.diagnose.bench_slice import build_slice
 from k3mega.runtime.ceilings import now
 from k3mega.runtime.launch import launch
 from k3mega.runtime.process import has_gpu
@@ -37,14 +32,7 @@ def _sent_bytes() -> int:
 
 
 def _measure(overrides: list[str], rounds: int) -> dict[str, float]:
-    config = compose(overrides)
-    (phase,) = resolve_phases(config)
-    model = RankModel(config.model, phase.layout, choose_backend(config))
-    initialise(model.tensors(), config.seed, config.model.init_std)
-    model.prepare_gradients()
-    shape = config.curriculum.batch_tokens // phase.seq_len // phase.layout.dp, phase.seq_len
-    rows = np.random.default_rng(dist.get_rank()).integers(config.model.vocab_size, size=shape)
-    batches = model.micro_batches([pack_documents([row]) for row in rows])
+    _, passes = build_slice(compose(overrides))
 
     def step(*throttle: str) -> tuple[float, int]:
         """Its seconds and its bytes."""
@@ -52,7 +40,7 @@ def _measure(overrides: list[str], rounds: int) -> dict[str, float]:
             subprocess.run(["tc", "qdisc", "add", "dev", "lo", "root", "tbf", *throttle], check=True)
         dist.barrier()
         started, before = now(), _sent_bytes()
-        model.backward(batches)
+        passes()
         dist.barrier()
         result = now() - started, _sent_bytes() - before
         if throttle and dist.get_rank() == 0:

@@ -7,22 +7,23 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from k3mega.batch.loader import load_batches
 from k3mega.config.compose import quoted
 from k3mega.diagnose.timing import machine
 from k3mega.job.folder import hold_folder, open_run
+from k3mega.job.parts import build_trainer
 from k3mega.job.training import Job, load_job
+from k3mega.parallel.groups import Groups
 from k3mega.runtime.launch import launch
-from k3mega.train.loop import Trainer
 
 SETTINGS = ["model=benchmark", "data.mock=true", "curriculum.batch_tokens=256", "checkpoint.keep=1"]
 
 
 def _measure(job: Job, rounds: int) -> dict[str, Any]:
     datasets, progress = open_run(job)
-    trainer = Trainer(job, datasets, job.phases[0], progress)
+    trainer = build_trainer(job, datasets, job.phases[0], progress, Groups(job.phases[0].layout))
+    trainer.callbacks.clear()
     blocked, whole = [], []
-    for batch in islice(load_batches(trainer.mixture, trainer.phase, 0, trainer.model), 1 + rounds):
+    for batch in islice(trainer.loader.batches(0), 1 + rounds):
         trainer.step(batch)
         started = time.perf_counter()
         trainer.start_save()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from k3mega.batch.micro_batch import pack_documents
+from k3mega.batch.row import pack_documents
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases
 from k3mega.config.flops import training_flops
@@ -16,6 +16,7 @@ from k3mega.diagnose.timing import machine, peak_bytes, time_in_turn
 from k3mega.model.init import draw
 from k3mega.model.rank_model import RankModel
 from k3mega.model.shards import shards_of
+from k3mega.parallel.groups import Groups
 from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.launch import launch
 from k3mega.runtime.process import has_gpu
@@ -30,20 +31,20 @@ def slice_config(*overrides: str) -> Config:
 
 
 def build_slice(config: Config) -> tuple[RankModel, Callable[[], object]]:
-    """With a function that runs this rank's share of a batch of random tokens."""
+    """With a function that runs this rank's share of one batch of random tokens."""
     architecture, length, layout = config.model, config.curriculum.seq_len, resolve_phases(config)[0].layout
-    model = RankModel(architecture, layout, choose_backend(config))
+    model = RankModel(architecture, layout, Groups(layout), choose_backend(config))
     for tensor in model.tensors():
         for shard in shards_of(tensor):
             values = shard.box(tensor).data
-            if shard.weight.init == "normal":
+            if shard.weight.init == "normal" and has_gpu():
                 values.normal_(0, architecture.init_std)  # on the device, since the host would take minutes
             else:
                 values.copy_(draw(shard.weight, config.seed, architecture.init_std))
     model.prepare_gradients()
-    shape = config.curriculum.batch_tokens // layout.dp // length, length
+    shape = config.curriculum.batch_tokens // length, length
     rows = np.random.default_rng(0).integers(architecture.vocab_size, size=shape)
-    return model, partial(model.backward, model.micro_batches([pack_documents([row]) for row in rows]))
+    return model, partial(model.backward, model.batch_of([pack_documents([row]) for row in rows]))
 
 
 def _measure(rounds: int) -> dict[str, Any]:

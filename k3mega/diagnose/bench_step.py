@@ -15,8 +15,8 @@ import transformers
 from safetensors.torch import save_file
 from transformers import KimiLinearForCausalLM
 
-from k3mega.batch.loader import LoadedBatch
-from k3mega.batch.micro_batch import pack_documents
+from k3mega.batch.example import Example
+from k3mega.batch.row import pack
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases
 from k3mega.config.flops import training_flops
@@ -29,6 +29,7 @@ from k3mega.hf.config import text_config
 from k3mega.model.init import initialise
 from k3mega.model.rank_model import RankModel
 from k3mega.optim.optimiser import Optimiser
+from k3mega.parallel.groups import Groups
 from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.launch import launch
 from k3mega.runtime.process import device
@@ -47,7 +48,8 @@ def _batches(config: Config) -> Iterator[np.ndarray]:
 
 
 def _our_model(config: Config) -> RankModel:
-    model = RankModel(config.model, resolve_phases(config)[0].layout, choose_backend(config))
+    layout = resolve_phases(config)[0].layout
+    model = RankModel(config.model, layout, Groups(layout), choose_backend(config))
     initialise(model.tensors(), config.seed, config.model.init_std)
     return model
 
@@ -69,9 +71,7 @@ class OurSteps:
 
     def __call__(self) -> None:
         rows = next(self.batches)
-        micro_batches = self.model.micro_batches([pack_documents([row], [len(row) - 1]) for row in rows])
-        tokens = rows[:, 1:].size
-        batch = LoadedBatch(tokens, (tokens, tokens), micro_batches, hash=0, data_state={})
+        batch = self.model.batch_of([pack([Example(row, inputs=len(row) - 1)]) for row in rows])
         self.losses.append(train_step(self.model, self.optimiser, batch, self.lr).loss)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from k3mega.base.console import say
 from k3mega.base.errors import UserError
-from k3mega.batch.micro_batch import pack_documents
+from k3mega.batch.row import pack_documents
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import Phase
 from k3mega.config.layout import resolve_layout
@@ -26,6 +26,7 @@ from k3mega.job.kernel_checks.cases import Cases
 from k3mega.job.kernel_checks.run import check_fp8_gemm, check_kernels
 from k3mega.model.init import initialise
 from k3mega.model.rank_model import RankModel
+from k3mega.parallel.groups import process_groups
 from k3mega.runtime.allocator import allocator_settings
 from k3mega.runtime.backend import Backend, choose_backend, missing_for_te
 from k3mega.runtime.hooks import HOOKS, check_hooks
@@ -99,13 +100,14 @@ def _gradients(backend: Backend, overrides: list[str], length: int, cp: int = 1)
     """Every gradient of one step of a small K3, end to end. All data-parallel ranks take the same sequence."""
     config = compose([*_STEP_MODEL.split(), *overrides])
     layout = resolve_layout(config.model, RankSettings(cp=cp), None, dist.get_world_size())
-    model = RankModel(config.model, layout, backend)
-    initialise(model.tensors(), config.seed, config.model.init_std)
-    model.prepare_gradients()
-    tokens = np.random.default_rng(0).integers(256, size=length)
-    model.backward(model.micro_batches([pack_documents(np.split(tokens, [37, 38]))]), mtp_weight=0.1)
-    boxes = model.boxes(lambda tensor: getattr(tensor, "main_grad", tensor))
-    return torch.cat([box.data.flatten() for box in sorted(boxes, key=lambda box: box.name)])
+    row = pack_documents(np.split(np.random.default_rng(0).integers(256, size=length), [37, 38]))
+    with process_groups(layout) as groups:
+        model = RankModel(config.model, layout, groups, backend)
+        initialise(model.tensors(), config.seed, config.model.init_std)
+        model.prepare_gradients()
+        model.backward(model.batch_of([row] * layout.dp))
+        boxes = model.boxes(lambda tensor: getattr(tensor, "main_grad", tensor))
+        return torch.cat([box.data.flatten() for box in sorted(boxes, key=lambda box: box.name)])
 
 
 def te_against_local(backend: Backend) -> Finding:

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from k3mega.base.errors import UserError
+from k3mega.batch.loader import HASH_MODULUS, row_hash
 from k3mega.config.curriculum import resolve_phases
 from k3mega.config.schema import ParallelConfig
 from k3mega.data.cursor_log import DataRecord
 from k3mega.data.datasets import Dataset, check_resumable, prepare_datasets
 from k3mega.data.manifest import TOKENIZER_FOLDER
-from k3mega.data.mixture import HASH_MODULUS, Mixture, row_hash
+from k3mega.data.mixture import Mixture
 from k3mega.data.tokenizer import BYTES, load_tokenizer
 from k3mega.tracking.metrics_log import read_metrics
 
@@ -27,7 +28,8 @@ def step_documents(folder: Path, record: DataRecord, step: int, trust_remote_cod
     config = record.config.model_copy(update={"parallel": ParallelConfig()})
     phases, datasets = resolve_phases(config), prepare_datasets(config.data, folder)
     check_resumable(config, datasets, record.cursors or {})
-    mixture, seen = Mixture(config, datasets, record.cursors or {}), record.tokens
+    mixture, seen = Mixture(config, datasets, phases), record.tokens
+    mixture.restore(record.cursors or {})
     for done in range(record.step, step):
         if seen >= phases[-1].end:
             raise UserError(f"There is no step {step}: the run ends with step {done}.")
@@ -38,7 +40,7 @@ def step_documents(folder: Path, record: DataRecord, step: int, trust_remote_cod
     decoders = {dataset.name: _decoder(dataset, trust_remote_code) for dataset in datasets}
     digest, documents = 0, []
     for row, (name, spans) in enumerate(plan.rows):
-        sequence, first = mixture.read(name, spans), 0
+        sequence, first = mixture.splits[name].read(spans), 0
         digest += row_hash(row, sequence)
         for span, length in zip(spans, sequence.lengths.tolist(), strict=True):
             text = decoders[name](sequence.tokens[0, first : first + length].tolist())

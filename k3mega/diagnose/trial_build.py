@@ -15,6 +15,7 @@ from k3mega.config.layout import Layout
 from k3mega.config.model import ModelConfig
 from k3mega.config.schema import Config
 from k3mega.model.rank_model import RankModel
+from k3mega.parallel.groups import Groups
 from k3mega.plan.setup import set_up
 from k3mega.runtime.backend import Backend, missing_for_te
 
@@ -38,7 +39,7 @@ def built_parameters(model: ModelConfig, layout: Layout, backend: Backend) -> li
     for rank in range(0, layout.ranks, layout.ranks // layout.pp):
         with pretend_rank(rank, layout.ranks):
             try:
-                built = RankModel(model, layout, backend, on=_META)
+                built = RankModel(model, layout, Groups(layout), backend, on=_META)
             except (AssertionError, ValueError, ImportError) as error:
                 raise UserError(f"megatron-core refuses rank {rank} of {layout}: {error}") from None
             counts.append(sum(parameter.numel() for parameter in built.stages.parameters()))

@@ -11,15 +11,18 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
 
-from k3mega.batch.micro_batch import pack_documents, padded
+from k3mega.batch.global_batch import Totals
+from k3mega.batch.micro_batch import RankBatch
+from k3mega.batch.row import pack_documents, padded
 from k3mega.checkpoint.stored_model import StoredModel
 from k3mega.checkpoint.weights import load_weights
-from k3mega.config.fp8 import ALIGNMENT
 from k3mega.config.layout import Layout
 from k3mega.config.schema import Config
+from k3mega.evaluate.log_probs import row_width
 from k3mega.model.k3 import Prediction
 from k3mega.model.rank_model import RankModel
 from k3mega.model.shards import Box
+from k3mega.parallel.groups import Groups
 from k3mega.runtime.backend import choose_backend
 
 
@@ -44,9 +47,9 @@ def gather_gradients(model: RankModel) -> dict[str, Tensor]:
 def score(model: RankModel, input_ids: np.ndarray, with_gradients: bool) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """On rank 0: `logits` [B, T, vocab] and `loss`; and each weight's gradient."""
     layout, (rows, length) = model.layout, input_ids.shape
-    width = max(length, layout.cp * model.architecture.kda.conv_width)
-    width += -width % (layout.tp * layout.cp * (ALIGNMENT if model.backend.fp8 else 1))
-    first_row, batches = model.share_out([padded(pack_documents([row]), width) for row in input_ids])
+    width = row_width(model, length)
+    packed = [padded(pack_documents([row]), width) for row in input_ids]
+    first_row, batches = model.share_out(packed)
     tokens = len(batches) * layout.micro_batch_size * layout.dp * width
 
     def keep(prediction: Prediction) -> tuple[Tensor, Tensor]:
@@ -65,7 +68,7 @@ def score(model: RankModel, input_ids: np.ndarray, with_gradients: bool) -> tupl
     if not with_gradients:
         return results, {}
     model.prepare_gradients()
-    model.backward(batches)
+    model.backward(RankBatch(batches, Totals.of(packed)))
     return results, gather_gradients(model)
 
 
@@ -73,7 +76,7 @@ def write_logits(
     config: Config, layout: Layout, stored: StoredModel, input_ids: np.ndarray, out: Path, with_gradients: bool
 ) -> float | None:
     """Returns the loss on rank 0."""
-    model = RankModel(config.model, layout, choose_backend(config))
+    model = RankModel(config.model, layout, Groups(layout), choose_backend(config))
     weights = load_weights(model, stored)
     results, gradients = score(model, input_ids, with_gradients)
     if not results:

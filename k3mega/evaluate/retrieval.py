@@ -13,12 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from k3mega.batch.micro_batch import pack_documents, padded
+from k3mega.batch.row import NO_TARGET, pack_documents, padded
+from k3mega.batch.source import HeldOut
 from k3mega.config.schema import EvalConfig
-from k3mega.data.split import Split, read_sequence
 from k3mega.model.k3 import Prediction
 from k3mega.model.rank_model import RankModel
-from k3mega.parallel.cross_entropy import NO_TARGET
 
 CUE, KEY = 8, 4
 _LEAST_LENGTH = 32
@@ -66,12 +65,14 @@ def _score(model: RankModel, rows: list[Sequence[np.ndarray]], seq_len: int) -> 
     return scores.view(2, -1, KEY)
 
 
-def retrieval(model: RankModel, split: Split, seq_len: int, settings: EvalConfig) -> Iterator[dict[str, float | None]]:
+def retrieval(
+    model: RankModel, held_out: HeldOut, seq_len: int, settings: EvalConfig
+) -> Iterator[dict[str, float | None]]:
     """For each length and depth: the share of keys that were given exactly, and the loss of a key's token."""
     if not settings.retrieval_samples:
         return
-    windows = split.validation(seq_len, min(_TEXT_TOKENS, 16 * seq_len))
-    text = np.concatenate([read_sequence(split.corpus, spans).tokens[0] for spans in windows])
+    rows = held_out.rows(seq_len, min(_TEXT_TOKENS, 16 * seq_len))
+    text = np.concatenate([row.tokens[0] for row in rows])
     wanted = settings.retrieval_lengths or (seq_len // 16, seq_len // 4, seq_len)
     depths, samples = [*settings.retrieval_depths, None], range(settings.retrieval_samples)
     for length in sorted({length for length in wanted if _LEAST_LENGTH <= length <= seq_len}):

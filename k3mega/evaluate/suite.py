@@ -2,31 +2,30 @@
 
 from typing import Any
 
+from k3mega.batch.source import HeldOut
 from k3mega.config.schema import EvalConfig
-from k3mega.data.split import Split
 from k3mega.evaluate.losses import mean_loss, position_losses
 from k3mega.evaluate.retrieval import retrieval
 from k3mega.model.rank_model import RankModel
 
 
-def evaluate(
-    model: RankModel, splits: dict[str, Split], weights: dict[str, float], seq_len: int, settings: EvalConfig
-) -> dict[str, Any]:
-    """Every rank calls it. Retrieval takes its text from the heaviest source."""
-    totals = {name: position_losses(model, split, seq_len, settings.tokens) for name, split in splits.items()}
+def evaluate(model: RankModel, held_out: list[HeldOut], seq_len: int, settings: EvalConfig) -> dict[str, Any]:
+    """Every rank calls it. Retrieval takes its text from the heaviest of `held_out`."""
+    weights = {text.name: text.weight for text in held_out}
+    totals = {text.name: position_losses(model, text.rows(seq_len, settings.tokens), seq_len) for text in held_out}
     positions = [
-        {"source": name, "context": 1 << bucket, "loss": loss / count, "tokens": int(count)}
+        {"source": name, "context": 1 << bucket, "loss": loss / weight, "tokens": int(count)}
         for name, buckets in totals.items()
-        for bucket, (loss, count) in enumerate(buckets.T.tolist())
+        for bucket, (loss, weight, count) in enumerate(buckets.T.tolist())
         if count
     ]
     return {
         "seq_len": seq_len,
         "loss": sum(weights[name] * mean_loss(buckets) for name, buckets in totals.items()),
         "sources": [
-            {"source": name, "weight": weights[name], "loss": mean_loss(buckets), "tokens": int(buckets[1].sum())}
+            {"source": name, "weight": weights[name], "loss": mean_loss(buckets), "tokens": int(buckets[2].sum())}
             for name, buckets in totals.items()
         ],
         "positions": positions,
-        "retrieval": list(retrieval(model, splits[max(splits, key=weights.__getitem__)], seq_len, settings)),
+        "retrieval": list(retrieval(model, max(held_out, key=lambda text: text.weight), seq_len, settings)),
     }

@@ -9,13 +9,14 @@ from k3mega.base.errors import UserError
 from k3mega.checkpoint.store import open_checkpoint
 from k3mega.checkpoint.stored_model import StoredModel, find_model
 from k3mega.checkpoint.stored_tokenizer import check_stored_tokenizer
-from k3mega.config.compose import compose
+from k3mega.config.compose import compose, key_of
 from k3mega.config.curriculum import resolve_phases
 from k3mega.config.fp8 import check_fp8_shapes
 from k3mega.config.layout import Layout, launched_ranks, resolve_layout
 from k3mega.config.schema import Config, DataConfig, ParallelConfig
 from k3mega.data.cursor_log import record_before
 from k3mega.data.datasets import Dataset, check_vocabulary, prepare_datasets, shared_tokenizer
+from k3mega.job.settings import with_lossy_options_among
 
 
 @dataclass(frozen=True)
@@ -42,26 +43,28 @@ class EvalJob:
 def load_eval_job(name: str, overrides: Sequence[str]) -> EvalJob:
     """A run's checkpoint is evaluated on that run's data and at its phase's length, unless overrides say otherwise."""
     stored = find_model(name)
-    state = open_checkpoint(stored.folder).state if stored.is_checkpoint else {"step": 0, "tokens": 0}
+    state: dict[str, Any] = open_checkpoint(stored.folder).state if stored.is_checkpoint else {"step": 0, "tokens": 0}
     run = stored.folder.parent.parent
     record = record_before(run, state["step"]) if stored.is_checkpoint else None
-    keys = {override.lstrip("+").partition("=")[0] for override in overrides}
+    keys = set(map(key_of, overrides))
+    names_data = "data" in keys or any(key.startswith(("data.path", "data.sources", "data.mock")) for key in keys)
     inherited: dict[str, Any] = {}
+    if record and record.source and not names_data:
+        raise UserError(f"{run} took its data from {record.source}, which only training may run. Add data.path=.")
     if record:
         inherited = {group: getattr(record.config, group) for group in ("data", "curriculum", "eval", "logging")}
-        if other_data := bool(keys & {"data.path", "data.mock"}):
+        if other_data := bool(keys & {"data", "data.path", "data.mock"}):
             unnamed: dict[str, Any] = {"path": None, "sources": {}, "mock": False}
             inherited["data"] = record.config.data.model_copy(update=unnamed)
     else:
         other_data = True
-        if not any(key.startswith(("data.path", "data.sources", "data.mock")) for key in keys):
+        if not names_data:
             raise UserError(f"{stored.folder} does not say what data it was trained on. Add data.path=.")
         if "recipe" not in keys:
             inherited["data"] = DataConfig()
     config = compose([*overrides, "model.mtp.enabled=false"], stored.architecture, **inherited)
     if stored.is_checkpoint and "quantise" not in keys:  # a recipe's, which the run may have begun without
-        began_with: Any = state.get("quantise", ())
-        config = config.model_copy(update={"quantise": tuple(kind for kind in config.quantise if kind in began_with)})
+        config = with_lossy_options_among(config, state.get("quantise", ()))
 
     curriculum = config.curriculum
     if other_data:

@@ -7,6 +7,7 @@ import torch
 
 from k3mega.base.console import is_first_rank, say
 from k3mega.base.errors import first_line
+from k3mega.batch.source import HeldOut
 from k3mega.checkpoint.weights import load_weights
 from k3mega.data.datasets import Dataset
 from k3mega.data.split import open_split
@@ -15,6 +16,7 @@ from k3mega.evaluate.suite import evaluate
 from k3mega.job.evaluation import EvalJob
 from k3mega.job.warm_up import warm_up
 from k3mega.model.rank_model import RankModel
+from k3mega.parallel.groups import Groups
 from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.launch import launch
 from k3mega.runtime.process import has_gpu
@@ -22,7 +24,7 @@ from k3mega.tracking.mlflow_sync import MlflowSync, how_to_open
 
 
 def _evaluate(job: EvalJob, datasets: list[Dataset]) -> eval_report.Report:
-    model = RankModel(job.config.model, job.layout, choose_backend(job.config))
+    model = RankModel(job.config.model, job.layout, Groups(job.layout), choose_backend(job.config))
     load_weights(model, job.stored)
     if has_gpu() and job.layout.pp > 1:
         with torch.no_grad():
@@ -31,7 +33,8 @@ def _evaluate(job: EvalJob, datasets: list[Dataset]) -> eval_report.Report:
     cut = job.config.data.max_document_tokens
     for name, split in splits.items():
         say(f"Source {name}: {split.describe()}" + (f", cut into documents of {cut:,} tokens." if cut else "."))
-    return evaluate(model, splits, job.weights, job.seq_len, job.config.eval) | {"step": job.step}
+    held_out = [HeldOut(name, job.weights[name], split.held_out_rows) for name, split in splits.items()]
+    return evaluate(model, held_out, job.seq_len, job.config.eval) | {"step": job.step}
 
 
 def run_evaluation(job: EvalJob, datasets: list[Dataset]) -> None:

@@ -3,40 +3,20 @@
 import shutil
 from collections import deque
 from contextlib import AbstractContextManager
-from pathlib import Path
 
-import yaml
-from omegaconf import OmegaConf
-from pydantic import ValidationError
-
-from k3mega.base.errors import UserError, first_line
+from k3mega.base.errors import UserError
 from k3mega.base.files import locked, write_atomically
 from k3mega.checkpoint.progress import Progress
 from k3mega.checkpoint.store import TOKENIZER
-from k3mega.config.compose import explain
 from k3mega.config.effects import experiment_differences
-from k3mega.config.schema import Config
-from k3mega.config.tree import as_yaml
+from k3mega.config.stored import CONFIG, is_run_folder, store_config, stored_config
 from k3mega.data.datasets import Dataset, prepare_datasets
 from k3mega.data.manifest import TOKENIZER_FOLDER
-from k3mega.job.training import Job, starting_progress
+from k3mega.data.tokenizer import load_tokenizer
+from k3mega.job.starting_point import starting_progress
+from k3mega.job.training import Job
 from k3mega.tracking.metrics_log import METRICS, read_metrics
 from k3mega.tracking.mlflow_sync import abandon_stale_runs, charts_page, how_to_open
-
-CONFIG = "config.yaml"
-_HEADER = "# k3mega run folder, format 1. These are the settings of its latest start.\n"
-
-
-def is_run_folder(folder: Path) -> bool:
-    return (folder / CONFIG).is_file() and (folder / CONFIG).read_bytes().startswith(b"# k3mega run folder")
-
-
-def stored_config(folder: Path) -> Config:
-    try:
-        return Config.model_validate(OmegaConf.to_container(OmegaConf.load(folder / CONFIG)))
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        reason = explain(error) if isinstance(error, ValidationError) else f"{first_line(error).rstrip('.')}."
-        raise UserError(f"{folder / CONFIG} cannot be read: {reason} Restore it, or upgrade k3mega.") from None
 
 
 def hold_folder(job: Job) -> AbstractContextManager[None]:
@@ -58,25 +38,31 @@ def _settings_changed(job: Job) -> bool:
 
 def open_run(job: Job) -> tuple[list[Dataset], Progress]:
     """For the process that holds the folder."""
-    datasets = prepare_datasets(job.config.data, job.folder)
+    datasets = [] if job.plugins.source else prepare_datasets(job.config.data, job.folder)
     progress = starting_progress(job, datasets)
     abandon_stale_runs(job.folder, progress.step, _settings_changed(job))
-    write_atomically(job.folder / CONFIG, _HEADER + as_yaml(job.config))
+    store_config(job.folder, job.config)
     saved = (dataset.folder / TOKENIZER_FOLDER for dataset in datasets if dataset.manifest)
     tokenizer = next((path for path in saved if path.is_dir()), None)
     if tokenizer and not job.store.paths():
         shutil.copytree(tokenizer, job.folder / TOKENIZER, dirs_exist_ok=True)
+    elif job.plugins.source and job.config.data.tokenizer and not job.store.paths():
+        load_tokenizer(job.config.data.tokenizer).save(job.folder / TOKENIZER)
     return datasets, progress
 
 
-def record_outcome(job: Job, progress: Progress) -> None:
+def record_outcome(job: Job, progress: Progress, was_ended: bool) -> None:
     """For `slurm/pretrain.sh`, which requeues a run that has more to do."""
-    write_atomically(job.folder / "outcome", "interrupted\n" if job.next_phase(progress) else "done\n")
+    write_atomically(
+        job.folder / "outcome", "interrupted\n" if job.next_phase(progress) and not was_ended else "done\n"
+    )
 
 
-def summary(job: Job, progress: Progress) -> str:
+def summary(job: Job, progress: Progress, was_ended: bool) -> str:
     last = next(iter(deque((metrics for metrics, _ in read_metrics(job.folder)), maxlen=1)), {})
     lines = [f"Stopped after step {progress.step}. The same command, with no train.stop_after, carries on."]
+    if was_ended:
+        lines = [f"A callback stopped the run after step {progress.step}."]
     if progress.tokens >= job.phases[-1].end:
         lines = [f"Finished: {progress.step:,} steps, {progress.tokens:,} tokens."]
     if last.get("val_loss") is not None:

@@ -11,22 +11,23 @@ from pathlib import Path
 
 from k3mega.base.console import is_first_rank
 from k3mega.base.errors import UserError
-from k3mega.config.compose import compose, expand_sweep, quoted
+from k3mega.config.compose import SEARCH_PATH, compose, expand_sweep, key_of, quoted
 from k3mega.config.effects import experiment_differences, settings_in_use
 from k3mega.config.schema import Config
+from k3mega.config.stored import is_run_folder, stored_config
 from k3mega.config.tree import describe_changes, differences
-from k3mega.job.folder import is_run_folder, stored_config
-from k3mega.job.training import Job, load_config
+from k3mega.job.settings import load_config
+from k3mega.job.training import Job
 
 _LONGEST_NAME = 120
 
 
-def _key(override: str) -> str:
-    return override.lstrip("+~").partition("=")[0]
-
-
 def _folder_name(overrides: list[str]) -> str:
-    words = (re.sub(r"[][']", "", text).replace(",", "+") for text in sorted(overrides) if _key(text) != "run.dir")
+    words = (
+        re.sub(r"[][']", "", text).replace(",", "+")
+        for text in sorted(overrides)
+        if key_of(text) not in ("run.dir", SEARCH_PATH)
+    )
     name = ",".join(re.sub(r"[^\w=.+-]", "_", word, flags=re.ASCII) for word in words)
     if len(name) <= _LONGEST_NAME:
         return name or "baseline"
@@ -40,7 +41,7 @@ def _runs_in(parent: Path) -> dict[Path, Config]:
 def _folder(own: Path, earlier: dict[Path, Config], config: Config, swept: list[str]) -> Path:
     """A sweep that has grown finds its earlier runs, though more settings now go into a name."""
     for folder, stored in earlier.items() if own not in earlier else []:
-        differs_in_a_swept = any(key.startswith(tuple(map(_key, swept))) for key in differences(stored, config))
+        differs_in_a_swept = any(key.startswith(tuple(map(key_of, swept))) for key in differences(stored, config))
         if not differs_in_a_swept and not experiment_differences(stored, config):
             return folder
     return own
@@ -59,7 +60,7 @@ def members(overrides: Sequence[str]) -> Iterator[tuple[list[str], Path | None]]
     for marked in jobs:
         job, swept = [text for text, _ in marked], [text for text, varies in marked if varies]
         config, own = compose(job), None
-        if config.run.dir and "run.dir" not in map(_key, swept):
+        if config.run.dir and "run.dir" not in map(key_of, swept):
             own = Path(config.run.dir).expanduser() / _folder_name(swept or job)
         if config.init.source:  # the architecture is then the source's
             config = load_config(_in_folder(job, own))[0]

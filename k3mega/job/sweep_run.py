@@ -39,7 +39,7 @@ def carry_out_all(jobs: list[Job]) -> None:
                 return
             say(f"Job {number} of {len(jobs)}.")
             try:
-                if carry_out(job, more_will_follow=True):
+                if carry_out(job, isolate=True):
                     return
             except DivergedError as error:
                 say(str(error))

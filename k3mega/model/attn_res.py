@@ -23,12 +23,12 @@ class DepthAttention(nn.Module):
         self.eps = make.config.k3.norm_eps
 
     def forward(self, bank: Bank, running_sum: Tensor, gain: Tensor | None = None) -> Tensor:
-        """Each source and the result are [T, hidden]. `gain` stands in for the norm's own."""
+        """Each term and the result are [T, hidden]. `gain` stands in for the norm's own."""
         query = self.query[0].float() * self.key_gain
         return bank.mix_and_norm(running_sum, query, self.gain if gain is None else gain, self.eps)
 
     def weights(self, bank: Bank, running_sum: Tensor) -> Tensor:
-        """[sources, T]: how the mix weighs them. Only diagnostics need these apart from the kernel."""
+        """[terms, T]: how the mix weighs them. Only diagnostics need these apart from the kernel."""
         query, scores = self.query[0] * self.key_gain, []
         for term in (*bank.blocks, running_sum):
             mean_square = torch.linalg.vector_norm(term, dim=-1, dtype=torch.float32).square() / len(query)
@@ -37,7 +37,7 @@ class DepthAttention(nn.Module):
 
 
 class PlainResidual(nn.Module):
-    """The ordinary alternative, where the running sum is the only source."""
+    """The ordinary alternative, where the running sum is the only term."""
 
     def __init__(self, make: Builder, site: str, norm: str) -> None:
         super().__init__()

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from k3mega.batch.micro_batch import MicroBatch
+from k3mega.batch.row import NO_TARGET
 from k3mega.config.layout import Layout
 from k3mega.config.model import ModelConfig
 from k3mega.config.stages import Stage
@@ -21,7 +22,7 @@ from k3mega.config.weights import find_weight
 from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.model.shards import declare
 from k3mega.parallel.block_cache import BlockCache
-from k3mega.parallel.cross_entropy import NO_TARGET, head_cross_entropy
+from k3mega.parallel.cross_entropy import TokenLosses, head_cross_entropy
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,16 @@ class Prediction:
     mtp_losses: Tensor | None  # [T], in training only
     hidden: Tensor  # [T, hidden], what the head reads
     objective: Tensor  # the weighted sum of both kinds of loss; only it has a gradient
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What a step minimises."""
+
+    mtp_scale: float = 0.0
+    """Multiplies the weight of each of MTP's targets."""
+    token_losses: Callable[[MicroBatch, slice, Tensor, Tensor], Tensor] | None = None
+    """A `TokenLosses` for each micro-batch. None is the cross-entropy, which takes one pass less over the logits."""
 
 
 class Head(nn.Module):
@@ -46,8 +57,10 @@ class Head(nn.Module):
         self.tp_group = tp_group
         self.kernels = kernels
 
-    def forward(self, hidden: Tensor, targets: Tensor, loss_weights: Tensor) -> tuple[Tensor, Tensor]:
-        return head_cross_entropy(hidden, self.weight, targets, loss_weights, self.tp_group, self.kernels)
+    def forward(
+        self, hidden: Tensor, targets: Tensor, loss_weights: Tensor, token_losses: TokenLosses | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return head_cross_entropy(hidden, self.weight, targets, loss_weights, self.tp_group, self.kernels, token_losses)
 
 
 def layer_pattern(model: ModelConfig, stages: tuple[Stage, ...]) -> str:
@@ -97,7 +110,7 @@ class K3Model(HybridModel):
         """The pipeline schedule hands over what the previous stage sent."""
         (self.payload,) = payloads
 
-    def forward(self, batch: MicroBatch, number: int, mtp_weight: float) -> Tensor | Prediction:
+    def forward(self, batch: MicroBatch, number: int, goal: Goal) -> Tensor | Prediction:
         """Returns the payload for the next stage, or on the last stage the prediction."""
         payload, self.payload = self.payload, None
         if payload is None:
@@ -108,17 +121,17 @@ class K3Model(HybridModel):
         bank, running_sum = self.decoder(blocks, running_sum, batch.packing)
         if not self.post_process:
             return self.cache.pack(self.stage, number, list(bank.blocks), running_sum)
-        return self._predict(partial(self.decoder.readout, bank, running_sum), batch, mtp_weight)
+        return self._predict(partial(self.decoder.readout, bank, running_sum), batch, goal)
 
     def _embed(self, tokens: Tensor) -> Tensor:
         """[T] -> [T / tp, hidden]."""
         return self.embedding.word_embeddings(tokens[None]).flatten(0, 1)
 
-    def _predict(self, read: Callable[..., Tensor], batch: MicroBatch, mtp_weight: float) -> Prediction:
+    def _predict(self, read: Callable[..., Tensor], batch: MicroBatch, goal: Goal) -> Prediction:
         hidden = gather_from_sequence_parallel_region(read(), group=self.tp_group)
-        ones = hidden.new_ones(len(hidden), dtype=torch.float32)
+        token_losses = partial(goal.token_losses, batch) if goal.token_losses else None
         if not (self.mtp_process and self.training):
-            objective, losses = self.output_layer(hidden, batch.targets, ones)
+            objective, losses = self.output_layer(hidden, batch.targets, batch.weights, token_losses)
             return Prediction(losses, None, hidden, objective)
 
         (mtp,) = self.mtp.layers
@@ -127,6 +140,16 @@ class K3Model(HybridModel):
         further = mtp(read, self._embed(following), batch.packing)
         both = torch.cat([hidden, gather_from_sequence_parallel_region(further, group=self.tp_group)])
         targets = torch.cat([batch.targets, batch.mtp_targets])
-        objective, both_losses = self.output_layer(both, targets, torch.cat([ones, mtp_weight * ones]))
+        weights = torch.cat([batch.weights, goal.mtp_scale * batch.mtp_weights])
+        token_losses = partial(_then_cross_entropy, token_losses, len(hidden)) if token_losses else None
+        objective, both_losses = self.output_layer(both, targets, weights, token_losses)
         losses, mtp_losses = both_losses.chunk(2)
         return Prediction(losses, mtp_losses, hidden, objective)
+
+
+def _then_cross_entropy(first: TokenLosses, count: int, rows: slice, log_probs: Tensor, log_sums: Tensor) -> Tensor:
+    """MTP's tokens follow the `count` of the main head. They keep their plain loss, whatever the objective."""
+    own = len(range(count)[rows])
+    if not own:
+        return -log_probs
+    return torch.cat([first(rows, log_probs[:own], log_sums[:own]), -log_probs[own:]])

@@ -54,6 +54,7 @@ class LatentMoE(MegatronModule):
                 self.norm = make.norm("routed_expert_norm")
             self.up = make.linear("routed_expert_up_proj")
         self.shared = FeedForward(make.within("shared_experts")) if moe.shared_experts else None
+        self.balance_scale = 1.0  # keeps the balance loss a mean over tokens, whatever their loss weights
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         """[T, hidden] -> [T, hidden]."""
@@ -62,7 +63,8 @@ class LatentMoE(MegatronModule):
         weights, routes = self.router(x)
         if (moe := self.config.k3.moe).balancing == "aux_loss" and self.training:
             scores, group = self.router.gating(x).sigmoid(), self.router.tp_cp_group
-            weights = WithLoss.apply(weights, balance_loss(scores, routes.experts, moe, packing, group))
+            loss = balance_loss(scores, routes.experts, moe, packing, group)
+            weights = WithLoss.apply(weights, self.balance_scale * loss)
         shared = self.shared
         latent, shared_out = self.dispatcher(
             self._routed,

@@ -76,7 +76,7 @@ def megatron_config(model: ModelConfig, layout: Layout, backend: Backend) -> K3T
         "overlap_p2p_comm": interleaved,
         "batch_p2p_comm": not interleaved,
         "batch_p2p_sync": False,
-        "deallocate_pipeline_outputs": True,  # a payload is a copy of up to nine sources, and backward never reads it
+        "deallocate_pipeline_outputs": True,  # a payload is a copy of up to nine terms, and backward never reads it
         "num_moe_experts": model.moe.experts,
         "moe_ffn_hidden_size": model.moe.expert_width,
         "moe_router_topk": model.moe.top_k,

@@ -13,12 +13,15 @@ from megatron.core.distributed import (
 from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
 from torch import Tensor, nn
 
-from k3mega.batch.micro_batch import MicroBatch, Row, filler, lay_out
+from k3mega.batch.global_batch import Totals
+from k3mega.batch.micro_batch import LaidOut, MicroBatch, RankBatch
+from k3mega.batch.row import Row, filler
 from k3mega.config.layout import Layout
 from k3mega.config.limits import bucket_size
 from k3mega.config.model import ModelConfig
 from k3mega.config.pipeline_order import Visit, backward_order
-from k3mega.model.k3 import K3Model, Prediction
+from k3mega.model.k3 import Goal, K3Model, Prediction
+from k3mega.model.latent_moe import LatentMoE
 from k3mega.model.megatron_config import megatron_config
 from k3mega.model.mla import GatedLatentAttention
 from k3mega.model.router import Router
@@ -26,8 +29,7 @@ from k3mega.model.saved.offload import Offloader
 from k3mega.model.shards import Box, declared_tensors, is_expert, shards_of
 from k3mega.model.specs import choose_leaves, stack_spec
 from k3mega.parallel.block_cache import BlockCache
-from k3mega.parallel.cross_entropy import NO_TARGET
-from k3mega.parallel.groups import make_groups
+from k3mega.parallel.groups import Groups
 from k3mega.parallel.paired_schedule import PairedSchedule
 from k3mega.parallel.pipeline import run_one_by_one
 from k3mega.runtime.backend import Backend
@@ -42,6 +44,7 @@ class RankModel:
         self,
         architecture: ModelConfig,
         layout: Layout,
+        groups: Groups,
         backend: Backend,
         seq_len: int | None = None,
         on: torch.device | None = None,
@@ -51,7 +54,7 @@ class RankModel:
         self.architecture = architecture
         self.layout = layout
         self.device = on or device()
-        self.groups = make_groups(layout)
+        self.groups = groups
         self.config = megatron_config(architecture, layout, backend)
         if seq_len and backend.name == "te":
             from k3mega.model.te_leaves import set_up_tp_overlap
@@ -67,6 +70,7 @@ class RankModel:
             )
         self.chunks: list[Any] = list(self.stages)
         self.routers, self._attentions = self.modules(Router), self.modules(GatedLatentAttention)
+        self._moe_layers = self.modules(LatentMoE)
         self._caching_weights: list[Any] = [each for each in self.stages.modules() if hasattr(each, "weights_changed")]
         self._gathers_late = self._update_is_pending = False
 
@@ -145,40 +149,52 @@ class RankModel:
         no_sync = [chunk.no_sync for chunk in self.chunks]
         self.config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
 
-    def micro_batches(self, sequences: list[Row]) -> list[MicroBatch]:
-        """`sequences` are this data-parallel rank's."""
-        ids, packings = lay_out(sequences, self.layout.micro_batch_size, self.groups.cp, self.device)
-        return list(map(MicroBatch, *torch.from_numpy(ids).to(self.device).unbind(1), packings))
-
-    def share_out(self, sequences: list[Row]) -> tuple[int, list[MicroBatch]]:
-        """For evaluation: fills up any number of sequences, and gives this rank's first row and its batches."""
-        fillers = [filler(sequences[0].tokens.shape[1])] * (-len(sequences) % self.layout.sequence_multiple)
-        share = (len(sequences) + len(fillers)) // self.layout.dp
+    def share_out(self, rows: list[Row]) -> tuple[int, list[MicroBatch]]:
+        """Fills up any number of rows, and gives this rank's first row and its micro-batches."""
+        fillers = [filler(len(rows[0]))] * (-len(rows) % self.layout.sequence_multiple)
+        share = (len(rows) + len(fillers)) // self.layout.dp
         first = self.groups.dp.rank() * share
-        return first, self.micro_batches([*sequences, *fillers][first : first + share])
+        own = [*rows, *fillers][first : first + share]
+        return first, LaidOut(own, self.layout.micro_batch_size, self.groups.cp, self.device).micro_batches()
+
+    def batch_of(self, rows: list[Row]) -> RankBatch:
+        """This rank's share of a global batch that is all at hand."""
+        return RankBatch(self.share_out(rows)[1], Totals.of(rows))
 
     @property
     def reports_losses(self) -> bool:
         """True on exactly one of the ranks that compute each token's loss."""
         return self.stages[-1].post_process and self.groups.tp.rank() == 0
 
-    def backward(self, batches: list[MicroBatch], mtp_weight: float = 0.0) -> Tensor:
-        """Leaves in `main_grad` the gradient of the global batch's mean loss, and updates the router biases.
+    def backward(self, batch: RankBatch, token_losses: Callable[..., Tensor] | None = None) -> Tensor:
+        """Leaves in `main_grad` the gradient of the global batch's weighted mean loss, and updates the router biases.
 
-        `mtp_weight` multiplies each MTP token's loss. Returns this rank's share of the two heads' loss sums.
+        `token_losses` is as in `Goal`. Returns this rank's share of the two heads' weighted sums of cross-entropy.
         """
-        sums = torch.zeros(2, dtype=torch.float64, device=self.device)
+        totals, sums = batch.totals, torch.zeros(2, dtype=torch.float64, device=self.device)
+        coming = iter(batch.micro_batches)
 
         def add_up(prediction: Prediction) -> None:
-            sums[0] += prediction.losses.sum()
+            micro_batch = next(coming)
+            sums[0] += (prediction.losses * micro_batch.weights).sum()
             if prediction.mtp_losses is not None:
-                sums[1] += prediction.mtp_losses.sum()
+                sums[1] += (prediction.mtp_losses * micro_batch.mtp_weights).sum()
 
+        # Every gradient is divided by the next-token targets' weight. The other two losses have their own divisors.
+        weight = totals.weight or 1
+        mtp_scale = self.architecture.mtp.loss_weight * weight / (totals.mtp_weight or 1)
+        for layer in self._moe_layers:
+            layer.balance_scale = weight / (totals.targets or 1)
         for chunk in self.chunks:
             chunk.zero_grad_buffer()
         for attention in self._attentions:
             attention.largest_logits.fill_(-torch.inf)
-        self._run(batches, add_up, mtp_weight, forward_only=False)
+        self._run(batch.micro_batches, add_up, Goal(mtp_scale, token_losses), forward_only=False)
+        # megatron-core would divide too, but takes a weight under 1 for 1.
+        finalize_model_grads(self.chunks, None, self.groups)
+        scale = sums.new_full((), weight, dtype=torch.float32).reciprocal()
+        for chunk in self.chunks:
+            chunk.scale_gradients(scale)
         self._update_is_pending = False
         return sums * self.reports_losses
 
@@ -187,7 +203,7 @@ class RankModel:
         kept: list[R] = []
         self._gather_update()
         with torch.no_grad(), self._evaluating():
-            self._run(batches, lambda prediction: kept.append(keep(prediction)), 0.0, forward_only=True)
+            self._run(batches, lambda prediction: kept.append(keep(prediction)), Goal(), forward_only=True)
         return kept
 
     @contextmanager
@@ -199,29 +215,27 @@ class RankModel:
             self.stages.train()
 
     def _run(
-        self, batches: list[MicroBatch], see: Callable[[Prediction], None], mtp_weight: float, forward_only: bool
+        self, batches: list[MicroBatch], see: Callable[[Prediction], None], goal: Goal, forward_only: bool
     ) -> None:
         layout, tokens = self.layout, len(batches[0].tokens)
         offloads = not forward_only and set(layout.offload) - {"optimiser"}
         offloader = Offloader(backward_order(layout.pp, layout.vpp, len(batches))) if offloads else None
-        targets = torch.zeros((), dtype=torch.int32, device=self.device)
 
         def forward(visit: Visit) -> Tensor:
             batch = batches[visit.micro_batch]
             with offloader.forward(visit) if offloader else nullcontext():
-                out = self.chunks[visit.stage](batch, visit.micro_batch, mtp_weight)
+                out = self.chunks[visit.stage](batch, visit.micro_batch, goal)
             if not isinstance(out, Prediction):
                 return out
             see(out)
-            targets.add_((batch.targets != NO_TARGET).sum())
             return out.objective.clone()
 
         if layout.pair_passes and not forward_only:
-            like_sum = targets.new_empty((), dtype=self.backend.dtype).expand(
-                tokens // layout.tp, self.config.hidden_size
+            like_sum = (
+                batches[0]
+                .tokens.new_empty((), dtype=self.backend.dtype)
+                .expand(tokens // layout.tp, self.config.hidden_size)
             )
             PairedSchedule(self.chunks, layout.stages, self.groups.pp, like_sum, len(batches)).run(forward)
         else:
             run_one_by_one(forward, self.chunks, layout, self.groups, len(batches), tokens, forward_only)
-        if not forward_only:
-            finalize_model_grads(self.chunks, targets, self.groups)

@@ -3,6 +3,8 @@
 Each chunk's logits are made once. They give their gradients at once, in forward, and backward only scales those.
 """
 
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -14,19 +16,36 @@ from torch.distributed import ProcessGroup
 from k3mega.config.limits import head_chunk_tokens
 from k3mega_kernels.matmul import add_weight_gradient, product
 
-NO_TARGET = -1
+TokenLosses = Callable[[slice, Tensor, Tensor], Tensor]
+"""Takes some of the tokens, their targets' log-probabilities and their logits' log-sum-exps. Gives each one's loss."""
 
 
 def head_cross_entropy(
-    hidden: Tensor, weight: Tensor, targets: Tensor, loss_weights: Tensor, group: ProcessGroup, kernels: ModuleType
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    loss_weights: Tensor,
+    group: ProcessGroup,
+    kernels: ModuleType,
+    token_losses: TokenLosses | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The weighted sum of the losses, and with no gradient each token's [T], which is 0 at `NO_TARGET`.
+    """The weighted sum of the losses, and with no gradient each token's cross-entropy [T]. A negative target has none.
 
     hidden: [T, D], the same on every rank. weight: [V / ranks, D]. The gradient of `hidden` is this rank's
     share: the caller sums it over the group. `kernels` is a module of `k3mega_kernels.cross_entropy`.
+    With `token_losses` the sum has the gradient of those, in place of the cross-entropy's.
     """
     learns = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    return _HeadCrossEntropy.apply(hidden, weight, targets, loss_weights, group, kernels, learns)
+    return _HeadCrossEntropy.apply(hidden, weight, targets, loss_weights, group, kernels, learns, token_losses)
+
+
+def _slopes(losses_of: Callable[..., Tensor], log_probs: Tensor, log_sums: Tensor, weights: Tensor) -> list[Tensor]:
+    """Of the weighted losses, by each token's log-probability and by its log-sum-exp."""
+    inputs = [x.detach().requires_grad_() for x in (log_probs, log_sums)]
+    # On this thread: autograd's own may be in the middle of a paired backward pass, which waits for this one.
+    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        slopes = torch.autograd.grad(losses_of(*inputs), inputs, weights, materialize_grads=True)
+    return [slope.where(weights != 0, 0) for slope in slopes]  # an objective may be undefined on masked tokens
 
 
 def _over_ranks(log_sums: Tensor, target_logits: Tensor, group: ProcessGroup) -> tuple[Tensor, Tensor]:
@@ -46,8 +65,9 @@ class _HeadCrossEntropy(torch.autograd.Function):
         group: ProcessGroup,
         kernels: Any,
         learns: bool,
+        token_losses: TokenLosses | None,
     ) -> tuple[Tensor, Tensor]:
-        counted, columns = targets != NO_TARGET, targets - group.rank() * len(weight)
+        counted, columns = targets >= 0, targets - group.rank() * len(weight)
         is_local, loss_weights = (columns >= 0) & (columns < len(weight)), loss_weights * counted
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         if learns:
@@ -56,11 +76,20 @@ class _HeadCrossEntropy(torch.autograd.Function):
         for first in range(0, len(hidden), size):
             rows = slice(first, first + size)
             logits, log_sums = product(hidden[rows], weight.T), None
-            target_logits = logits.gather(1, (columns[rows] * is_local[rows])[:, None])[:, 0] * is_local[rows]
+            own_columns = (columns[rows] * is_local[rows])[:, None]
+            target_logits = logits.gather(1, own_columns)[:, 0] * is_local[rows]
             if group.size() > 1:
                 log_sums, target_logits = _over_ranks(kernels.log_sums(logits), target_logits, group)
-            if learns:
+            if learns and token_losses:
+                log_sums = kernels.log_sums(logits) if log_sums is None else log_sums
+                log_probs = (target_logits - log_sums) * counted[rows]
+                by_log_prob, by_sum = _slopes(partial(token_losses, rows), log_probs, log_sums, loss_weights[rows])
+                # The gradient is by_log_prob * (target - p) + by_sum * p, and the kernel gives w * (p - target).
+                kernels.into_gradient(logits, columns[rows], by_sum - by_log_prob, log_sums)
+                logits.scatter_add_(1, own_columns, (by_sum * is_local[rows])[:, None].to(logits))
+            elif learns:
                 log_sums = kernels.into_gradient(logits, columns[rows], loss_weights[rows], log_sums)
+            if learns:
                 d_hidden[rows] = product(logits, weight)
                 add_weight_gradient(d_weight, logits, hidden[rows])
             losses[rows] = (kernels.log_sums(logits) if log_sums is None else log_sums) - target_logits
@@ -73,4 +102,4 @@ class _HeadCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor, _d_losses: Tensor) -> tuple[Tensor | None, ...]:
-        return *(gradient * d_total for gradient in ctx.saved_tensors), *[None] * 5
+        return *(gradient * d_total for gradient in ctx.saved_tensors), *[None] * 6

@@ -1,1 +1,1 @@
-"""What a configuration needs, worked out without torch."""
+"""What a configuration needs. It does not import torch."""

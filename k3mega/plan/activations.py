@@ -10,6 +10,7 @@ from functools import cache
 from k3mega.config.limits import head_chunk_tokens
 from k3mega.plan.parameters import part_parameters
 from k3mega.plan.setup import SUBLAYERS, Part, Setup
+from k3mega_kernels.fp8_rows import row_bytes
 
 FP32, INDEX = 4, 8
 FP8 = 1 + FP32 / 128  # with its share of a block's scale
@@ -32,11 +33,6 @@ class Footprint:
     """Of `kept`, what never leaves the device."""
     offloaded: float = 0
     """Of `kept`, what waits on the host."""
-
-
-def row_bytes(width: int) -> int:
-    """Of a row that k3mega's own kernel quantises."""
-    return width + FP32 * -(-width // 128)
 
 
 def _product_input(setup: Setup) -> float:

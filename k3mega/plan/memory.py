@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from k3mega.config.counts import embedding_parameters, head_parameters, layer_parameters, total_parameters
-from k3mega.config.layout import Layout
 from k3mega.config.limits import PARCELS_AHEAD
 from k3mega.config.model import ModelConfig
-from k3mega.config.pipeline_order import first_ticks, forward_order
+from k3mega.config.pipeline_order import forward_order, held_at_first
 from k3mega.config.stages import Stage
 from k3mega.plan.activations import FP32, INDEX, footprint, offloaded_bytes
 from k3mega.plan.buffers import Buffer, largest_share
@@ -80,15 +79,9 @@ def _after_backward(setup: Setup, buffers: list[Buffer]) -> Iterator[Bytes]:
         yield _bytes(gradients=FP32 * replicated)  # flattened, to be summed over tp
 
 
-def _held_at_first(layout: Layout, pipeline_rank: int) -> int:
-    """The forward passes that a rank has ended when its first backward pass begins."""
-    forward, backward = first_ticks(layout.pp, layout.vpp, pipeline_rank)
-    return backward - forward if layout.vpp > 1 or layout.pair_passes else layout.pp - pipeline_rank
-
-
 def _in_flight(setup: Setup, pipeline_rank: int) -> set[tuple[tuple[int, ...], int, int | None]]:
     """As each backward pass begins: the micro-batches that each stage holds, its stage, and that of its partner."""
-    layout, vpp, ahead = setup.layout, setup.layout.vpp, _held_at_first(setup.layout, pipeline_rank)
+    layout, vpp, ahead = setup.layout, setup.layout.vpp, held_at_first(setup.layout, pipeline_rank)
     # The schedule repeats, so four rounds show every state.
     order = [visit.stage for visit in forward_order(layout.pp, vpp, min(setup.micro_batches, 4 * layout.pp))]
     held, states = Counter(order[:ahead]), set()
@@ -106,7 +99,6 @@ class _Walk:
     """One micro-batch in one stage. Paired passes keep step by their MoE layers, so lists go by those."""
 
     kept: Bytes
-    on_host: float
     parcels: list[float]
     forward: list[Bytes]
     """The most that it holds from each MoE layer of its forward pass to the next."""
@@ -149,7 +141,7 @@ def _walk(setup: Setup, stage: Stage) -> _Walk:
         # The bank, or the schedule, holds on to a sum that was copied to the host.
         kept["activations"] += round(own.kept - (own.offloaded if banked or not number else parcels[-1]))
     forward[-1] = _largest(forward[-1], kept + _bytes(pipeline=sent * stream))
-    return _Walk(kept, sum(parcels), parcels, forward, backward[::-1])
+    return _Walk(kept, parcels, forward, backward[::-1])
 
 
 def _beside(backward: _Walk, forward: _Walk) -> Bytes:
@@ -165,10 +157,10 @@ def _during_backward(setup: Setup, pipeline_rank: int) -> Iterator[tuple[Bytes, 
     parcels = [size for walk in walks for size in walk.parcels]
     leaving, with_own = (max(sum(parcels[n : n + PARCELS_AHEAD + own]) for n in range(len(parcels))) for own in (0, 1))
     # Some are fetched ahead. Others have not yet left, unless those are the next ones needed.
-    travelling = with_own - max(parcels) + leaving * (_held_at_first(layout, pipeline_rank) > 1 or layout.pair_passes)
+    travelling = with_own - max(parcels) + leaving * (held_at_first(layout, pipeline_rank) > 1 or layout.pair_passes)
     for counts, turn, partner in _in_flight(setup, pipeline_rank):
         found = _largest(*walks[turn].backward) if partner is None else _beside(walks[turn], walks[partner])
-        on_host = sum(count * walk.on_host for count, walk in zip(counts, walks, strict=True))
+        on_host = sum(count * sum(walk.parcels) for count, walk in zip(counts, walks, strict=True))
         found = found + _bytes(activations=min(on_host, travelling))
         for index, (count, walk) in enumerate(zip(counts, walks, strict=True)):
             found += _bytes(**{kind: size * (count - (index == turn)) for kind, size in walk.kept.items()})
@@ -201,7 +193,7 @@ def least_memory(setup: Setup) -> float:
         for part, count in Counter(setup.all_parts).items()
         if part in SUBLAYERS
     )
-    held = min(_held_at_first(layout, layout.pp // 2), setup.micro_batches * layout.vpp)
+    held = min(held_at_first(layout, layout.pp // 2), setup.micro_batches * layout.vpp)
     activations = each / len(layout.stages) * held
     return _with_headroom(setup, weights + (max if "optimiser" in layout.offload else sum)([state, activations]))
 

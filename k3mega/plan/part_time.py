@@ -16,7 +16,7 @@ from k3mega.plan.arithmetic import Work, forwards, part_work, product
 from k3mega.plan.network import Link, Links, cross
 from k3mega.plan.parameters import part_parameters
 from k3mega.plan.passes import part_passes
-from k3mega.plan.setup import SUBLAYERS, Part, Setup
+from k3mega.plan.setup import Part, Setup
 from k3mega.plan.traffic import Message, journeys, part_messages
 
 _FP32_SLOWDOWN = 15
@@ -116,5 +116,5 @@ def part_time(setup: Setup, part: Part) -> PartTime:
         ahead = _exposed_by_chunks(setup, out, home, False)
         on_links, replayed = out + home + home_gradient + out_gradient, replays * ahead
         links["ep"].exposed_s = ahead + replayed + _exposed_by_chunks(setup, home_gradient, out_gradient, True)
-    away, flops = offloaded_bytes(setup, part) * (part in SUBLAYERS), sum(work.total for work in works)
+    away, flops = offloaded_bytes(setup, part), sum(work.total for work in works)
     return PartTime(flops, moved, away, forward * stretch, (total - forward) * stretch, links, on_links, replayed)

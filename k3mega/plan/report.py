@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from k3mega.plan.search import as_override
+from k3mega.config.tree import as_override
 
 _MEMORY = {
     "weights": "weights",

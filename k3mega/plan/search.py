@@ -11,6 +11,7 @@ from k3mega.base.errors import UserError
 from k3mega.config.curriculum import Phase, check_layout
 from k3mega.config.layout import BatchShape, Layout, chunks_for, divisors, is_valid
 from k3mega.config.schema import Config, Offloaded, RankSettings, Recompute
+from k3mega.config.tree import as_override
 from k3mega.plan.estimate import Estimate
 from k3mega.plan.memory import GIB, least_memory, rank_memory
 from k3mega.plan.setup import Setup, set_up
@@ -82,8 +83,9 @@ def _policies(setup: Setup, limit: float) -> Iterator[Setup]:
                 yield found
 
 
-def _quickest_that_fits(setup: Setup, limit: float, slowest: float) -> Estimate | None:
-    buffers, host = Estimate(setup).buffers, USABLE * setup.cluster.host_memory_gib * GIB / setup.ranks_in_node
+def _quickest_that_fits(plain: Estimate, limit: float, slowest: float) -> Estimate | None:
+    setup, buffers = plain.setup, plain.buffers
+    host = USABLE * setup.cluster.host_memory_gib * GIB / setup.ranks_in_node
     order = list(range(setup.layout.pp))
     for bound, each in sorted(((least_seconds(x), x) for x in _policies(setup, limit)), key=itemgetter(0)):
         if bound > slowest:
@@ -109,13 +111,10 @@ def search(config: Config, phase: Phase, gpus: int, count: int) -> list[Estimate
         if bound > slowest:
             break
         # Every other policy only adds to its time.
-        if Estimate(setup).step_seconds <= slowest and (found := _quickest_that_fits(setup, limit, slowest)):
+        plain = Estimate(setup)
+        if plain.step_seconds <= slowest and (found := _quickest_that_fits(plain, limit, slowest)):
             best = sorted([*best, found], key=attrgetter("step_seconds"))[:count]
     return best
-
-
-def as_override(value: object) -> str:
-    return f"[{','.join(value)}]" if isinstance(value, list | tuple) else str(value).lower()
 
 
 def overrides(config: Config, phase: Phase, layout: Layout) -> str:

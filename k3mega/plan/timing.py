@@ -134,7 +134,7 @@ def pipeline_seconds(setup: Setup, times: list[RankTime]) -> float:
     """From the first forward pass to the last backward pass."""
     pp, vpp, count = setup.layout.pp, setup.layout.vpp, setup.micro_batches
     each = [time.alone_s for time in times]
-    if not times[0].ticks_s or count == 1:
+    if not times[0].ticks_s:
         return count * max(each) + (sum(each) - max(each)) / vpp
     # Neighbours meet after every tick, so each takes as long as on its slowest rank.
     slowest = [max(seconds) for seconds in zip(*(time.ticks_s for time in times), strict=True)]

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from k3mega.config.limits import ROW_ALIGNMENT
-from k3mega.plan.activations import FP8, FP32, row_bytes
+from k3mega.plan.activations import FP8, FP32
 from k3mega.plan.arithmetic import Work, forwards, product
 from k3mega.plan.buffers import Buffer
 from k3mega.plan.parameters import part_parameters
 from k3mega.plan.setup import Part, Setup
+from k3mega_kernels.fp8_rows import row_bytes
 
 Group = Literal["tp", "cp", "ep_across", "ep_within", "pp", "dp", "expert_dp"]
 Operation = Literal["gather", "scatter", "sum", "all_to_all", "send"]

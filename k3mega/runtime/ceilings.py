@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import cache
 
 import torch
 
@@ -41,10 +42,16 @@ def copy_bytes(rounds: int = 10) -> float:
     return 2 * source.nbytes / _best_seconds(lambda: target.copy_(source), rounds)
 
 
+@cache
+def _cpu_flops(_threads: int) -> float:
+    """Once, so that a process's phases share their measure."""
+    return matrix_flops(torch.float32, rounds=2)
+
+
 def peak_flops() -> float:
     """What MFU divides by: the data sheet's bf16 figure, also for FP8 runs, or for other devices a measured one."""
     if not has_gpu():
-        return matrix_flops(torch.float32, rounds=2)
+        return _cpu_flops(torch.get_num_threads())
     name = torch.cuda.get_device_name(device())
     known = next((tflops for model, tflops in _PEAK_TFLOPS.items() if model in name), None)
     return known * 1e12 if known else matrix_flops(torch.bfloat16)

@@ -42,10 +42,12 @@ HOOKS = {
             "grad_output input weight bias_sizes stride padding dilation transposed output_padding groups output_mask",
         ),
         *[Hook("torch:ops.mkldnn._linear_pointwise", "X W B attr scalars algorithm")] * mkldnn.is_available(),
-        # model.checks
+        # job.kernel_checks
         Hook("torch.nn:Module.named_parameters", uses="_parameters"),
         # model.saved
         Hook("torch:Tensor._base"),
+        # runtime.process
+        Hook("torch:_C"),
         # parallel.turns
         Hook("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", ""),
         Hook("torch.utils._python_dispatch:_push_mode", "mode"),
@@ -78,6 +80,8 @@ HOOKS = {
         # model.router
         Hook(_ROUTER + "__init__", uses="qb_histogram qb_bin_bounds local_tokens_per_expert enable_expert_bias"),
         Hook(_ROUTER + "gating", replaced="self input"),
+        # parallel.groups
+        Hook(_CORE + "parallel_state:_set_global_memory_buffer", ""),
         # parallel.paired_schedule
         Hook(
             _CORE + "pipeline_parallel.schedules:backward_step", "input_tensor output_tensor output_tensor_grad config"
@@ -108,10 +112,6 @@ HOOKS = {
             uses="float16_groups fp32_from_float16_groups fp32_from_fp32_groups",
         ),
         # checkpoint.tensors
-        Hook(_CORE + "dist_checkpointing:save", uses="async_save finalize_fns"),
-        Hook(
-            _STRATEGIES + "TorchDistSaveShardedStrategy.async_save", replaced="self sharded_state_dict checkpoint_dir"
-        ),
         Hook(_STRATEGIES + "_replace_state_dict_keys_with_sharded_keys", "sharded_state_dict keep_only_main_replica"),
         Hook(_STRATEGIES + "mcore_to_pyt_state_dict", "state_dict is_loading"),
     ),

@@ -22,8 +22,8 @@ from k3mega.config.layout import launched_ranks
 from k3mega.runtime.blame import as_seen_here
 from k3mega.runtime.children import die_with_parent
 from k3mega.runtime.gpus import refuse_shared_gpus, take_gpu
-from k3mega.runtime.process import device, has_gpu, prepare_process
-from k3mega.runtime.signals import STOP_SIGNALS, note_stop_request
+from k3mega.runtime.process import device, end_openmp_threads, has_gpu, set_up_libraries
+from k3mega.runtime.signals import STOP_SIGNALS, catch, note_stop_request, restore
 from k3mega.runtime.timeouts import group_timeout, hold_back_nccl_monitor, outlast, patience
 from k3mega.runtime.upstream_fixes import share_gloo_device
 
@@ -50,20 +50,34 @@ def launch[T](function: Callable[[], T], ranks: int, isolate: bool = False) -> T
 
     A single rank runs in this process, unless `isolate` keeps it fit to start other ranks afterwards.
     """
-    prepare_process()
+    set_up_libraries()
     if launched_ranks() is not None:
         _join_launcher()
         result = function()
         dist.barrier()
         return result
     check_ranks(ranks)
-    # These ranks share a machine, so nothing needs to listen beyond it.
+    _stay_on_loopback()
+    if ranks > 1 or isolate:
+        with tempfile.TemporaryDirectory(prefix="k3mega-") as folder:
+            return _supervise(function, ranks, Path(folder, "rendezvous"))
+    return function() if dist.is_initialized() else _run(function, 0, 1, dist.HashStore())
+
+
+def become_a_rank() -> None:
+    """For the rest of this process: one of the launcher's, or else the only one."""
+    set_up_libraries()
+    if launched_ranks() is not None:
+        _join_launcher()
+    elif not dist.is_initialized():
+        _stay_on_loopback()
+        _connect(0, 1, 0, store=dist.HashStore())
+
+
+def _stay_on_loopback() -> None:
+    """These ranks share a machine, so nothing needs to listen beyond it."""
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
-    if ranks == 1 and not isolate:
-        return _run(function, 0, 1, dist.HashStore())
-    with tempfile.TemporaryDirectory(prefix="k3mega-") as folder:
-        return _supervise(function, ranks, Path(folder, "rendezvous"))
 
 
 def _connect(rank: int, ranks: int, local_rank: int, **rendezvous: Any) -> None:
@@ -125,7 +139,7 @@ def _rank_main(
     # A terminal's Ctrl-C should arrive once, through the supervisor.
     os.setpgrp()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-    prepare_process()
+    set_up_libraries()
     torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     try:
         function = pickle.loads(work) if isinstance(work, bytes) else work
@@ -144,14 +158,25 @@ def _rank_main(
 
 
 def _start_method() -> str:
-    """Forking spares each rank the imports, but a forked process cannot use CUDA."""
-    return "spawn" if has_gpu() else "fork"
+    """Forking spares each rank the imports, but a forked process can use neither CUDA nor its parent's groups."""
+    return "spawn" if has_gpu() or dist.is_initialized() else "fork"
+
+
+def _pickled(function: Callable[[], Any]) -> bytes:
+    try:
+        return pickle.dumps(function)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise UserError(
+            f"The ranks are new processes, and an object that you gave cannot be sent to them: {error}. "
+            "Define its class at the top of a module, or name it with a _target_."
+        ) from None
 
 
 def _supervise[T](function: Callable[[], T], ranks: int, rendezvous: Path) -> T:
     context: Any = multiprocessing.get_context(_start_method())
     # A spawned process would otherwise import megatron-core, to unpickle it, before it is prepared.
-    work = pickle.dumps(function) if context.get_start_method() == "spawn" else function
+    work = _pickled(function) if context.get_start_method() == "spawn" else function
+    end_openmp_threads()
     processes, waiting, results = [], {}, {}
     for rank in range(ranks):
         receiver, sender = context.Pipe(duplex=False)
@@ -165,7 +190,7 @@ def _supervise[T](function: Callable[[], T], ranks: int, rendezvous: Path) -> T:
         for rank in waiting.values():
             os.kill(processes[rank].pid, number)
 
-    handlers = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
+    handlers = catch(*STOP_SIGNALS, handler=forward)
     try:
         while waiting:
             failures: list[BaseException] = []
@@ -189,8 +214,7 @@ def _supervise[T](function: Callable[[], T], ranks: int, rendezvous: Path) -> T:
             process.join()
         return results[0]
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        restore(handlers)
         for process in processes:
             process.kill()
         for process in processes:

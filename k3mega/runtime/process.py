@@ -1,4 +1,4 @@
-"""Prepares this process to run megatron-core."""
+"""This rank's device, and setting up the libraries that compute on it."""
 
 import ctypes
 import functools
@@ -18,6 +18,7 @@ from k3mega.runtime.tuning import compile_configurations_together
 from k3mega.runtime.versions import untested_versions
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_OMP_PAUSE_SOFT = 1
 
 
 def has_gpu() -> bool:
@@ -29,7 +30,7 @@ def device() -> torch.device:
 
 
 @functools.cache
-def prepare_process() -> None:
+def set_up_libraries() -> None:
     """Call it before anything imports megatron-core, or starts CUDA."""
     expand_segments()
     # In a single work queue, a transfer that waits would hold up the compute. Priority lets collectives start first.
@@ -70,3 +71,9 @@ def keep_freed_memory(of_any_size: bool = False) -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1 if of_any_size else 2**31 - 1)
         if of_any_size:
             libc.mallopt(_M_MMAP_MAX, 0)
+
+
+def end_openmp_threads() -> None:
+    """A forked process would wait for ever for its parent's. They start again when they are next needed."""
+    if torch.backends.openmp.is_available():
+        ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(_OMP_PAUSE_SOFT)

@@ -1,6 +1,9 @@
 """Turns Ctrl-C, SIGTERM and SIGUSR1 into a request to save and stop. It does not import torch."""
 
 import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -17,9 +20,30 @@ def _receive(number: int, _frame: Any) -> None:
     note_stop_request(number)
 
 
-def catch(*numbers: int) -> None:
-    for number in numbers:
-        signal.signal(number, _receive)
+def catch(*numbers: int, handler: Any = _receive) -> dict[int, Any]:
+    """Returns the handlers before. Only the main thread has any, so elsewhere signals stay the caller's business."""
+    if threading.current_thread() is not threading.main_thread():
+        return {}
+    return {number: signal.signal(number, handler) for number in numbers}
+
+
+def restore(handlers: dict[int, Any]) -> None:
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+@contextmanager
+def borrowed() -> Iterator[None]:
+    """For a run inside another program. Once the run has saved, that program gets the Ctrl-C or SIGTERM it was sent."""
+    handlers = catch(*STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        restore(handlers)
+        meant_for_all = _received - {signal.SIGUSR1}
+        _received.clear()
+    for number in meant_for_all:
+        signal.raise_signal(number)
 
 
 def stop_was_requested() -> bool:

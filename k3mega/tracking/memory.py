@@ -13,14 +13,13 @@ from k3mega.config.curriculum import Phase
 from k3mega.config.schema import Config
 from k3mega.optim.masters import Master
 from k3mega.plan.estimate import Estimate
-from k3mega.plan.fit import refuse_what_cannot_fit
 from k3mega.plan.memory import GIB
 from k3mega.plan.setup import set_up
 from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.process import device, has_gpu
 
 
-def _as_it_runs(config: Config) -> Config:
+def as_it_runs(config: Config) -> Config:
     """With the device and the back end that this rank really has."""
     found: dict[str, str | float] = {"device": "gpu" if has_gpu() else "cpu"}
     if has_gpu():
@@ -28,11 +27,6 @@ def _as_it_runs(config: Config) -> Config:
         found["host_memory_gib"] = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB
     cluster = config.cluster.model_copy(update=found)
     return config.model_copy(update={"cluster": cluster, "backend": choose_backend(config).name})
-
-
-def check_memory(config: Config, phases: list[Phase]) -> None:
-    if has_gpu() and config.train.check_memory:
-        refuse_what_cannot_fit(_as_it_runs(config), phases)
 
 
 def _most_resident_bytes() -> int:
@@ -72,7 +66,7 @@ class MemoryGauge:
     """Make it before the model."""
 
     def __init__(self, config: Config, phase: Phase) -> None:
-        self._setup = set_up(_as_it_runs(config), phase)
+        self._setup = set_up(as_it_runs(config), phase)
         self._resident_before = _most_resident_bytes()
 
     def forget_peak(self) -> None:

@@ -1,20 +1,26 @@
 """`metrics.jsonl`: one line for each optimiser step. It does not import torch."""
 
 import json
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from k3mega.base.errors import UserError
 
 METRICS = "metrics.jsonl"
 
 
 def encode(metrics: dict[str, Any]) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    finite = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in metrics.items()
-    }
-    return json.dumps(finite) + "\n"
+    plain = json.loads(json.dumps(metrics, default=_as_numbers), parse_constant=lambda _: None)
+    return json.dumps(plain) + "\n"
+
+
+def _as_numbers(value: Any) -> Any:
+    """A callback may add tensors and NumPy's values."""
+    if not hasattr(value, "tolist"):
+        raise UserError(f"A callback added a {type(value).__name__} to the metrics. Add numbers, strings or lists.")
+    return value.tolist()
 
 
 def read_metrics(folder: Path, offset: int = 0) -> Iterator[tuple[dict[str, Any], int]]:

@@ -34,12 +34,3 @@ class Database:
         shutil.copyfile(snapshot, staging)
         flush_to_disk(staging)
         staging.replace(self._stored)
-
-    def follow_a_move(self) -> None:
-        """MLflow stores the pictures' place as an absolute path, and has no call that changes it."""
-        root = (self._folder / ARTIFACTS).as_uri()
-        with closing(sqlite3.connect(self.live)) as database, database:
-            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
-                rest = f"substr({column}, instr({column}, '/{ARTIFACTS}') + {len(ARTIFACTS) + 1})"
-                ours = f"{column} LIKE '%/{ARTIFACTS}%'"
-                database.execute(f"UPDATE {table} SET {column} = ? || {rest} WHERE {ours}", (root,))

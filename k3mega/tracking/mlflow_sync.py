@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from k3mega.base.files import read_json, write_atomically
 from k3mega.config.schema import Config
@@ -47,6 +48,12 @@ def _key_of(folder: Path, sweep: Path | None) -> str:
 
 def _known_runs(folder: Path) -> dict[str, Any]:
     return read_json(folder / _STATE) if (folder / _STATE).exists() else {}
+
+
+def sweep_of(folder: Path) -> Path | None:
+    """The folder of the sweep whose database has this run."""
+    parent = folder.resolve().parent
+    return parent if (parent / mlflow_database.NAME).exists() and "sweep" in _known_runs(folder) else None
 
 
 def abandon_stale_runs(folder: Path, step: int, settings_changed: bool) -> None:
@@ -130,8 +137,16 @@ class MlflowSync:
         """For a run that has finished."""
         last = max((metrics["step"] for metrics, _ in read_metrics(self._folder)), default=0)
         run = self._runs.get(self._key, {})
-        if run.get("step") != last or run.get("abandoned"):
+        if run.get("step") != last or run.get("abandoned") or self._has_moved(self._open(), run["id"]):
             self.send("FINISHED")
+
+    def _is_elsewhere(self, artifacts: str) -> bool:
+        """MLflow keeps the pictures' place as an absolute path, and has no call that changes it."""
+        place, own = Path(unquote(urlsplit(artifacts).path)), self._home / mlflow_database.ARTIFACTS
+        return self._is_local and not place.resolve().is_relative_to(own.resolve())
+
+    def _has_moved(self, client: Any, run_id: str) -> bool:
+        return self._is_local and self._is_elsewhere(client.get_run(run_id).info.artifact_uri)
 
     def _save(self) -> None:
         """The record never runs ahead of the stored database, so a crash loses nothing that cannot be sent again."""
@@ -153,6 +168,7 @@ class MlflowSync:
             self._database.store()
 
     def _open(self) -> Any:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         # k3mega retries by itself, and MLflow's own retries would hold up the end of a run for minutes.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
@@ -164,14 +180,14 @@ class MlflowSync:
         if not self._is_local:
             return MlflowClient(self._uri)
         self._database = mlflow_database.Database(self._home)
-        client = MlflowClient(f"sqlite:///{self._database.live}")
-        self._database.follow_a_move()
-        return client
+        return MlflowClient(f"sqlite:///{self._database.live}")
 
     def _connect(self) -> Any:
         client = self._open()
         from mlflow.entities import RunTag
 
+        before = self._runs.get(self._key, {})
+        first_step = 0 if before.get("abandoned") else before.get("step", 0)
         if not self._reopen(client):
             self._create(client)
         # Parameters cannot change, so these say what the latest start ran, and with which settings.
@@ -179,7 +195,7 @@ class MlflowSync:
         if commit := versions.commit():
             tags["mlflow.source.git.commit"] = tags["version.commit"] = commit
         client.log_batch(run["id"], tags=[RunTag(*tag) for tag in tags.items()])
-        client.log_text(run["id"], as_yaml(self._config), f"config/from_step_{run['step']:08d}.yaml")
+        client.log_text(run["id"], as_yaml(self._config), f"config/from_step_{first_step:08d}.yaml")
         return client
 
     def _reopen(self, client: Any) -> bool:
@@ -191,6 +207,8 @@ class MlflowSync:
             if run.get("abandoned"):
                 name = f"{self._folder.resolve().name} (abandoned at step {run['step']})"
                 client.update_run(run["id"], "KILLED", name)
+                return False
+            if self._has_moved(client, run["id"]):
                 return False
             client.update_run(run["id"], "RUNNING")
         except MlflowException as error:
@@ -207,6 +225,10 @@ class MlflowSync:
         if self._sweep:
             tags["mlflow.parentRunId"] = self._parent(client, experiment, self._sweep.resolve())
         run = client.create_run(experiment, tags=tags, run_name=self._folder.resolve().name)
+        if self._is_local and (before := self._runs.get(self._key)) and not before.get("abandoned"):
+            pictures = self._home / mlflow_database.ARTIFACTS / before["id"] / "artifacts"
+            if pictures.is_dir():  # they came along with a move
+                client.log_artifacts(run.info.run_id, str(pictures))
         self._runs[self._key], self._offset = {"experiment": experiment, "id": run.info.run_id, "step": 0}, 0
         settings = flatten(as_tree(self._config))
         client.log_batch(run.info.run_id, params=[Param(key, str(value)) for key, value in settings.items()])
@@ -224,7 +246,9 @@ class MlflowSync:
     def _experiment(self, client: Any) -> str:
         name = self._config.logging.experiment
         if experiment := client.get_experiment_by_name(name):
-            return experiment.experiment_id
+            if not self._is_elsewhere(experiment.artifact_location):
+                return experiment.experiment_id
+            client.rename_experiment(experiment.experiment_id, f"{name} (before move {experiment.experiment_id})")
         artifacts = (self._home.resolve() / mlflow_database.ARTIFACTS).as_uri() if self._is_local else None
         # Without this tag, MLflow's pages open on tracing, which has nothing to show.
         return client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})

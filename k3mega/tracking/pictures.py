@@ -37,7 +37,7 @@ def _one_panel(title: str, x: str, y: str) -> tuple[Figure, Axes]:
 def _attn_res_weights(rows: list[Any], step: int) -> Figure:
     figure, axes = _one_panel(
         f"AttnRes: what each site reads, at step {step:,}",
-        "source: the embedding, then each block (a row's last is the running sum)",
+        "term: the embedding, then each block (a row's last is the running sum)",
         "layer: its attention, then its FFN (the last row is the head's)",
     )
     grid = _grid(rows)

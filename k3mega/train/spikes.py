@@ -5,18 +5,21 @@ import statistics
 
 from k3mega.checkpoint.progress import Progress
 from k3mega.config.schema import Config
+from k3mega.objectives.objective import Objective
 
 _WINDOW, _LEAST = 64, 16
 
 
-def limits(config: Config, progress: Progress, phase: str) -> tuple[float, float]:
+def limits(config: Config, progress: Progress, phase: str, objective: Objective) -> tuple[float, float]:
     """The largest loss and gradient norm with which the next step is still taken."""
     if progress.step + 1 in config.data.skip_steps:
         return -math.inf, -math.inf
     recent = progress.recent.get(phase, [])
-    if len(recent) < _LEAST:
+    if len(recent) < _LEAST or not objective.skips_spikes:
         return math.inf, math.inf
-    loss, norm = (statistics.median(values) or math.inf for values in zip(*recent, strict=True))
+    medians = map(statistics.median, zip(*recent, strict=True))
+    # A multiple of a median that is not positive would lie below every ordinary value.
+    loss, norm = (median if median > 0 else math.inf for median in medians)
     return loss * (config.optim.loss_spike or math.inf), norm * (config.optim.grad_spike or math.inf)
 
 

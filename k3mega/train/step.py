@@ -2,68 +2,96 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from k3mega.batch.loader import LoadedBatch
-from k3mega.data.mixture import HASH_MODULUS
+from k3mega.base.errors import UserError
+from k3mega.batch.loader import HASH_MODULUS
+from k3mega.batch.micro_batch import RankBatch
 from k3mega.model.rank_model import RankModel
+from k3mega.objectives.next_token import NextToken
+from k3mega.objectives.objective import Objective
+from k3mega.objectives.tally import Tally
 from k3mega.optim.optimiser import Optimiser
 
 _HALF_HASH = math.isqrt(HASH_MODULUS)
+_NEXT_TOKEN = NextToken()
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """The same on every rank."""
+    """The same on every rank. Each loss is a weighted mean over the global batch."""
 
     loss: float
-    mtp_loss: float
+    """The next token's cross-entropy, whatever the objective."""
+    mtp_loss: float | None
     grad_norm: float
     clipped_heads: int
     data_hash: str
     skipped: bool
+    of_objective: dict[str, float]
+
+    @property
+    def objective_loss(self) -> float:
+        return self.of_objective.get("objective/loss", self.loss)
+
+    def metrics(self) -> dict[str, Any]:
+        own = {key: value for key, value in vars(self).items() if value is not None and key != "of_objective"}
+        return own | self.of_objective
 
 
 def train_step(
     model: RankModel,
     optimiser: Optimiser,
-    batch: LoadedBatch,
+    batch: RankBatch,
     lr: float,
+    objective: Objective = _NEXT_TOKEN,
     limits: tuple[float, float] = (math.inf, math.inf),
     before_update: Callable[[], None] = lambda: None,
 ) -> StepResult:
-    """The step is skipped if its loss or its gradient norm is not finite, or passes its limit."""
+    """The step is skipped if its batch weighs nothing, or its loss or gradient norm is not finite or past its limit."""
     routers = model.routers
     biases = [router.expert_bias.clone() for router in routers]
     for router in routers:
         router.load.zero_()
 
     optimiser.zero_grad()
-    # Gradients are divided by the count of next-token targets, and MTP has slightly fewer.
-    targets, mtp_targets = (max(1, count) for count in batch.targets)
-    sums = model.backward(batch.micro_batches, model.architecture.mtp.loss_weight * targets / mtp_targets)
+    tally = Tally(objective, model.device)
+    sums = model.backward(batch, tally.token_losses)
 
     groups = model.groups
     clipped = optimiser.qk_clip.measure() * (groups.dp_cp.rank() == 0) if optimiser.qk_clip else sums.new_zeros(())
-    # In halves, whose sums over any number of ranks are exact in fp64.
+    # In pieces small enough for their sums over any number of ranks to be exact in fp64.
     halves = divmod(batch.hash * (model.reports_losses and groups.cp.rank() == 0), _HALF_HASH)
-    scalars = [clipped, optimiser.squared_gradient_norm(), *(sums.new_full((), half) for half in halves)]
-    totals = torch.cat([sums, torch.stack(scalars)])
+    checksum = batch.checksum & 0xFFFF
+    whole_numbers = (sums.new_full((), number) for number in (*halves, checksum, checksum**2))
+    scalars = torch.stack([clipped, optimiser.squared_gradient_norm(), *whole_numbers])
+    totals = torch.cat([sums, scalars, tally.sums * model.reports_losses])
     dist.all_reduce(totals)
     # The one place where the host waits for the device: it decides whether to take the update.
-    loss, mtp_loss, clipped_heads, squared_norm, high, low = totals.tolist()
-    grad_norm = math.sqrt(squared_norm)
+    loss, mtp_loss, clipped_heads, squared_norm, high, low, checksums, squares, *of_objective = totals.tolist()
+    if int(checksums) ** 2 != dist.get_world_size() * int(squares):  # equal only if all the checksums are
+        raise UserError("The source gave different batches on different ranks. Seed it alike on all of them.")
     before_update()
 
-    skipped = not math.isfinite(loss + mtp_loss + grad_norm) or loss / targets > limits[0] or grad_norm > limits[1]
-    if skipped:
-        for router, bias in zip(routers, biases, strict=True):
-            router.expert_bias.copy_(bias)
-            router.bias_was_loaded()
-    else:
-        optimiser.update(lr, grad_norm)
-    digest = f"{(int(high) * _HALF_HASH + int(low)) % HASH_MODULUS:012x}"
-    return StepResult(loss / targets, mtp_loss / mtp_targets, grad_norm, int(clipped_heads), digest, skipped)
+    weight = batch.totals.weight or math.nan
+    result = StepResult(
+        loss=loss / weight,
+        mtp_loss=mtp_loss / (batch.totals.mtp_weight or 1) if model.architecture.mtp.enabled else None,
+        grad_norm=math.sqrt(squared_norm),
+        clipped_heads=int(clipped_heads),
+        data_hash=f"{(int(high) * _HALF_HASH + int(low)) % HASH_MODULUS:012x}",
+        skipped=False,
+        of_objective={key: total / weight for key, total in zip(tally.keys, of_objective, strict=True)},
+    )
+    is_finite = math.isfinite(result.loss + result.objective_loss + mtp_loss + result.grad_norm)
+    if is_finite and result.objective_loss <= limits[0] and result.grad_norm <= limits[1]:
+        optimiser.update(lr, result.grad_norm)
+        return result
+    for router, bias in zip(routers, biases, strict=True):
+        router.expert_bias.copy_(bias)
+        router.bias_was_loaded()
+    return replace(result, skipped=True)

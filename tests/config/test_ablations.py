@@ -1,7 +1,8 @@
 import pytest
 
-from k3mega.config.compose import compose, options
+from k3mega.config.compose import compose
 from k3mega.config.run_dir import run_dir
+from k3mega.config.search_path import shipped_options
 from k3mega.config.tree import differences
 from tests.support.models import small_model
 from tests.support.program import refused
@@ -31,7 +32,7 @@ def changed(baseline, *overrides):
     return {key: new for key, (_, new) in found.items() if key != "ablation"}
 
 
-@pytest.mark.parametrize("name", options("ablation"))
+@pytest.mark.parametrize("name", shipped_options("ablation"))
 def test_an_ablation_changes_just_what_it_names(name):
     assert changed(["recipe=k3"], f"ablation={name}") == CHANGES[name]
 

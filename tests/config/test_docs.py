@@ -1,6 +1,7 @@
 import re
 import shlex
 
+from k3mega.cli.arguments import overrides_of
 from k3mega.cli.main import _parse
 from k3mega.config.compose import compose, expand_sweep
 from k3mega.config.curriculum import resolve_phases
@@ -36,7 +37,8 @@ def documented_lines():
     return {braces.sub(lambda m: " ".join(m[1] + each + m[3] for each in m[2].split(",")), line) for line in lines}
 
 
-def test_documented_commands_have_only_settings_that_exist_and_fit_the_nodes_that_they_ask_for():
+def test_documented_commands_have_only_settings_that_exist_and_fit_the_nodes_that_they_ask_for(monkeypatch):
+    monkeypatch.chdir(REPOSITORY)
     commands = jobs = 0
     for line in documented_lines():
         nodes = re.search(r"-N (\d+)", line)
@@ -45,7 +47,8 @@ def test_documented_commands_have_only_settings_that_exist_and_fit_the_nodes_tha
         if "k3mega" not in words:
             continue
         arguments = _parse(words[words.index("k3mega") + 1 :])
-        config = compose([text for text, _ in expand_sweep(getattr(arguments, "overrides", []))[-1]])
+        overrides = overrides_of(arguments) if "overrides" in arguments else []
+        config = compose([text for text, _ in expand_sweep(overrides)[-1]])
         if nodes:
             assert resolve_phases(config, 8 * int(nodes[1])), line
         commands, jobs = commands + 1, jobs + bool(nodes)

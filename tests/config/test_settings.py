@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
-from k3mega.config.compose import GROUPS, compose, options
+from k3mega.config.compose import GROUPS, compose
 from k3mega.config.counts import active_parameters, total_parameters
 from k3mega.config.curriculum import resolve_phases
 from k3mega.config.run_dir import run_dir
+from k3mega.config.search_path import shipped_options
 from k3mega.hf.config import read_architecture, text_config
-from tests.support.oracle import outside
-from tests.support.program import k3mega, refused
+from tests.support.program import k3mega, refused_at_once
+from tests.support.released import RELEASED_K3, RELEASED_KIMI_LINEAR
 
 
 def test_k3_has_its_published_size():
@@ -31,13 +32,13 @@ def test_k3_has_three_kda_layers_to_one_mla_and_ends_on_mla():
     assert model.snapshots_before(93) == 8
 
 
-@pytest.mark.parametrize(("name", "file"), [("k3", "kimi-k3"), ("kimi_linear_48b", "kimi-linear-48b")])
-def test_the_shipped_models_are_the_released_ones(name, file):
-    Path("config.json").write_bytes(outside(f"configs/{file}.config.json").read_bytes())
+@pytest.mark.parametrize(("name", "released"), [("k3", RELEASED_K3), ("kimi_linear_48b", RELEASED_KIMI_LINEAR)])
+def test_the_shipped_models_are_the_released_ones(name, released):
+    Path("config.json").write_text(json.dumps(released))
     assert text_config(read_architecture(Path())) == text_config(compose([f"model={name}"]).model)
 
 
-@pytest.mark.parametrize("choice", [f"{group}={option}" for group in GROUPS for option in options(group)])
+@pytest.mark.parametrize("choice", [f"{group}={option}" for group in GROUPS for option in shipped_options(group)])
 def test_every_shipped_option_is_valid(choice):
     assert resolve_phases(compose([choice]))
 
@@ -73,7 +74,7 @@ def test_every_shipped_option_is_valid(choice):
     ],
 )
 def test_a_mistake_exits_2_with_its_cause_and_leaves_nothing(overrides, words):
-    message = refused("train", *overrides.split())
+    message = refused_at_once("train", *overrides.split())
     assert all(word in message for word in words), message
     assert not list(Path().iterdir())
 

@@ -44,7 +44,8 @@ def test_each_epoch_has_every_training_token_once_whatever_changes_on_the_way(se
     state, taken = {}, []
     while len(taken) < 3 * sum(lengths):
         # A resume, at another length and with other upsampling.
-        mixture = Mixture(config, datasets, json.loads(json.dumps(state)))
+        mixture = Mixture(config, datasets, ())
+        mixture.restore(json.loads(json.dumps(state)))
         stream, seq_len, long_share = mixture.streams["only"], rng.choice([7, 64, 500]), rng.choice([0, 0.5, 1])
         for _ in range(rng.randint(1, 20)):
             tokens = tokens_of(stream.next_sequence(seq_len, long_share))
@@ -66,7 +67,7 @@ def test_sources_get_their_weights_and_long_documents_their_share(tmp_path):
         "curriculum.phases.long={seq_len: 200, batch_tokens: 2000, tokens: 20000, long_share: 0.7, weights: {code: 0}}",
     ]
     config, datasets = mixture_of(tmp_path, lengths, *phases, "data.long_document_tokens=400")
-    mixture, (short, long) = Mixture(config, datasets, {}), resolve_phases(config)
+    mixture, (short, long) = Mixture(config, datasets, ()), resolve_phases(config)
     assert Counter(name for name, _ in mixture.plan(short, 5000).rows) == {"web": 75, "code": 25}
     rows = mixture.plan(long, 60_000).rows
     assert {name for name, _ in rows} == {"web"}
@@ -90,7 +91,7 @@ def test_a_larger_budget_takes_no_more_memory_and_gives_the_same_batch(tmp_path)
     def first_batch(tokens):
         longer = config.model_copy(update={"curriculum": config.curriculum.model_copy(update={"tokens": tokens})})
         tracemalloc.start()
-        plan = Mixture(longer, datasets, {}).plan(resolve_phases(longer)[0], 2048)
+        plan = Mixture(longer, datasets, ()).plan(resolve_phases(longer)[0], 2048)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return plan, peak

@@ -7,10 +7,11 @@ import pytest
 import torch
 from mlflow import MlflowClient
 
+from k3mega.batch.source import HeldOut
 from k3mega.config.compose import compose
 from k3mega.config.schema import EvalConfig
 from k3mega.data.datasets import prepare_datasets
-from k3mega.data.split import open_split, read_sequence
+from k3mega.data.split import open_split
 from k3mega.evaluate import retrieval
 from k3mega.evaluate.logits import score
 from k3mega.evaluate.retrieval import CUE, KEY, make_probe
@@ -47,7 +48,9 @@ def test_the_figures_follow_from_the_logits_of_each_document_alone(parallel, cor
 
     probes[0] = on_ranks(answer, model)
     monkeypatch.setattr(retrieval, "make_probe", lambda _, __, depth, sample: probes[2 * (depth is None) + sample])
-    report = on_ranks(lambda built: evaluate(built, {"main": split}, {"main": 1}, 128, settings), model, **parallel)
+    report = on_ranks(
+        lambda built: evaluate(built, [HeldOut("main", 1, split.held_out_rows)], 128, settings), model, **parallel
+    )
 
     def losses(logits, ids):
         return torch.nn.functional.cross_entropy(logits[: len(ids) - 1], torch.from_numpy(ids[1:]), reduction="none")
@@ -57,7 +60,7 @@ def test_the_figures_follow_from_the_logits_of_each_document_alone(parallel, cor
     assert [cell["loss"] for cell in report["retrieval"]] == pytest.approx(keys.mean(1).tolist(), abs=1e-4)
 
     spans = [span._replace(stop=min(span.stop + 1, span.limit)) for row in split.validation(128, 256) for span in row]
-    documents = [read_sequence(split.corpus, [span]).tokens[0] for span in spans if span.stop - span.start > 1]
+    documents = [split.read([span]).tokens[0] for span in spans if span.stop - span.start > 1]
     by_document = list(map(losses, logits_of(documents), documents))
     assert report["loss"] == pytest.approx(torch.cat(by_document).mean().item(), abs=1e-4)
     for row in report["positions"]:

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from k3mega.hf.config import read_architecture
-from tests.support.oracle import K3_SMALL, assert_close, assert_matches_oracle, outside
+from tests.support.oracle import K3_RELEASE_LAYOUT, K3_SMALL, KIMI_LINEAR_SMALL, assert_close, assert_matches_oracle
 from tests.support.plain_k3 import PlainK3
 from tests.support.program import k3mega, refused
 
@@ -19,12 +19,12 @@ def test_k3_matches_moonshots_code():
 
 
 def test_kimi_linear_matches_transformers():
-    assert_matches_oracle(outside("oracle/kimi-linear-small"))
+    assert_matches_oracle(KIMI_LINEAR_SMALL)
 
 
 @pytest.mark.parametrize("layout", [[], ["parallel.tp=2", "parallel.pp=2", "parallel.ep=2"]])
 def test_the_released_layout_loads(layout):
-    assert_matches_oracle(outside("oracle/k3-release-layout"), *layout)
+    assert_matches_oracle(K3_RELEASE_LAYOUT, *layout)
 
 
 def test_the_plain_reference_matches_moonshots_code():

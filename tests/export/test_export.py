@@ -36,9 +36,10 @@ from tests.support.folders import (
     write_folder,
 )
 from tests.support.models import small_model, small_run
-from tests.support.oracle import K3_SMALL, outside
+from tests.support.oracle import K3_RELEASE_LAYOUT, K3_SMALL
 from tests.support.plain_k3 import PlainK3
 from tests.support.program import Running, k3mega, refused
+from tests.support.released import RELEASED_K3
 from tests.support.text import write_jsonl
 
 pytestmark = pytest.mark.usefixtures("_private_module_cache")
@@ -68,7 +69,7 @@ def test_k3_small_comes_back_bit_for_bit_and_gives_moonshots_logits(layout, pref
 
 
 def test_the_released_layout_comes_back_with_its_dtypes_and_values():
-    source = outside("oracle/k3-release-layout")
+    source = K3_RELEASE_LAYOUT
     out = export(source, "--quantize", "mxfp4")
     released = {name: x for name, x in tensors_in(source).items() if name.startswith("language_model.")}
     released |= {name: x[:4] for name, x in released.items() if name.endswith("A_log")}
@@ -125,7 +126,7 @@ E.w2.weight_scale : U8 3584 96
 
 @pytest.mark.slow
 def test_the_released_configuration_maps_to_the_released_tensors():
-    shutil.copyfile(outside("configs/kimi-k3.config.json"), "config.json")
+    Path("config.json").write_text(json.dumps(RELEASED_K3))
     entries = list(
         writer.plan_entries(list(released_weights(read_architecture(Path()))), "nested", torch.bfloat16, True)
     )

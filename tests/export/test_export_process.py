@@ -13,8 +13,9 @@ import torch.distributed as dist
 from packaging.requirements import Requirement
 from safetensors.torch import save_file
 
+from k3mega.checkpoint.metadata import WEIGHTS
 from k3mega.checkpoint.store import Checkpoint, CheckpointStore, checksums
-from k3mega.checkpoint.tensors import WEIGHTS, save_tensors
+from k3mega.checkpoint.writer import save_tensors
 from k3mega.config.compose import compose
 from k3mega.model.shards import Box
 from k3mega.runtime.launch import launch

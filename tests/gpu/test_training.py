@@ -40,7 +40,7 @@ def test_a_whole_step_in_bf16_follows_fp32():
 
     def gradients(model):
         model.prepare_gradients()
-        model.backward(as_batch(model, random_rows(random.Random(0), 272, rows=2, length=256)).micro_batches)
+        model.backward(as_batch(model, random_rows(random.Random(0), 272, rows=2, length=256)))
         return torch.cat([values.flatten() for _, values in sorted(gather_gradients(model).items())])
 
     model = small_model("layers=2", "kda.heads=2", "kda.head_dim=128", "moe.balancing=forced")
@@ -54,7 +54,7 @@ def test_copies_to_the_host_race_with_nothing():
     def gradients(model):
         model.prepare_gradients()
         rows = [[np.arange(row, row + 16384) % 272] for row in range(3)]
-        model.backward(as_batch(model, rows).micro_batches)
+        model.backward(as_batch(model, rows))
         return gather_gradients(model)
 
     model = small_model("layers=4", "hidden_size=2048", "kda.heads=2", "kda.head_dim=128", "moe.latent_size=512")
@@ -67,7 +67,7 @@ def test_forward_and_backward_never_wait_for_the_device():
     def run(model):
         rows = random_rows(random.Random(0), 272, rows=2, length=256)
         model.prepare_gradients()
-        model.backward(as_batch(model, rows).micro_batches)  # compiles and tunes
+        model.backward(as_batch(model, rows))  # compiles and tunes
         batches = as_batch(model, rows).micro_batches
         torch.cuda.set_sync_debug_mode("error")
         try:

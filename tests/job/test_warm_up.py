@@ -3,10 +3,10 @@ import random
 import pytest
 
 from k3mega.job import evaluation_run as eval_run
+from k3mega.job import parts
 from k3mega.job.trial_documents import trial_documents
 from k3mega.job.warm_up import warm_up
 from k3mega.model.stack import Sublayer
-from k3mega.train import loop as trainer
 from tests.support.models import on_ranks, random_rows, small_model, small_run
 from tests.support.program import k3mega, metrics
 from tests.support.training import assert_warm_up_changes_nothing
@@ -75,7 +75,7 @@ def test_trial_documents_fill_the_row(seed):
 def test_on_a_gpu_it_runs_before_a_phase_and_before_an_evaluation(corpus, monkeypatch):
     train = [*small_run(corpus, "model.layers=4", "parallel.pp=2", "eval.retrieval_samples=0"), "train.stop_after=2"]
     k3mega(*train, "run.dir=cold")
-    for module in (trainer, eval_run):
+    for module in (parts, eval_run):
         monkeypatch.setattr(module, "has_gpu", lambda: True)
     assert k3mega(*train).out.count("Warming up each kind of layer.") == 1
     assert [line["grad_norm"] for line in metrics()] == [line["grad_norm"] for line in metrics("cold")]

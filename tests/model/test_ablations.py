@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 
-from k3mega.config.compose import compose, options
+from k3mega.config.compose import compose
+from k3mega.config.search_path import shipped_options
 from k3mega.model.rope import rotate
 from tests.support.against_plain import assert_matches_plain
 from tests.support.models import SMALL, random_rows, small_run
@@ -41,7 +42,7 @@ def test_a_rotary_logit_depends_only_on_distance_also_at_a_million_tokens():
 
 @pytest.mark.slow
 def test_every_ablation_trains_on_the_same_batches_to_a_loss_of_its_own(corpus):
-    names, steps = options("ablation"), ["train.stop_after=3", "optim.warmup=0", "optim.qk_clip=0.001"]
+    names, steps = shipped_options("ablation"), ["train.stop_after=3", "optim.warmup=0", "optim.qk_clip=0.001"]
     k3mega(*small_run(corpus, f"ablation={','.join(names)}", "model.layers=4", "model.init_std=0.3", *steps), "-m")
     last = [metrics(f"run/ablation={name}")[-1] for name in names]
     assert len({line["loss"] for line in last}) == len(names) and len({line["data_hash"] for line in last}) == 1

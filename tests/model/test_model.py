@@ -114,7 +114,7 @@ def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary():
             stage.logit_floor = 0.0
         with _LargestTensor() as watch:
             watch.names = set()
-            model.backward(batch.micro_batches, 0.1)
+            model.backward(batch)
         return watch.largest, watch.names
 
     largest, names = on_ranks(run, small_model("layers=2", "mtp.enabled=true", f"vocab_size={vocabulary}"))

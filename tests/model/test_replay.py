@@ -21,7 +21,7 @@ ROWS = random_rows(random.Random(0), 272, rows=4, length=64)
 
 def gradients(model):
     model.prepare_gradients()
-    model.backward(as_batch(model, ROWS).micro_batches)
+    model.backward(as_batch(model, ROWS))
     return gather_whole(model.boxes(lambda tensor: getattr(tensor, "main_grad", tensor)))
 
 

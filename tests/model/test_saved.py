@@ -38,7 +38,7 @@ def held_after_forward(quantised=(), **parallel):
         with live:
             for _ in range(2):
                 before = live.now
-                model.backward(as_batch(model, ROWS[:1]).micro_batches)
+                model.backward(as_batch(model, ROWS[:1]))
         assert live.now - before < 100, "backward frees all but scalars, with no help from the cycle collector"
         return held[1] - before
 
@@ -64,7 +64,7 @@ def test_each_policy_frees_memory():
 def test_a_lossy_option_moves_the_gradients_as_far_as_fp8_should(kind, remade):
     def run(model):
         model.prepare_gradients()
-        model.backward(as_batch(model, ROWS).micro_batches)
+        model.backward(as_batch(model, ROWS))
         return gather_gradients(model)
 
     model, settings = small_model("layers=2"), {"ep": 2, "recompute": [remade], "offload": ["ffn", "experts"]}

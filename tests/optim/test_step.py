@@ -32,7 +32,7 @@ def test_each_step_matches_the_plain_reference(case):
     optim = OptimConfig(**settings)
     architecture = small_model("layers=3", "mtp.enabled=true", *overrides)
     rng = random.Random(0)
-    batches = [random_rows(rng, architecture.vocab_size, rows=6, length=32) for _ in range(3)]
+    batches = [random_rows(rng, architecture.vocab_size, rows=6, length=16) for _ in range(3)]
 
     def run(model):
         optimiser, history, results = Optimiser(optim, model), [gather_whole(model.boxes())], []

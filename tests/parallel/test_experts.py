@@ -27,7 +27,7 @@ def test_the_new_bias_is_the_exact_quantile_to_within_one_bin(layout):
     def run(model):
         before = gather_whole(model.boxes())
         model.prepare_gradients()
-        model.backward(as_batch(model, ROWS).micro_batches)
+        model.backward(as_batch(model, ROWS))
         return before, gather_whole(model.boxes())
 
     before, after = on_ranks(run, architecture, **layout)

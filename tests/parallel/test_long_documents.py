@@ -21,7 +21,7 @@ def test_a_64k_document_crosses_the_context_cut():
     def gradients(documents, **parallel):
         def run(model):
             model.prepare_gradients()
-            model.backward(as_batch(model, [documents]).micro_batches)
+            model.backward(as_batch(model, [documents]))
             return gather_gradients(model)
 
         return on_ranks(run, model, slow_decay=True, **parallel)

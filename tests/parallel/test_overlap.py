@@ -91,7 +91,7 @@ def test_a_paired_pass_computes_while_the_others_tokens_travel(parallel, monkeyp
     def run(model):
         model.prepare_gradients()
         with Products():
-            model.backward(as_batch(model, ROWS * 2 * model.layout.pp**2).micro_batches)
+            model.backward(as_batch(model, ROWS * 2 * model.layout.pp**2))
         return sum(covered) / len(covered)
 
     monkeypatch.setattr(dist, "all_to_all_single", all_to_all)
@@ -104,7 +104,7 @@ def test_a_paired_pass_computes_while_the_others_tokens_travel(parallel, monkeyp
 def test_chunks_give_the_plain_paths_gradients(parallel):
     def run(model):
         model.prepare_gradients()
-        model.backward(as_batch(model, ROWS).micro_batches)
+        model.backward(as_batch(model, ROWS))
         return gather_gradients(model)
 
     plain, whole, many = (on_ranks(run, small_model("layers=2"), dispatch_chunks=n, **parallel) for n in (0, 1, 19))

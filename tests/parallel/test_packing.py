@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from k3mega.batch.micro_batch import pack_documents
+from k3mega.batch.row import NO_TARGET, pack_documents
 from k3mega.evaluate.logits import gather_gradients
-from k3mega.parallel.cross_entropy import NO_TARGET
 from tests.support.against_plain import assert_matches_plain
 from tests.support.models import on_ranks, small_model
 
@@ -32,7 +31,7 @@ def test_no_gradient_passes_from_one_document_to_another(layout):
         sequence = pack_documents(documents([37, 51, 40]))
         sequence.tokens[1:, :37] = sequence.tokens[1:, 88:] = NO_TARGET
         model.prepare_gradients()
-        model.backward(model.micro_batches([sequence]), mtp_weight=1.0)
+        model.backward(model.batch_of([sequence]))
         return gather_gradients(model).get("model.embed_tokens.weight")
 
     by_token = on_ranks(run, small_model("layers=3", "mtp.enabled=true"), slow_decay=True, **layout).abs().sum(1)

@@ -29,7 +29,7 @@ def transfers(architecture, rows, length, **parallel):
         batch = as_batch(model, [[np.arange(row, row + length) % 272] for row in range(rows)])
         model.prepare_gradients()
         with Traffic(model.groups) as traffic:
-            model.backward(batch.micro_batches)
+            model.backward(batch)
         return from_all_ranks(traffic.transfers)
 
     return on_ranks(run, architecture, **parallel)

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from k3mega.plan.search import as_override
+from k3mega.config.tree import as_override
 from tests.support.models import random_layout, random_policies, small_run
 from tests.support.oracle import assert_close
 from tests.support.training import trace_training

@@ -11,6 +11,7 @@ from k3mega.config.curriculum import resolve_phases
 from k3mega.diagnose.trial_build import pretend_rank
 from k3mega.model import rank_model
 from k3mega.model.rank_model import RankModel
+from k3mega.parallel.groups import Groups
 from k3mega.plan import buffers, parameters
 from k3mega.plan.estimate import Estimate
 from k3mega.plan.setup import set_up
@@ -44,7 +45,9 @@ def test_every_rank_has_the_planned_parameters_and_buffers(seed, monkeypatch):
 
     for stage, planned in enumerate(estimate.buffers):
         with pretend_rank((stage + 1) * layout.ranks // layout.pp - 1, layout.ranks, torch.device("cpu")):
-            built = RankModel(model, layout, Backend(dtype=torch.float32 if precision == "fp32" else torch.bfloat16))
+            built = RankModel(
+                model, layout, Groups(layout), Backend(dtype=torch.float32 if precision == "fp32" else torch.bfloat16)
+            )
             built.prepare_gradients(sharded=True, layer_wise=optim == "muon")
         assert estimate.parameters[stage] == sum(parameter.numel() for parameter in built.stages.parameters())
         real = [buffer for chunk in built.chunks for buffer in chunk.buffers + chunk.expert_parallel_buffers]

@@ -94,7 +94,7 @@ def test_flops_agree_with_a_counter(overrides, monkeypatch):
     def count(trainer):
         (batch,) = batches(trainer, 1)
         with FlopCounterMode(display=False, custom_mapping=unknown) as counter:
-            trainer.model.backward(batch.micro_batches)
+            trainer.model.backward(batch)
         return set_up(trainer.config, trainer.phase), counter.get_total_flops()
 
     setup, counted = with_trainer([*MOCK_RUN, *overrides], count)

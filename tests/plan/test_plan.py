@@ -13,6 +13,7 @@ import torch
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases
 from k3mega.config.run_dir import run_dir
+from k3mega.job import run
 from k3mega.plan import search
 from k3mega.plan.estimate import Estimate
 from k3mega.plan.memory import GIB, least_memory
@@ -175,7 +176,8 @@ def test_a_gpu_run_is_refused_if_a_later_phase_cannot_fit(corpus, monkeypatch):
     arguments = [each for each in small_run(corpus, "train.stop_after=1") if not each.startswith("curriculum.")]
     for name, length in phases.items():
         arguments += [f"curriculum.phases.{name}.{key}={length}" for key in ("seq_len", "batch_tokens", "tokens")]
-    monkeypatch.setattr(memory, "has_gpu", lambda: True)
+    for module in (memory, run):
+        monkeypatch.setattr(module, "has_gpu", lambda: True)
     for name, answer in {
         "get_device_properties": SimpleNamespace(total_memory=8 * GIB),
         "reset_peak_memory_stats": None,

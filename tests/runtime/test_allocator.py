@@ -36,7 +36,7 @@ def test_segments_expand_unless_the_user_has_chosen_otherwise(given, changed, mo
 def test_pytorch_reads_the_merged_settings():
     """Its allocator is not asked before the process is prepared, though torch is imported first."""
     code = (
-        "import torch; from k3mega.runtime.process import prepare_process; prepare_process();"
+        "import torch; from k3mega.runtime.process import set_up_libraries; set_up_libraries();"
         "print(torch._C._accelerator_getAllocatorSettings())"
     )
     environment = {name: value for name, value in os.environ.items() if name != CUDA} | {ANY: "max_split_size_mb:512"}

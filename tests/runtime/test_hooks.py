@@ -19,13 +19,23 @@ from tests.support.models import SMALL, small_run
 from tests.support.program import REPOSITORY, Running, refused
 
 # Private to Python or to Hydra, which trains nothing and is held to one minor version.
-ELSEWHERE = {"_exit", "_getframe", "_replace", "_asdict", "_fields", "_make", "_internal", "_schema"}
+ELSEWHERE = {
+    "_exit",
+    "_getframe",
+    "_replace",
+    "_asdict",
+    "_fields",
+    "_make",
+    "_internal",
+    "_schema",
+    "_apply_overrides_to_config",
+}
 
 
 @pytest.fixture
 def unprepared(monkeypatch):
     """Commands start afresh, as they do outside the tests."""
-    monkeypatch.setattr(process, "prepare_process", process.prepare_process.__wrapped__)
+    monkeypatch.setattr(process, "set_up_libraries", process.set_up_libraries.__wrapped__)
 
 
 @pytest.mark.parametrize("package", [package for package in HOOKS if package != "transformer-engine"])
@@ -125,13 +135,13 @@ def test_which_versions_count_as_tested(found, tested, monkeypatch):
 
 def test_an_untested_version_costs_one_warning(unprepared, monkeypatch, capsys):
     monkeypatch.setattr(process.cpu_shim, "install", lambda: None)
-    process.prepare_process()
+    process.set_up_libraries()
     assert capsys.readouterr().err == ""
     monkeypatch.setitem(versions.TESTED, "torch", ("1.0",))
-    process.prepare_process()
+    process.set_up_libraries()
     assert re.fullmatch(r"Warning: .* not been tested with torch 2\S+, only with 1.0.\n", capsys.readouterr().err)
     monkeypatch.setenv("SLURM_PROCID", "1")
-    process.prepare_process()
+    process.set_up_libraries()
     assert capsys.readouterr().err == ""
 
 

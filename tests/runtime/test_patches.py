@@ -15,6 +15,7 @@ from k3mega.optim.optimiser import Optimiser
 from k3mega.runtime.cpu_shim import patches
 from k3mega.train.step import train_step
 from tests.support.models import as_batch, on_ranks, small_model
+from tests.support.shim import ORIGINALS
 
 ROWS = [[torch.arange(16).numpy()]] * 2
 NEEDED_TO_RUN = [patch for patch in patches.PATCHES if patch is not patches.nothing_is_compiled]
@@ -24,27 +25,32 @@ def one_step(model):
     return train_step(model, Optimiser(OptimConfig(), model), as_batch(model, ROWS), 1e-3).loss
 
 
-@pytest.fixture
-def shim_without():
-    def install(*left_out):
-        mock.patch.stopall()
-        for patch in patches.PATCHES:
-            if patch not in left_out:
-                patch()
+# Where megatron-core stops without each patch, and what it says there.
+FAILURES = {
+    patches.current_device_is_cpu: r"in current_device\n",
+    patches.factories_ignore_cuda: r"megatron.*\n.*torch\.(zeros|tensor)\(.*cuda",
+    patches.tensors_stay_put: r"megatron.*\n.*\.cuda\(\)",
+    patches.type_names_say_cuda: r"Wrapped parameters must be one of",
+    patches.streams_do_nothing: r"in current_stream\n",
+    patches.gathers_may_be_uneven: r"ProcessGroupGloo::allgather.*invalid tensor size",
+}
 
-    yield install
-    install()
+
+def in_a_pipeline():
+    return on_ranks(one_step, small_model("layers=2", "mtp.enabled=true"), pp=2, ep=2, dispatch_chunks=0)
 
 
-@pytest.mark.parametrize("patch", [None, *NEEDED_TO_RUN])
-def test_megatron_fails_on_cpu_without_the_patch(patch, shim_without):
-    shim_without(patch)
-    model = small_model("layers=2", "mtp.enabled=true")
-    if patch is None:
-        assert on_ranks(one_step, model, pp=2, ep=2, dispatch_chunks=0) > 0
-    else:
-        with pytest.raises(RankError):
-            on_ranks(one_step, model, pp=2, ep=2, dispatch_chunks=0)
+def test_a_hosts_stopall_leaves_the_shim_in_place():
+    mock.patch.stopall()
+    assert in_a_pipeline() > 0
+
+
+@pytest.mark.parametrize("patch", NEEDED_TO_RUN)
+def test_megatron_fails_on_cpu_without_the_patch(patch, monkeypatch):
+    for original in ORIGINALS[patch]:
+        monkeypatch.setattr(*original)
+    with pytest.raises(RankError, match=FAILURES[patch]):
+        in_a_pipeline()
 
 
 def test_megatron_compiles_its_small_functions():

@@ -1,10 +1,11 @@
 """Small models, and running them on ranks."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
-from k3mega.batch.loader import LoadedBatch
-from k3mega.batch.micro_batch import pack_documents
+from k3mega.batch.row import pack_documents
 from k3mega.config.compose import compose
 from k3mega.config.layout import resolve_layout
 from k3mega.config.model import ModelConfig
@@ -13,6 +14,7 @@ from k3mega.config.tree import flatten
 from k3mega.model.init import draw
 from k3mega.model.rank_model import RankModel
 from k3mega.model.shards import shards_of
+from k3mega.parallel.groups import process_groups
 from k3mega.runtime.backend import Backend
 from k3mega.runtime.launch import launch
 from k3mega.runtime.process import has_gpu
@@ -107,12 +109,10 @@ def lively(weight, slow_decay=False):
     return noise * (0.2 if weight.name.endswith("A_log") else weight.shape[-1] ** -0.5)
 
 
-def on_ranks(function, model, dtype=torch.float32, slow_decay=False, backend=None, **parallel):
-    """Rank 0's result of `function(rank_model)`, with lively weights."""
-    layout = layout_of(model, **parallel)
-
-    def main():
-        built = RankModel(model, layout, backend or Backend(dtype=dtype))
+def with_lively_weights(function, model, layout, backend, slow_decay=False):
+    """On a rank that has started."""
+    with process_groups(layout) as groups:
+        built = RankModel(model, layout, groups, backend)
         for tensor in built.tensors():
             for shard in shards_of(tensor):
                 box = shard.box(tensor)
@@ -120,6 +120,11 @@ def on_ranks(function, model, dtype=torch.float32, slow_decay=False, backend=Non
         built.weights_were_loaded()
         return function(built)
 
+
+def on_ranks(function, model, dtype=torch.float32, slow_decay=False, backend=None, **parallel):
+    """Rank 0's result of `function(rank_model)`, with lively weights."""
+    layout = layout_of(model, **parallel)
+    main = partial(with_lively_weights, function, model, layout, backend or Backend(dtype=dtype), slow_decay)
     return launch(main, layout.ranks, isolate=not has_gpu())
 
 
@@ -137,11 +142,8 @@ def random_rows(rng, vocab_size, rows, length):
 
 
 def as_batch(model, rows):
-    lengths = np.array([len(document) for row in rows for document in row])
-    targets = tuple(int(np.maximum(lengths - ahead, 0).sum()) for ahead in (1, 2))
-    first, micro_batches = model.share_out([pack_documents(row) for row in rows])
-    assert first + len(micro_batches) * model.layout.micro_batch_size <= len(rows), "training takes no fillers"
-    return LoadedBatch(int(lengths.sum()), targets, micro_batches, 0, {})
+    assert len(rows) % model.layout.sequence_multiple == 0, "training takes no fillers"
+    return model.batch_of([pack_documents(row) for row in rows])
 
 
 def random_layout(rng, most_ranks=8):

@@ -52,9 +52,9 @@ if __name__ == "__main__":
 
     from k3mega.cli.main import main
     from k3mega.runtime.launch import _connect
-    from k3mega.runtime.process import has_gpu, prepare_process
+    from k3mega.runtime.process import has_gpu, set_up_libraries
 
-    prepare_process()
+    set_up_libraries()
     importlib.import_module("k3mega.model.stack").LEAST_OFFLOADED_BYTES = 0  # the tests' tensors are all smaller
     if has_gpu():
         skip_tuning()

@@ -1,19 +1,12 @@
 """Results from code that this project did not write."""
 
-import pytest
 from safetensors.torch import load_file
 
 from tests.support.program import REPOSITORY, k3mega
 
-K3_SMALL = REPOSITORY / "tests/fixtures/k3-small"
-
-
-def outside(name):
-    """Reference material that is not part of the repository."""
-    path = REPOSITORY.parent / "shared" / name
-    if not path.exists():
-        pytest.skip(f"{name} is not beside the checkout")
-    return path
+K3_SMALL, KIMI_LINEAR_SMALL, K3_RELEASE_LAYOUT = (
+    REPOSITORY / "tests/fixtures" / name for name in ("k3-small", "kimi-linear-small", "k3-release-layout")
+)
 
 
 def relative_error(actual, expected):
@@ -30,10 +23,13 @@ def assert_close(actual, expected, tolerance):
 
 def assert_matches_oracle(folder, *overrides):
     expected = load_file(folder / "expected.safetensors")
-    gradients = {name: value for name, value in expected.items() if name.startswith("grad.")}
-    flags = ["--grads"] if gradients else []
+    flags = ["--grads"] * any(name.startswith("grad.") for name in expected)
     k3mega("logits", folder, "--ids", folder / "expected.safetensors", "--out", "out.safetensors", *flags, *overrides)
-    actual = load_file("out.safetensors")
+    assert_is_the_oracles(load_file("out.safetensors"), expected)
+
+
+def assert_is_the_oracles(actual, expected):
+    gradients = {name: value for name, value in expected.items() if name.startswith("grad.")}
     assert (actual.pop("logits") - expected["logits"]).abs().max() <= 1e-3
     assert abs(actual.pop("loss") - expected["loss"]) <= 2e-5
     assert_close(actual, gradients, 1e-3)

@@ -38,10 +38,12 @@ class PlainK3:
         g = -rate * F.softplus(z) if c.gate_lower_bound is None else c.gate_lower_bound * (rate * z).sigmoid()
         self.seen["retention", p].append(g.detach().exp())
         state, outputs = x.new_zeros(c.heads, c.head_dim, c.head_dim), []
-        for t in range(length):
-            decayed = g[t, :, :, None].exp() * state
-            state = decayed + (beta[t, :, None] * k[t])[..., None] * (v[t, :, None] - k[t, :, None] @ decayed)
-            outputs.append((q[t, :, None] @ state)[:, 0] / c.head_dim**0.5)
+        columns, rows = (g.exp(), beta[..., None] * k), (q / c.head_dim**0.5, k, v)
+        by_token = zip(*(u[..., None] for u in columns), *(u[:, :, None] for u in rows), strict=True)
+        for kept, written, query, key, value in by_token:
+            decayed = kept * state
+            state = decayed + written * (value - key @ decayed)
+            outputs.append(query @ state)
         if c.full_rank_gate:
             gate = self.linear(f"{p}.g_proj", x)
         else:

@@ -1,13 +1,16 @@
 """Runs the real command line in a forked process, which spares each test the imports."""
 
 import gc
+import io
 import json
 import logging
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
+from contextlib import redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +28,8 @@ class Outcome:
 
 
 class Running:
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, program=main):
+        self._program = program
         self._files = [tempfile.TemporaryFile("w+") for _ in range(2)]  # noqa: SIM115
         self.process = multiprocessing.get_context("fork").Process(target=self._main, args=(arguments,))
         self.process.start()
@@ -36,7 +40,7 @@ class Running:
             os.dup2(file.fileno(), descriptor)
         sys.stdout, sys.stderr = (open(descriptor, "w", buffering=1, closefd=False) for descriptor in (1, 2))  # noqa: SIM115
         logging.basicConfig(force=True)  # pytest's handlers would keep the libraries' warnings from stderr
-        sys.exit(main([str(argument) for argument in arguments]))
+        sys.exit(self._program([str(argument) for argument in arguments]))
 
     def wait(self, timeout=300):
         self.process.join(timeout)
@@ -55,6 +59,23 @@ def k3mega(*arguments):
     assert outcome.code == 0, outcome.out + outcome.err
     assert "WARNING:megatron" not in outcome.err
     return outcome
+
+
+def in_a_process(function):
+    """Runs a user's program, which may assert, and may leave its process in any state."""
+    outcome = Running(program=lambda _: function()).wait()
+    assert outcome.code == 0, outcome.out + outcome.err
+    return outcome
+
+
+def refused_at_once(*arguments):
+    """As `refused`, for a mistake that is found before any rank starts, and so needs no process of its own."""
+    handler = signal.getsignal(signal.SIGUSR1)
+    with redirect_stderr(io.StringIO()) as err:
+        code = main([str(argument) for argument in arguments])
+    signal.signal(signal.SIGUSR1, handler)
+    assert code == 2 and "Traceback" not in err.getvalue(), err.getvalue()
+    return err.getvalue()
 
 
 def refused(*arguments):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from k3mega.diagnose.trace.pretend_gpu import describe_an_h100, redirect_factories
 from k3mega.diagnose.trace.te_python import find_folder, import_transformer_engine
-from k3mega.runtime.process import prepare_process
+from k3mega.runtime.process import set_up_libraries
 from tests.support.interpreter import look_like_cuda_to
 
 
@@ -17,7 +17,7 @@ def let_transformer_engine_run():
     if (folder := find_folder()) is None:
         raise pytest.UsageError("run `make setup`, which fetches Transformer Engine's Python")
     import_transformer_engine(folder)
-    prepare_process()
+    set_up_libraries()
     describe_an_h100(to=("transformer_engine.",))
     look_like_cuda_to("transformer_engine.")
     redirect_factories(torch.device("cpu"))

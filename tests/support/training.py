@@ -1,7 +1,7 @@
 """Steps of the real trainer, with its insides on view."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from unittest import mock
@@ -9,18 +9,18 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from k3mega.batch.loader import load_batches
 from k3mega.config.schema import OptimConfig
 from k3mega.evaluate.logits import gather_whole
 from k3mega.evaluate.losses import position_losses
 from k3mega.job.folder import hold_folder, open_run
+from k3mega.job.parts import build_trainer
 from k3mega.job.training import load_job
 from k3mega.job.warm_up import warm_up
 from k3mega.model import rank_model
 from k3mega.model.latent_moe import LatentMoE
 from k3mega.optim.optimiser import Optimiser
+from k3mega.parallel.groups import Groups
 from k3mega.runtime.launch import launch
-from k3mega.train.loop import Trainer
 from k3mega.train.step import train_step
 from k3mega_kernels.routing.reference import Routes
 from tests.support.models import as_batch, on_ranks
@@ -32,11 +32,19 @@ def with_trainer(arguments, function):
     with hold_folder(job):
         datasets, progress = open_run(job)
         phase = job.next_phase(progress) or job.phases[-1]
-        return launch(lambda: function(Trainer(job, datasets, phase, progress)), phase.layout.ranks, isolate=True)
+
+        def main():
+            return function(replace(build_trainer(job, datasets, phase, progress, Groups(phase.layout)), callbacks=[]))
+
+        return launch(main, phase.layout.ranks, isolate=True)
 
 
 def batches(trainer, count):
-    return islice(load_batches(trainer.mixture, trainer.phase, trainer.progress.tokens, trainer.model), count)
+    return islice(trainer.loader.batches(trainer.progress.tokens), count)
+
+
+def split_of(trainer):
+    return trainer.loader._source.splits["main"]
 
 
 def from_all_ranks(items):
@@ -86,7 +94,7 @@ class RoutingTape:
 
     def begin(self, step, batch):
         layout, self.step = self.model.layout, step
-        share = batch.tokens // layout.dp
+        share = batch.totals.tokens // layout.dp
         size = share // len(batch.micro_batches)
         first = self.model.groups.dp.rank() * share
         self.first_tokens = {micro.packing: first + n * size for n, micro in enumerate(batch.micro_batches)}
@@ -141,7 +149,9 @@ def trace_training(arguments, steps, replay=None, evaluate=False):
                 state = optimiser_state(trainer.optimiser).items()
                 trace.first_moments = {key: x for key, x in state if key.startswith(("momentum", "exp_avg/"))}
             if evaluate:
-                position_losses(model, trainer.mixture.streams["main"].split, trainer.phase.seq_len, 512)
+                position_losses(
+                    model, split_of(trainer).held_out_rows(trainer.phase.seq_len, 512), trainer.phase.seq_len
+                )
             assert_replicas_are_equal(model)
             assert len(model.cache) == 0
         trace.routing, trace.histogram_totals = tape.gather(), from_all_ranks(tape.histogram_totals)

@@ -26,6 +26,7 @@ from k3mega.model.rank_model import RankModel
 from k3mega.model.saved import recompute
 from k3mega.model.shards import shards_of
 from k3mega.optim.optimiser import Optimiser
+from k3mega.parallel.groups import Groups
 from k3mega.plan.estimate import Estimate
 from k3mega.plan.parameters import stage_parameters
 from k3mega.plan.setup import set_up
@@ -82,7 +83,7 @@ def test_exactly_the_tables_products_run_in_fp8(fp8, kind, policy, monkeypatch):
 
     def run(model):
         model.prepare_gradients()
-        model.backward(as_batch(model, ROWS).micro_batches)
+        model.backward(as_batch(model, ROWS))
         return calls, {box.name for box in model.boxes()}
 
     calls, names = on_ranks(run, MODEL, backend=Backend("te", torch.bfloat16, fp8), recompute=policy)
@@ -103,7 +104,7 @@ def test_a_product_that_misses_fp8_stops_the_step(monkeypatch):
 def test_fp8_copies_of_weights_last_only_if_they_are_kept():
     def kept_values(model):
         model.prepare_gradients()
-        model.backward(as_batch(model, ROWS).micro_batches)
+        model.backward(as_batch(model, ROWS))
         return sum(
             copy.size().numel() for each in model.modules(te_leaves.Product) for copy in each._fp8_workspaces.values()
         )
@@ -127,7 +128,7 @@ def test_backward_holds_no_fp8_copy_that_is_not_kept(fp8, monkeypatch):
         alive = []
         model.stages[0].register_forward_hook(lambda *_: alive.append(sum(x() is not None for x in copies)))
         model.prepare_gradients()
-        model.backward(as_batch(model, ROWS[:1]).micro_batches)
+        model.backward(as_batch(model, ROWS[:1]))
         return len(copies), alive
 
     monkeypatch.setattr(te_leaves.Product, "weights_changed", noting)
@@ -176,7 +177,7 @@ def test_the_full_model_has_the_local_back_ends_checkpoint_keys_and_shapes(archi
     monkeypatch.setattr(torch.cuda, "current_device", lambda: torch.device("meta"))
 
     def stored(backend):
-        model = RankModel(settings, layout_of(settings), backend)
+        model = RankModel(settings, layout := layout_of(settings), Groups(layout), backend)
         kinds = {type(module) for module in model.stages.modules()}
         assert ({te_leaves.Linear, te_leaves.GroupedLinear, te.RMSNorm} <= kinds) == (backend.name == "te")
         return {
@@ -193,11 +194,17 @@ def test_tensor_parallel_overlap_is_on_wherever_it_can_be(fp8, monkeypatch):
     monkeypatch.setattr(torch.distributed, "new_group", lambda *args, backend=None, **more: new_group(*args, **more))
 
     def run():
-        model = RankModel(MODEL, layout_of(MODEL, tp=2, micro_batch_size=2), Backend("te", fp8=fp8), seq_len=64)
+        model = RankModel(
+            MODEL,
+            layout := layout_of(MODEL, tp=2, micro_batch_size=2),
+            Groups(layout),
+            Backend("te", fp8=fp8),
+            seq_len=64,
+        )
         for tensor in model.tensors():
             tensor.data.normal_(0, 0.1)
         model.prepare_gradients()
-        model.backward(as_batch(model, ROWS).micro_batches)
+        model.backward(as_batch(model, ROWS))
         if fp8 != "blockwise":
             assert int(os.environ["UB_TIMEOUT"]) == group_timeout().total_seconds()
             config = compose([f"precision={'fp8' if fp8 else 'bf16'}", "parallel.tp=2"], MODEL)
@@ -205,7 +212,13 @@ def test_tensor_parallel_overlap_is_on_wherever_it_can_be(fp8, monkeypatch):
             planned = set_up(config, replace(resolve_phases(config)[0], seq_len=64, layout=model.layout))
             widths = [1 if buffer.is_fp8_ubuf() else 2 for buffer in base._ub_communicators.values()]
             assert planned.tp_overlap_bytes == sum(widths) * 2 * 64 * MODEL.hidden_size
-        RankModel(MODEL, layout_of(MODEL, tp=2, tp_overlap=False), Backend("te", fp8=fp8), seq_len=64)
+        RankModel(
+            MODEL,
+            layout := layout_of(MODEL, tp=2, tp_overlap=False),
+            Groups(layout),
+            Backend("te", fp8=fp8),
+            seq_len=64,
+        )
         assert not base.is_ub_initialized(), "a phase without overlap frees the last one's buffers"
         return {shards_of(each.weight)[0].weight.name for each in model.modules(te.Linear) if each.ub_name}
 

@@ -42,7 +42,8 @@ def test_a_resumed_and_moved_run_is_one_mlflow_run(corpus):
     sections = {name.partition("/")[0] for name in run.data.metrics}
     assert sections == {"loss", "speed", "time", "memory", "optimiser", "experts", "attention", "depth", "data"}
     assert run.data.tags["version.megatron-core"] == "0.21.0" and run.data.tags.get("version.commit") == commit()
-    (artifacts,) = Path("moved/mlflow-artifacts").glob("*/artifacts")
+    artifacts = Path.cwd() / "moved/mlflow-artifacts" / run.info.run_id / "artifacts"
+    assert run.info.artifact_uri == artifacts.as_uri() and not Path("run").exists()
     assert "dir: moved" in (artifacts / "config/from_step_00000003.yaml").read_text()
     for name in ("attn_res_weights", "expert_load", "by_layer"):
         first, last = (path.read_bytes() for path in sorted(artifacts.glob(f"history/*/{name}.png")))

@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from k3mega.batch.loader import load_batches
 from k3mega.evaluate.logits import gather_whole
 from tests.support.models import SMALL
 from tests.support.program import Running, k3mega, metrics, refused
 from tests.support.text import prepare_documents, short_documents
-from tests.support.training import optimiser_state, with_trainer
+from tests.support.training import optimiser_state, split_of, with_trainer
 
 DOCUMENTS = short_documents(40)
 PHASES = [
@@ -51,9 +50,7 @@ def test_no_token_repeats_or_is_missed_over_resumes_phases_and_an_epochs_end(tra
             taken += [(piece["document"], position) for position in range(piece["start"], piece["stop"])]
 
     def held_out(trainer):
-        return {
-            span.document for spans in trainer.mixture.streams["main"].split.validation(64, 10**9) for span in spans
-        }
+        return {span.document for spans in split_of(trainer).validation(64, 10**9) for span in spans}
 
     left_out = with_trainer(train, held_out)
     epoch = [(n, at) for n, text in enumerate(DOCUMENTS) if n not in left_out for at in range(len(text) + 1)]
@@ -85,11 +82,11 @@ def test_a_run_that_regroups_sees_the_same_batches_and_carries_its_state(train):
 
 def test_dali_gives_the_torch_loaders_batches(train):
     def run(trainer):
-        batches = list(load_batches(trainer.mixture, trainer.phase, 0, trainer.model, trainer.config.data.loader))
+        batches = list(trainer.loader.batches(0))
         ids = [
             [(m.tokens.tolist(), m.targets.tolist(), m.mtp_targets.tolist()) for m in b.micro_batches] for b in batches
         ]
-        return ids, [batch.data_state for batch in batches]
+        return ids, [batch.source_state for batch in batches]
 
     layout = ["parallel.cp=2", "parallel.micro_batch_size=2"]
     expected = with_trainer([*train, *layout], run)

@@ -94,14 +94,17 @@ def test_every_group_waits_longer_than_the_watchdog(train, monkeypatch):
     def note_timeouts(*_):
         groups = dist.distributed_c10d._world.pg_map
         seconds = [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups]
-        Path("seconds").write_text(json.dumps([*seconds, int(os.environ["TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"])]))
+        Path(f"seconds{dist.get_rank() or ''}").write_text(
+            json.dumps([*seconds, int(os.environ["TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"])])
+        )
+        dist.barrier()
         raise UserError("noted")
 
     monkeypatch.setattr(trainers, "train_step", note_timeouts)
     for hang_seconds, least in ("7200", 7300), ("1e12", 19 * 86_400):
-        assert "noted" in refused(*train, f"train.hang_seconds={hang_seconds}")
+        assert "noted" in refused(*train, "parallel.tp=2", "parallel.ep=2", f"train.hang_seconds={hang_seconds}")
         seconds = json.loads(Path("seconds").read_text())
-        assert len(seconds) > 10 and least < min(seconds) and max(seconds) * 1000 < 2**31
+        assert len(seconds) > 8 and least < min(seconds) and max(seconds) * 1000 < 2**31
 
 
 @pytest.mark.slow

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -20,7 +19,8 @@ _META = torch.device("meta")
 
 
 def _replace(owner: Any, **replacements: Any) -> None:
-    mock.patch.multiple(owner, create=True, **replacements).start()
+    for name, replacement in replacements.items():
+        setattr(owner, name, replacement)
 
 
 def _nothing(*_: Any, **__: Any) -> None:

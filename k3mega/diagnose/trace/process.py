@@ -50,7 +50,7 @@ def prepare(te_folder: Path | None) -> None:
         # It takes a weight on the meta device for one that is still to be made.
         for module in (te.RMSNorm, te.module.base.TransformerEngineBaseModule):
             module.reset_parameters = lambda *_, **__: None
-    process.prepare_process()
+    process.set_up_libraries()
     for name in ("k3mega.model.kda_fla", "k3mega.diagnose.trace.rank"):
         importlib.import_module(name)
     for name, module in list(sys.modules.items()):

@@ -14,10 +14,9 @@ import torch
 import torch.distributed as dist
 
 from k3mega.base.errors import first_line
-from k3mega.batch.loader import LoadedBatch
-from k3mega.batch.micro_batch import MicroBatch
-from k3mega.config.layout import Layout
-from k3mega.config.pipeline_order import first_ticks
+from k3mega.batch.global_batch import Totals
+from k3mega.batch.micro_batch import MicroBatch, RankBatch
+from k3mega.config.pipeline_order import held_at_first
 from k3mega.diagnose.trace.launches import Launches
 from k3mega.diagnose.trace.record import RankTrace, Task
 from k3mega.diagnose.trace.recorder import META, Recorder
@@ -27,6 +26,7 @@ from k3mega.diagnose.trial_build import pretend_rank
 from k3mega.job.warm_up import run_each_kind, warm_up
 from k3mega.model.rank_model import RankModel
 from k3mega.optim.optimiser import Optimiser
+from k3mega.parallel.groups import Groups
 from k3mega.parallel.packing import Packing
 from k3mega.plan.setup import Setup
 from k3mega.train.step import train_step
@@ -44,24 +44,17 @@ def random_lengths(rng: np.random.Generator, setup: Setup, median: float) -> np.
     return np.diff(ends[ends <= setup.row])
 
 
-def _batch(model: RankModel, setup: Setup, micro_batches: int) -> LoadedBatch:
+def _batch(model: RankModel, setup: Setup, micro_batches: int) -> RankBatch:
     """As in the plan, each document is as long as it may be."""
     sequences, ends = setup.layout.micro_batch_size, [*range(0, setup.seq_len, setup.document), setup.seq_len]
     ids = torch.empty(micro_batches, 3, setup.tokens, dtype=torch.int64, device=META)
     packings = [Packing(np.tile(np.diff(ends), sequences), sequences, model.groups.cp, META) for _ in ids]
-    return LoadedBatch(0, (1, 1), list(map(MicroBatch, *ids.unbind(1), packings)), 0, {})
+    weights = torch.empty(micro_batches, 2, setup.tokens, device=META)
+    return RankBatch(list(map(MicroBatch, *ids.unbind(1), *weights.unbind(1), packings)), Totals(1, 1, 1, 1))
 
 
 class _Enough(Exception):
     """Ends a step that has shown all that it can."""
-
-
-def _first_steady_visit(layout: Layout, pipeline_rank: int) -> int:
-    """The forward pass, among this rank's, from which its schedule repeats."""
-    if layout.vpp == 1 and not layout.pair_passes:
-        return max(1, layout.pp - 1 - pipeline_rank)
-    forward, backward = first_ticks(layout.pp, layout.vpp, pipeline_rank)
-    return backward - forward
 
 
 def _one_period(recorder: Recorder, model: RankModel, step: Callable[[], object], visits: range) -> Counter[str]:
@@ -90,7 +83,7 @@ def _warm_and_probe(recorder: Recorder, launches: Launches, model: RankModel, se
 
 def _run(recorder: Recorder, launches: Launches, task: Task) -> None:
     trace, setup, layout = recorder.trace, task.setup, task.setup.layout
-    model = RankModel(setup.model, layout, task.backend, setup.seq_len)
+    model = RankModel(setup.model, layout, Groups(layout), task.backend, setup.seq_len)
     groups = ((getattr(model.groups, name), kind) for name, kind in _GROUPS.items())
     recorder.group_names = {group.group_name: kind for group, kind in groups if group}
     recorder.tensor_ranks = dist.get_process_group_ranks(model.groups.tp)
@@ -112,7 +105,8 @@ def _run(recorder: Recorder, launches: Launches, task: Task) -> None:
     done = min(2, setup.micro_batches) if layout.pair_passes else period
     with recorder.noting(trace.collectives):
         counts = step(done)
-    first = _first_steady_visit(layout, model.groups.pp.rank())
+    # The forward pass from which this rank's schedule repeats.
+    first = max(1, held_at_first(layout, model.groups.pp.rank()) - (layout.vpp == 1 and not layout.pair_passes))
     visits = range(first, first + period * layout.vpp)
     repeats = setup.micro_batches * layout.vpp > visits.stop
     if task.is_counted and not repeats and done < setup.micro_batches:

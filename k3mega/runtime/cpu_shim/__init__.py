@@ -9,4 +9,5 @@ from k3mega.runtime.cpu_shim.patches import PATCHES
 
 def install() -> None:
     for patch in PATCHES:
-        patch()
+        for owner, name, replacement in patch():
+            setattr(owner, name, replacement)

@@ -1,29 +1,27 @@
-"""One function for each assumption that megatron-core makes about CUDA."""
+"""One function for each assumption that megatron-core makes about CUDA. Each says what to replace."""
 
 import functools
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 
-
-def _replace(owner: Any, **replacements: Any) -> None:
-    mock.patch.multiple(owner, **replacements).start()
+Replacements = list[tuple[Any, str, Any]]
+"""Each names an owner, its attribute, and the new value."""
 
 
 def _nothing(*_: Any, **__: Any) -> None:
     return None
 
 
-def current_device_is_cpu() -> None:
+def current_device_is_cpu() -> Replacements:
     """It is passed as `device=` everywhere."""
-    _replace(torch.cuda, current_device=lambda: torch.device("cpu"))
+    return [(torch.cuda, "current_device", lambda: torch.device("cpu"))]
 
 
-def factories_ignore_cuda() -> None:
+def factories_ignore_cuda() -> Replacements:
     """Schedules and optimisers make small tensors with a literal `device="cuda"`."""
 
     def on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -35,15 +33,15 @@ def factories_ignore_cuda() -> None:
 
         return make
 
-    _replace(torch, zeros=on_cpu(torch.zeros), tensor=on_cpu(torch.tensor))
+    return [(torch, name, on_cpu(getattr(torch, name))) for name in ("zeros", "tensor")]
 
 
-def tensors_stay_put() -> None:
+def tensors_stay_put() -> Replacements:
     """The MTP layer's copy of the embedding is moved with `.cuda()`."""
-    _replace(torch.Tensor, cuda=lambda tensor: tensor)
+    return [(torch.Tensor, "cuda", lambda tensor: tensor)]
 
 
-def type_names_say_cuda() -> None:
+def type_names_say_cuda() -> Replacements:
     """The optimisers compare `Tensor.type()` with strings such as "torch.cuda.FloatTensor"."""
     original = torch.Tensor.type
 
@@ -53,15 +51,15 @@ def type_names_say_cuda() -> None:
             return result.replace("torch.", "torch.cuda.")
         return result
 
-    _replace(torch.Tensor, type=type_name)
+    return [(torch.Tensor, "type", type_name)]
 
 
-def streams_do_nothing() -> None:
+def streams_do_nothing() -> Replacements:
     """DDP asks for the current stream before it sums gradients."""
-    _replace(torch.cuda, current_stream=_nothing)
+    return [(torch.cuda, "current_stream", _nothing)]
 
 
-def gathers_may_be_uneven() -> None:
+def gathers_may_be_uneven() -> Replacements:
     """Muon's ranks each bring their own matrices. NCCL gathers those with one broadcast each, and gloo refuses."""
     original = torch.distributed.all_gather
 
@@ -76,12 +74,12 @@ def gathers_may_be_uneven() -> None:
         ]
         return SimpleNamespace(wait=lambda: [work.wait() for work in works]) if async_op else None
 
-    _replace(torch.distributed, all_gather=all_gather)
+    return [(torch.distributed, "all_gather", all_gather)]
 
 
-def nothing_is_compiled() -> None:
+def nothing_is_compiled() -> Replacements:
     """Small functions go through `torch.compile`, which on CPU needs a C++ compiler and costs a minute."""
-    torch._dynamo.config.disable = True
+    return [(torch._dynamo.config, "disable", True)]
 
 
 PATCHES = [

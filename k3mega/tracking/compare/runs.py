@@ -18,8 +18,9 @@ from k3mega.config import ablations
 from k3mega.config.curriculum import last_token
 from k3mega.config.effects import NOT_COMPARED, settings_in_use, unread
 from k3mega.config.schema import Config
+from k3mega.config.search_path import SearchPath, shipped_options
+from k3mega.config.stored import is_run_folder, stored_config
 from k3mega.evaluate import report as eval_report
-from k3mega.job.folder import is_run_folder, stored_config
 from k3mega.tracking.metrics_log import METRICS, read_metrics
 
 EVAL = "eval"
@@ -41,7 +42,9 @@ class Run:
     @cached_property
     def implied(self) -> set[str]:
         """Settings that its name need not give: an ablation sets them, or nothing reads them."""
-        return {"ablation", *ablations.combined(self.config.ablation), *unread(self.config)}
+        shipped = set(self.config.ablation) & set(shipped_options("ablation"))
+        ablated = {key for name in shipped for key in ablations.settings_of(name, SearchPath())}
+        return {"ablation", *ablated, *unread(self.config)}
 
     @property
     def has_diverged(self) -> bool:

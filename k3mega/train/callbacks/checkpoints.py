@@ -1,16 +1,16 @@
 """Saves when a checkpoint is due."""
 
 from k3mega.base.console import say
-from k3mega.train.loop import Callback, Metrics
+from k3mega.train.callback import Metrics
+from k3mega.train.loop import BuiltIn
 
 
-class Checkpoints(Callback):
+class Checkpoints(BuiltIn):
     def after_step(self, metrics: Metrics) -> None:
-        trainer, saver = self.trainer, self.trainer.saver
+        trainer, saver = self.run, self.run.saver
         saver.poll()
         if trainer.checkpoint_is_due:
             trainer.start_save()
         if trainer.is_last_step:
             saver.wait()
-            saver.close()
             say(f"Saved step {metrics['step']} in {saver.whole_seconds:.1f} s.")

@@ -1,4 +1,4 @@
-"""Decides, for all ranks together, when a signal or the time of day calls for a save or a stop."""
+"""Decides, for all ranks together, when a signal, a callback or the time of day calls for a save or a stop."""
 
 import time
 
@@ -6,39 +6,39 @@ import torch
 import torch.distributed as dist
 
 from k3mega.runtime.signals import stop_was_requested
-from k3mega.train.loop import Callback, Metrics, Trainer
+from k3mega.train.callback import Metrics
+from k3mega.train.loop import BuiltIn
 
 # For the last checks and for the processes to exit.
 MARGIN_SECONDS = 30.0
 
 
-class Clock(Callback):
+class Clock(BuiltIn):
     """It runs after validation, so that a step's measured time includes it."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+    def start(self) -> None:
         self._step_ended = self._saved = time.monotonic()
         self._longest_step = 0.0
         self._steps = 0
 
     def after_step(self, metrics: Metrics) -> None:
-        trainer, now = self.trainer, time.monotonic()
+        trainer, now = self.run, time.monotonic()
         deadline, minutes = trainer.config.train.deadline, trainer.config.checkpoint.every_minutes
         # The first step also compiles, so it stands only until there is a second.
         self._longest_step = max(now - self._step_ended, self._longest_step if self._steps > 1 else 0)
         self._step_ended, self._steps = now, self._steps + 1
         # One more step, the save that may still be running, and the last save.
         lead = 2 * self._longest_step + 3 * trainer.saver.whole_seconds + MARGIN_SECONDS
-        stop = stop_was_requested() or (deadline is not None and time.time() + lead > deadline)
-        save = minutes is not None and now - self._saved > 60 * minutes
+        interrupt = stop_was_requested() or (deadline is not None and time.time() + lead > deadline)
+        save = trainer.save_requested or (minutes is not None and now - self._saved > 60 * minutes)
         if deadline is not None or minutes is not None:
             # The first shows how long a save takes. The second guards against a failure in the phase's evaluation.
             tokens, phase = trainer.progress.tokens, trainer.phase
             save |= metrics["step"] == 1 or (tokens < phase.end <= tokens + phase.batch_tokens(tokens))
 
         # Signals and clocks differ between ranks, and all must act after the same step.
-        anyone = torch.tensor([stop, save], dtype=torch.int32, device=trainer.model.device)
+        anyone = torch.tensor([interrupt, trainer.stop_requested, save], dtype=torch.int32, device=trainer.model.device)
         dist.all_reduce(anyone, dist.ReduceOp.MAX)
-        trainer.stop_requested, trainer.save_requested = map(bool, anyone.tolist())
+        trainer.is_interrupted, trainer.stop_requested, trainer.save_requested = map(bool, anyone.tolist())
         if trainer.checkpoint_is_due:
             self._saved = now

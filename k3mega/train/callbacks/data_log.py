@@ -1,17 +1,21 @@
 """Keeps the records from which `k3mega documents` works."""
 
-from k3mega.data.cursor_log import write_record
-from k3mega.train.loop import Callback, Metrics, Trainer
+from k3mega.data.cursor_log import DataRecord, write_record
+from k3mega.train.callback import Metrics
+from k3mega.train.loop import BuiltIn
 
 
-class DataLog(Callback):
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+class DataLog(BuiltIn):
+    first_rank_only = True
+
+    def start(self) -> None:
         self._write()
 
     def after_step(self, metrics: Metrics) -> None:
-        if self.trainer.checkpoint_is_due:
+        if self.run.checkpoint_is_due:
             self._write()
 
     def _write(self) -> None:
-        write_record(self.trainer.job.folder, self.trainer.config, self.trainer.progress)
+        progress = self.run.progress
+        record = DataRecord(self.run.config, progress.step, progress.tokens, progress.data, progress.source)
+        write_record(self.run.folder, record)

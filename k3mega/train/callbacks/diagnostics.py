@@ -9,18 +9,19 @@ from k3mega.runtime.ceilings import now
 from k3mega.tracking.by_layer import LayerWatch
 from k3mega.tracking.by_part import PartClock
 from k3mega.tracking.memory import memory_by_part
-from k3mega.train.loop import Callback, Metrics, Trainer
+from k3mega.train.callback import Metrics
+from k3mega.train.loop import BuiltIn
 
 
-class LayerValues(Callback):
+class LayerValues(BuiltIn):
     _watch: LayerWatch | None = None
 
     def before_step(self) -> None:
-        if self.trainer.step_is_diagnosed:
-            self._watch = LayerWatch(self.trainer.model)
+        if self.run.step_is_diagnosed:
+            self._watch = LayerWatch(self.run.model)
 
     def before_update(self) -> None:
-        self._found = self._watch.report(self.trainer.optimiser.masters) if self._watch else {}
+        self._found = self._watch.report(self.run.optimiser.masters) if self._watch else {}
         self.close()
 
     def after_step(self, metrics: Metrics) -> None:
@@ -32,11 +33,10 @@ class LayerValues(Callback):
         self._watch = None
 
 
-class TimeAndMemory(Callback):
+class TimeAndMemory(BuiltIn):
     """It takes the step after a diagnosed one, so that it does not time the diagnosis."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+    def start(self) -> None:
         self._clock: PartClock | None = None
         self._is_due = False
         self._step_ended: float | None = None
@@ -44,9 +44,9 @@ class TimeAndMemory(Callback):
 
     def before_step(self) -> None:
         if self._is_due:
-            self._clock = PartClock(self.trainer.model)
+            self._clock = PartClock(self.run.model)
         self._started = time.perf_counter()
-        if self._step_ended is not None and self.trainer.config.logging.diagnostics_every:
+        if self._step_ended is not None and self.run.config.logging.diagnostics_every:
             self._pauses.append(self._started - self._step_ended)
 
     def before_update(self) -> None:
@@ -54,10 +54,10 @@ class TimeAndMemory(Callback):
         self.close()
 
     def after_step(self, metrics: Metrics) -> None:
-        self._step_ended, self._is_due = now(), self.trainer.step_is_diagnosed
+        self._step_ended, self._is_due = now(), self.run.step_is_diagnosed
         if self._clock is None:
             return
-        trainer, seconds = self.trainer, self._clock.seconds()
+        trainer, seconds = self.run, self._clock.seconds()
         seconds["other"] = self._backward_ended - self._started - trainer.waited_for_data_s - sum(seconds.values())
         seconds["data"] = trainer.waited_for_data_s
         seconds["optimiser"] = self._step_ended - self._backward_ended

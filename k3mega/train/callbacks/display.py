@@ -6,28 +6,34 @@ from collections import deque
 
 from k3mega.base.console import duration, live_bar, say
 from k3mega.config.curriculum import steps_left
-from k3mega.train.loop import Callback, Metrics, Trainer
+from k3mega.train.callback import Metrics
+from k3mega.train.loop import BuiltIn
 
 
-class Display(Callback):
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+class Display(BuiltIn):
+    first_rank_only = True
+
+    def start(self) -> None:
+        trainer = self.run
         progress = trainer.progress
-        self._total = progress.step + steps_left(trainer.job.phases, progress.tokens)
+        self._total = progress.step + steps_left(trainer.phases, progress.tokens)
         self._recent = deque([(time.monotonic(), progress.tokens)], maxlen=50)
-        self._log = (trainer.job.folder / "train.log").open("a", buffering=1)
+        self._log = (trainer.folder / "train.log").open("a", buffering=1)
         self._bar = live_bar() if sys.stdout.isatty() else None
         if self._bar:
             self._task = self._bar.add_task("Training", total=self._total, completed=progress.step, detail="")
             self._bar.start()
 
     def after_step(self, metrics: Metrics) -> None:
-        trainer, step = self.trainer, metrics["step"]
+        trainer, step = self.run, metrics["step"]
         self._recent.append((time.monotonic(), metrics["tokens"]))
         (then, tokens_then), (now, tokens) = self._recent[0], self._recent[-1]
         speed = (tokens - tokens_then) / (now - then)
-        left = duration(max(0, trainer.job.phases[-1].end - tokens) / speed)
-        line = f"loss {metrics['loss']:.4f} | {speed:,.0f} tokens/s | MFU {metrics['mfu']:.0%} | {left} left"
+        left = duration(max(0, trainer.phases[-1].end - tokens) / speed)
+        line = f"loss {metrics['loss']:.4f}"
+        if "objective/loss" in metrics:
+            line += f" | objective {metrics['objective/loss']:.4f}"
+        line += f" | {speed:,.0f} tokens/s | MFU {metrics['mfu']:.0%} | {left} left"
         if self._bar:
             self._bar.update(
                 self._task,

@@ -7,17 +7,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from k3mega.tracking.by_layer import compact
-from k3mega.train.loop import Callback, Metrics, Trainer
+from k3mega.train.callback import Metrics
+from k3mega.train.loop import BuiltIn
 
 WINDOW = 20
 _MOST_POINTS = 32
 
 
-class ExpertLoad(Callback):
+class ExpertLoad(BuiltIn):
     """Reports the worst layer, for this step and over the last 20 since the ranks started."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
+    def start(self) -> None:
+        trainer = self.run
         model = trainer.model
         layers = model.architecture.moe_layers
         self._shape = (len(layers), model.architecture.moe.experts)
@@ -28,7 +29,7 @@ class ExpertLoad(Callback):
     def after_step(self, metrics: Metrics) -> None:
         if not self._shape[0]:
             return
-        load = torch.zeros(self._shape, dtype=torch.int64, device=self.trainer.model.device)
+        load = torch.zeros(self._shape, dtype=torch.int64, device=self.run.model.device)
         for row, router in self._routers.items():
             load[row] = router.load
         dist.all_reduce(load)
@@ -37,13 +38,13 @@ class ExpertLoad(Callback):
         for suffix, counts in (("", self._recent[-1]), (f"_{WINDOW}", recent)):
             metrics[f"max_expert_load{suffix}"] = (counts.amax(1) / counts.mean(1)).max().item()
             metrics[f"dead_experts{suffix}"] = int((counts == 0).sum())
-        if self.trainer.step_is_diagnosed:
+        if self.run.step_is_diagnosed:
             metrics["expert_load"] = rows = self._profiles(recent)
             metrics["by_layer/max_expert_load"] = [row and row[0] for row in rows]
 
     def _profiles(self, counts: Tensor) -> list[list[float | None] | None]:
         """For each layer: loads over the mean, at even intervals from the busiest expert to the idlest."""
-        architecture, experts = self.trainer.config.model, counts.shape[1]
+        architecture, experts = self.run.config.model, counts.shape[1]
         ranked = (counts / counts.mean(1, keepdim=True)).sort(descending=True).values
         points = ranked[:, torch.linspace(0, experts - 1, min(experts, _MOST_POINTS)).round().long()]
         rows = dict(zip(architecture.moe_layers, points.tolist(), strict=True))

@@ -1,21 +1,25 @@
 """Says once in each phase, and after each resume, how the planner's memory compares with the real."""
 
 from k3mega.base.console import is_first_rank, say
-from k3mega.train.loop import Callback, Metrics, Trainer
+from k3mega.tracking.memory import MemoryGauge
+from k3mega.train.callback import Metrics
+from k3mega.train.loop import BuiltIn
 
 
-class PeakMemory(Callback):
+class PeakMemory(BuiltIn):
     """It waits for the second step, which is the first to start with all that an update leaves behind."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
-        self._steps, self._seen = 0, trainer.progress.tokens
+    def __init__(self, gauge: MemoryGauge) -> None:
+        self._gauge = gauge
+
+    def start(self) -> None:
+        self._steps, self._seen = 0, self.run.progress.tokens
 
     def after_step(self, metrics: Metrics) -> None:
         self._steps += 1
-        if self._steps == 2 or (self._steps == 1 and self.trainer.is_last_step):
-            line = self.trainer.memory.report(self.trainer.phase.batch_tokens(self._seen))
+        if self._steps == 2 or (self._steps == 1 and self.run.is_last_step):
+            line = self._gauge.report(self.run.phase.batch_tokens(self._seen))
             say(line)
             if is_first_rank():
-                with (self.trainer.job.folder / "train.log").open("a") as log:
+                with (self.run.folder / "train.log").open("a") as log:
                     log.write(f"{line}\n")

@@ -4,16 +4,17 @@ import torch.distributed as dist
 from torch.profiler import _ExperimentalConfig, profile, supported_activities
 
 from k3mega.base.console import say
-from k3mega.train.loop import Callback, Metrics
+from k3mega.train.callback import Metrics
+from k3mega.train.loop import BuiltIn
 
 
-class Profiler(Callback):
+class Profiler(BuiltIn):
     """Only the first rank of each pipeline stage records: the others do the same work."""
 
     _profile: profile | None = None
 
     def before_step(self) -> None:
-        trainer = self.trainer
+        trainer = self.run
         if (
             trainer.progress.step + 1 == trainer.config.logging.profile_step
             and trainer.model.groups.tp_dp_cp.rank() == 0
@@ -28,7 +29,7 @@ class Profiler(Callback):
         if self._profile is None:
             return
         self._profile.stop()
-        folder = self.trainer.job.folder / "traces"
+        folder = self.run.folder / "traces"
         folder.mkdir(exist_ok=True)
         self._profile.export_chrome_trace(str(folder / f"step_{metrics['step']}_rank_{dist.get_rank()}.json.gz"))
         self._profile = None

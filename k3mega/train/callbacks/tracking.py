@@ -5,15 +5,18 @@ import threading
 from k3mega.base.console import say
 from k3mega.base.errors import first_line
 from k3mega.tracking.mlflow_sync import MlflowSync
-from k3mega.train.loop import Callback, Trainer
+from k3mega.train.loop import BuiltIn
 
 INTERVAL_S = 10.0
 
 
-class Tracking(Callback):
-    def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer)
-        self._sync = MlflowSync(trainer.job.folder, trainer.config, trainer.job.sweep)
+class Tracking(BuiltIn):
+    first_rank_only = True
+
+    def __init__(self, sync: MlflowSync) -> None:
+        self._sync = sync
+
+    def start(self) -> None:
         self._closing = threading.Event()
         self._failing = False
         self._thread = threading.Thread(target=self._follow, name="k3mega-mlflow", daemon=True)
@@ -40,6 +43,6 @@ class Tracking(Callback):
     def close(self) -> None:
         self._closing.set()
         self._thread.join()
-        trainer = self.trainer
-        finished = trainer.progress.tokens >= trainer.job.phases[-1].end
+        trainer = self.run
+        finished = trainer.progress.tokens >= trainer.phases[-1].end or trainer.stop_requested
         self._send("FINISHED" if finished else "SCHEDULED" if trainer.is_last_step else "FAILED")

@@ -1,26 +1,30 @@
 """Loss on held-out documents now and then, and the whole evaluation at the end of each phase."""
 
 from k3mega.base.console import is_first_rank
+from k3mega.batch.source import HeldOut
 from k3mega.evaluate import report as eval_report
 from k3mega.evaluate.suite import evaluate
-from k3mega.train.loop import Callback, Metrics
+from k3mega.train.callback import Metrics
+from k3mega.train.loop import BuiltIn
 
 
-class Validation(Callback):
+class Validation(BuiltIn):
+    def __init__(self, held_out: list[HeldOut]) -> None:
+        self._held_out = held_out
+
     def after_step(self, metrics: Metrics) -> None:
-        trainer, settings, step = self.trainer, self.trainer.config.eval, metrics["step"]
+        trainer, settings, step = self.run, self.run.config.eval, metrics["step"]
         if not trainer.phase_is_over:
             if not (settings.every and step % settings.every == 0):
                 return
             settings = settings.model_copy(update={"retrieval_samples": 0})
         else:
             trainer.saver.wait()
-        splits = {name: stream.split for name, stream in trainer.mixture.streams.items()}
-        report = evaluate(trainer.model, splits, trainer.phase.weights, trainer.phase.seq_len, settings)
+        report = evaluate(trainer.model, self._held_out, trainer.phase.seq_len, settings)
         metrics["val_loss"] = report["loss"]
-        if len(splits) > 1:
+        if len(self._held_out) > 1:
             metrics.update({f"val_loss/{row['source']}": row["loss"] for row in report["sources"]})
         if trainer.phase_is_over and is_first_rank():
-            path = trainer.job.folder / eval_report.FOLDER / f"step_{step:08d}.json"
+            path = trainer.folder / eval_report.FOLDER / f"step_{step:08d}.json"
             eval_report.save_report(path, report | {"step": step, "phase": trainer.phase.name})
             path.with_suffix(".txt").write_text(eval_report.as_text(report) + "\n")

@@ -1,4 +1,4 @@
-"""The mix and its norm without stacking the sources. Backward recomputes the mix."""
+"""The mix and its norm without stacking the terms. Backward recomputes the mix."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -23,7 +23,7 @@ _FORWARD_CHANNELS, _BACKWARD_CHANNELS = 1024, 512  # in a warp
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """The kernels take every source to be contiguous from a 16-byte boundary."""
+    """The kernels take every term to be contiguous from a 16-byte boundary."""
     return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
 
 

@@ -32,7 +32,7 @@ def forward(
     blocks: tl.tensor, running_sum: tl.tensor, query: tl.tensor, gain: tl.tensor, out: tl.tensor, scores: tl.tensor,
     key_scales: tl.tensor, log_sums: tl.tensor, B: tl.tensor, eps: tl.tensor, D: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One token for each program. An online softmax reads each source once. scores, key_scales: [T, B + 1]."""
+    """One token for each program. An online softmax reads each term once. scores, key_scales: [T, B + 1]."""
     token = tl.program_id(0).to(tl.int64)
     channels = tl.arange(0, WIDTH)
     inside = channels < D
@@ -63,7 +63,7 @@ def backward(
     factors: tl.tensor, partial_sums: tl.tensor, B: tl.tensor, T: tl.tensor, eps: tl.tensor, D: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A source's gradient is weight * d_mixed + d_dot * query + shrink * source, with three factors a token.
+    """A term's gradient is weight * d_mixed + d_dot * query + shrink * term, with three factors a token.
 
     The running sum's is written here. For the blocks this writes only d_mixes [T, D] and factors [T, B, 3], and
     `settle` finishes. Each program sums the gradients of the query and the gain over its tokens: partial_sums is
@@ -88,7 +88,7 @@ def backward(
         mean_d_weight = tl.sum(d_mixed * mixed)
         tl.store(d_mixes + row, d_mixed, mask=inside & (B > 0))
 
-        # This second pass over the token's sources comes from the L2 cache.
+        # This second pass over the token's terms comes from the L2 cache.
         for index in range(B + 1):
             value = _term(blocks, running_sum, index, B, token, D, WIDTH)
             score = tl.load(scores + token * (B + 1) + index)

@@ -1,1 +1,7 @@
 """Rows in FP8, to send or to keep: E4M3 values, and then an fp32 scale for each 128 of them, as bytes."""
+
+BLOCK = 128
+
+
+def row_bytes(width: int) -> int:
+    return width + 4 * -(-width // BLOCK)

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from k3mega_kernels.fp8_rows.reference import BLOCK, LARGEST, LEAST_SCALE, row_bytes
+from k3mega_kernels.fp8_rows import BLOCK, row_bytes
+from k3mega_kernels.fp8_rows.reference import LARGEST, LEAST_SCALE
 
 _BLOCK, _LARGEST, _LEAST_SCALE = tl.constexpr(BLOCK), tl.constexpr(LARGEST), tl.constexpr(LEAST_SCALE)
 _BLOCKS = tl.constexpr(32)  # in a program

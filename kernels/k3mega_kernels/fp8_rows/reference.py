@@ -4,12 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK = 128
+from k3mega_kernels.fp8_rows import BLOCK, row_bytes
+
 LARGEST, LEAST_SCALE = 448.0, 2.0**-100
-
-
-def row_bytes(width: int) -> int:
-    return width + 4 * -(-width // BLOCK)
 
 
 def quantise(x: Tensor) -> Tensor:

@@ -1,0 +1,102 @@
+"""k3mega from Python: train with parts of your own, and score a model. docs/api.md describes it.
+
+This is the only public module. Torch is loaded only once the settings have been checked.
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from k3mega.base.errors import DivergedError, ReportedError, UserError
+from k3mega.batch.example import Example
+from k3mega.batch.global_batch import GlobalBatch
+from k3mega.batch.source import BatchSource, ExampleSource
+from k3mega.checkpoint.stored_model import find_model
+from k3mega.checkpoint.stored_tokenizer import find_tokenizer
+from k3mega.data.tokenizer import Tokenizer
+from k3mega.job.plugins import of_objects
+from k3mega.job.process import prepare_process
+from k3mega.job.training import load_job
+from k3mega.objectives.objective import Objective, Predictions
+from k3mega.runtime.signals import borrowed
+from k3mega.train.callback import Callback, Run
+
+__all__ = [
+    "BatchSource",
+    "Callback",
+    "DivergedError",
+    "Example",
+    "ExampleSource",
+    "GlobalBatch",
+    "Model",
+    "Objective",
+    "Predictions",
+    "ReportedError",
+    "Run",
+    "UserError",
+    "load",
+    "train",
+]
+
+
+def _listed(overrides: Sequence[str]) -> list[str]:
+    if not isinstance(overrides, list | tuple) or not all(isinstance(each, str) for each in overrides):
+        raise UserError('`overrides` is a list of strings, such as ["optim.lr=1e-3", "run.dir=runs/mine"].')
+    return list(overrides)
+
+
+def train(
+    overrides: Sequence[str] = (),
+    *,
+    source: BatchSource | None = None,
+    objective: Objective | None = None,
+    callbacks: Iterable[Callback] = (),
+) -> Path:
+    """Does what `k3mega train` does, and returns the run's folder. Under srun or torchrun, every process calls it."""
+    job = load_job(_listed(overrides), given=of_objects(source, objective, callbacks))
+    with borrowed():
+        prepare_process(job.config)
+        from k3mega.job.run import carry_out_in_a_program
+
+        carry_out_in_a_program(job)
+    return job.folder
+
+
+class Model:
+    """What `load` returns."""
+
+    def __init__(self, source: str | os.PathLike[str], overrides: Sequence[str], trust_remote_code: bool) -> None:
+        self._stored, self._trust_remote_code = find_model(os.fspath(source)), trust_remote_code
+        prepare_process()
+        from k3mega.job.loaded_model import load_model
+
+        self._model = load_model(self._stored, overrides)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        tokenizer = find_tokenizer(self._stored, None, False).load(self._trust_remote_code)
+        if tokenizer is None:
+            raise UserError(f"{self._stored.folder} has no tokenizer. Give token ids.")
+        return tokenizer
+
+    def encode(self, text: str) -> list[int]:
+        """With the model's own tokenizer. No token is added at either end."""
+        return [int(token) for token in self._tokenizer.encode([text])[0]]
+
+    def log_probs(self, documents: Iterable[ArrayLike]) -> list[np.ndarray]:
+        """For each document of N token ids, the N - 1 log-probabilities of all but its first token.
+
+        Every rank calls it with the same documents, and gets all the results.
+        """
+        from k3mega.evaluate.log_probs import log_probs
+
+        return log_probs(self._model, documents)
+
+
+def load(source: str | os.PathLike[str], overrides: Sequence[str] = (), *, trust_remote_code: bool = False) -> Model:
+    """`source` is a run, a checkpoint, or a Hugging Face folder or hub name. Overrides set the layout and precision."""
+    return Model(source, _listed(overrides), trust_remote_code)

@@ -1,0 +1,55 @@
+"""What every source of data gives. It does not import torch."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from k3mega.base.errors import UserError
+
+
+class Example:
+    """One document of N tokens. No state, attention or target crosses its ends.
+
+    weights: [N], the weight in the loss of predicting each token. The first token is never predicted. None is all 1.
+    extras: named arrays [N, ...] for the objective, which sees entry n when it scores the prediction of token n.
+    inputs: the model reads only this many of the tokens. Those after them are targets alone.
+    """
+
+    def __init__(
+        self,
+        tokens: ArrayLike,
+        weights: ArrayLike | None = None,
+        extras: Mapping[str, ArrayLike] | None = None,
+        inputs: int | None = None,
+    ) -> None:
+        self.tokens = np.asarray(tokens)
+        if self.tokens.ndim != 1 or not self.tokens.size or self.tokens.dtype.kind not in "iu":
+            found = f"{self.tokens.dtype} {list(self.tokens.shape)}"
+            raise UserError(f"An Example's tokens must be one or more integer ids in a row, and these are {found}.")
+        if self.tokens.dtype.kind == "i" and self.tokens.min() < 0:
+            raise UserError(f"An Example has token id {self.tokens.min()}. To leave a token out, give it weight 0.")
+        self.weights = None if weights is None else self._for_each_token("weights", weights).astype(np.float32)
+        if self.weights is not None and not (
+            self.weights.ndim == 1 and 0 <= self.weights.min() <= self.weights.max() < np.inf
+        ):
+            raise UserError("An Example's weights must be finite numbers, 0 or more. Put signed values in `extras`.")
+        self.extras = {name: self._for_each_token(f"extra {name}", values) for name, values in (extras or {}).items()}
+        self.inputs = len(self.tokens) if inputs is None else inputs
+        if not 0 < self.inputs <= len(self.tokens):
+            raise UserError(f"An Example of {len(self.tokens)} tokens cannot have inputs={inputs}.")
+
+    def _for_each_token(self, what: str, values: ArrayLike) -> np.ndarray:
+        array = np.asarray(values)
+        if array.shape[:1] != self.tokens.shape or array.dtype.kind not in "biuf":
+            raise UserError(
+                f"An Example has {len(self.tokens)} tokens, and its {what} is {array.dtype} {list(array.shape)}. "
+                "Give numbers, with one entry for each token."
+            )
+        return array
+
+    def piece(self, start: int, stop: int) -> "Example":
+        """Reads the tokens from `start` to `stop`, and keeps the two after them as targets."""
+        seen = slice(start, stop + 2)
+        extras = {name: values[seen] for name, values in self.extras.items()}
+        return Example(self.tokens[seen], None if self.weights is None else self.weights[seen], extras, stop - start)

@@ -1,0 +1,66 @@
+"""The rows of one optimiser step, over all ranks. It does not import torch."""
+
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from k3mega.base.errors import UserError
+from k3mega.batch.example import Example
+from k3mega.batch.row import NO_TARGET, Row, pack
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Every rank knows them before the step, so no layout can change how the loss is normalised."""
+
+    tokens: int
+    targets: int
+    """Tokens that have a next one."""
+    weight: float
+    """Of all targets."""
+    mtp_weight: float
+    attended_pairs: int = 0
+    """Of a query and a key that it sees."""
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> Self:
+        weight, mtp_weight = np.sum([row.weights.sum(1, dtype=np.float64) for row in rows], axis=0).tolist()
+        targets = sum(int((row.tokens[1] != NO_TARGET).sum()) for row in rows)
+        pairs = attended_pairs(length for row in rows for length in row.lengths.tolist())
+        return cls(sum(map(len, rows)), targets, weight, mtp_weight, pairs)
+
+
+def attended_pairs(lengths: Iterable[int]) -> int:
+    return sum(length * (length + 1) // 2 for length in lengths)
+
+
+@dataclass(frozen=True)
+class GlobalBatch:
+    rows: int
+    read: Callable[[int], Row]
+    """A rank asks only for its own rows."""
+    totals: Totals
+    checksum: int = 0
+    """Of what this rank takes the batch to be. The step compares it between ranks."""
+
+    @classmethod
+    def of(cls, examples: Sequence[Sequence[Example]]) -> Self:
+        """From the examples of each row."""
+        if not examples or not all(examples):
+            raise UserError("A GlobalBatch needs at least one row, and each row at least one Example.")
+        kinds = {
+            tuple(sorted((name, values.shape[1:]) for name, values in example.extras.items()))
+            for row in examples
+            for example in row
+        }
+        if len(kinds) > 1:
+            one, other, *_ = (dict(kind) or "none" for kind in sorted(kinds))
+            raise UserError(f"The Examples of a batch need the same extras, but some have {one} and some {other}.")
+        rows, checksum = [pack(row) for row in examples], 0
+        for row in rows:
+            for array in (row.tokens, row.weights, *(row.extras[name] for name in sorted(row.extras))):
+                checksum = zlib.crc32(array.data, checksum)
+        return cls(len(rows), rows.__getitem__, Totals.of(rows), checksum)

@@ -1,0 +1,76 @@
+"""Examples laid end to end make a row, which is one sequence of a batch. It does not import torch.
+
+    tokens         a  b  c | x  y      two examples
+    targets        b  c  - | y  -      - is NO_TARGET
+    MTP's targets  c  -  - | -  -
+
+A weight of 0 leaves a target as it is, because the MTP layer also reads the next token.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from k3mega.batch.example import Example
+
+NO_TARGET = -1
+# Attention over one long filler would cost as much as over real text.
+_FILLER_DOCUMENT = 512
+
+
+@dataclass(frozen=True)
+class Row:
+    tokens: np.ndarray
+    """int64 [3, T]: each token, the next one and the one after."""
+    weights: np.ndarray
+    """float32 [2, T]: of predicting those two. They are 0 at `NO_TARGET`."""
+    lengths: np.ndarray
+    """Of the documents, or pieces of documents, that fill it."""
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
+    """[T, ...]: the next token's entries."""
+
+    def __len__(self) -> int:
+        return self.tokens.shape[1]
+
+
+def pack(examples: Sequence[Example]) -> Row:
+    """They must all have the same kinds of extras."""
+    lengths = np.array([example.inputs for example in examples])
+    total = int(lengths.sum())
+    tokens, weights = np.full((3, total), NO_TARGET, dtype=np.int64), np.zeros((2, total), dtype=np.float32)
+    extras = {}
+    for name, first in examples[0].extras.items():
+        dtype = np.result_type(*{example.extras[name].dtype for example in examples})
+        extras[name] = np.zeros((total, *first.shape[1:]), np.float32 if dtype.kind == "f" else dtype)
+    start = 0
+    for example in examples:
+        tokens[0, start : start + example.inputs] = example.tokens[: example.inputs]
+        for ahead in (1, 2):
+            seen = slice(ahead, min(ahead + example.inputs, len(example.tokens)))
+            place = slice(start, start + max(0, seen.stop - ahead))
+            tokens[ahead, place] = example.tokens[seen]
+            weights[ahead - 1, place] = 1 if example.weights is None else example.weights[seen]
+            for name, values in extras.items() if ahead == 1 else ():
+                values[place] = example.extras[name][seen]
+        start += example.inputs
+    return Row(tokens, weights, lengths, extras)
+
+
+def pack_documents(documents: Iterable[ArrayLike]) -> Row:
+    return pack([Example(tokens) for tokens in documents])
+
+
+def filler(length: int) -> Row:
+    """A row with no targets. It evens out an evaluation; training never has one."""
+    tokens = np.full((3, length), NO_TARGET, dtype=np.int64)
+    tokens[0] = 0
+    return Row(tokens, np.zeros((2, length), np.float32), np.diff([*range(0, length, _FILLER_DOCUMENT), length]))
+
+
+def padded(row: Row, length: int) -> Row:
+    """For evaluation, which reads no extras. The padding is in documents of its own, so it changes no result."""
+    tail = filler(length - len(row))
+    lengths = np.hstack([row.lengths, tail.lengths])
+    return Row(np.hstack([row.tokens, tail.tokens]), np.hstack([row.weights, tail.weights]), lengths)

@@ -1,0 +1,101 @@
+"""Finds and reads recipes, through Hydra: those in the user's own folders first, and then k3mega's."""
+
+import copy
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+import yaml
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from k3mega.base.errors import UserError
+from k3mega.config.schema import Config
+from k3mega.config.tree import as_tree
+
+_SHIPPED = "k3mega_recipes"
+_BUILT_IN = ("pkg://hydra.conf", f"pkg://{_SHIPPED}", "structured://")
+
+ConfigStore.instance().store(name="k3mega_defaults", node=as_tree(Config()))
+
+
+def shipped_options(group: str) -> list[str]:
+    folder = files(_SHIPPED).joinpath(group)
+    names = (entry.name for entry in folder.iterdir()) if folder.is_dir() else ()
+    return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
+
+
+def _as_uri(place: str) -> str:
+    if "://" in place and not place.startswith("file://"):
+        return place
+    return f"file://{Path(place.removeprefix('file://')).expanduser().absolute()}"
+
+
+def _loader(uris: Sequence[str]) -> ConfigLoaderImpl:
+    """Not Hydra's global one, which a program that calls k3mega may be using."""
+    path = ConfigSearchPathImpl()
+    for uri in uris:
+        path.append("schema" if uri == _BUILT_IN[-1] else "k3mega", uri)
+    return ConfigLoaderImpl(path)
+
+
+def _load(uris: tuple[str, ...], name: str, choices: tuple[str, ...]) -> DictConfig:
+    setting = version.VersionBase.instance()
+    before = setting.version_base
+    version.setbase("1.3")
+    try:
+        tree = _loader(uris).load_configuration(name, list(choices), RunMode.RUN, from_shell=False)
+    finally:
+        setting.version_base = before
+    with open_dict(tree):
+        del tree["hydra"]
+    return tree
+
+
+_load_shipped = cache(_load)  # the user's own files may change between two calls
+
+
+class SearchPath:
+    def __init__(self, places: Sequence[str] = ()) -> None:
+        """`places` are folders, or Hydra's `file://` and `pkg://` addresses. Search-path plugins add theirs."""
+        own = tuple(map(_as_uri, places))
+        try:
+            sources = _loader((*own, _BUILT_IN[-1])).get_sources() if own else []
+            missing = [uri for uri, source in zip(own, sources, strict=False) if not source.available()]
+        except ValueError as error:
+            raise UserError(f"hydra.searchpath takes file:// and pkg:// addresses: {error}") from None
+        if missing:
+            raise UserError(
+                f"{missing[0].removeprefix('file://')} is not a folder or a package. "
+                "Give --config-dir or hydra.searchpath the folder that holds recipe/, model/ and so on."
+            )
+        self._uris = (*own, *(each.path for each in create_config_search_path(_BUILT_IN[1]).get_path()))
+        self._own = [uri for uri in self._uris if uri not in _BUILT_IN]
+
+    @property
+    def folders(self) -> list[str]:
+        """The user's own."""
+        return [uri.removeprefix("file://") for uri in self._own if not uri.startswith("pkg://")]
+
+    def own_options(self, group: str) -> list[str]:
+        return _loader((*self._own, _BUILT_IN[-1])).get_group_options(group) if self._own else []
+
+    def options(self, group: str) -> list[str]:
+        return sorted({*shipped_options(group), *self.own_options(group)})
+
+    def load(self, name: str, choices: Sequence[str] = ()) -> DictConfig:
+        """The file `name`, with all that its defaults list brings in. `choices` replace entries of that list."""
+        try:
+            return copy.deepcopy((_load if self._own else _load_shipped)(self._uris, name, tuple(choices)))
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError, RecursionError) as error:
+            wanted = " ".join(choices).replace("@_global_", "") or name.replace("/", "=", 1)
+            cause = " ".join(str(error).partition("\nConfig search path")[0].split())[:500]
+            raise UserError(f"The YAML of {wanted} cannot be read: {cause}") from None

@@ -1,0 +1,65 @@
+"""The log-probability of each token of some documents, in any layout."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import ArrayLike
+
+from k3mega.base.errors import UserError
+from k3mega.batch.example import Example
+from k3mega.batch.row import pack, padded
+from k3mega.config.fp8 import ALIGNMENT
+from k3mega.model.rank_model import RankModel
+
+_PACKED_TOKENS = 2048  # short documents share rows of this length
+
+
+def row_width(model: RankModel, longest: int) -> int:
+    """The least that holds `longest` tokens, and that the layout can split."""
+    layout = model.layout
+    width = max(longest, layout.cp * model.architecture.kda.conv_width)
+    return width + -width % (layout.tp * layout.cp * (ALIGNMENT if model.backend.fp8 else 1))
+
+
+def _checked(documents: Iterable[ArrayLike], vocab_size: int, seq_len: int | None) -> list[Example]:
+    examples = [Example(tokens) for tokens in documents]
+    for number, example in enumerate(examples):
+        if (largest := example.tokens.max()) >= vocab_size:
+            raise UserError(
+                f"Document {number} has token id {largest}, outside the model's vocabulary of {vocab_size}."
+            )
+        if seq_len and example.inputs > seq_len:
+            raise UserError(f"Document {number} has {example.inputs} tokens, and this phase's rows hold {seq_len}.")
+    return examples
+
+
+def log_probs(model: RankModel, documents: Iterable[ArrayLike], seq_len: int | None = None) -> list[np.ndarray]:
+    """For each document of N tokens, float32 [N - 1]: those of all but its first. Every rank calls it, and gets them.
+
+    Give `seq_len` if the model was built for rows of that length.
+    """
+    if not (examples := _checked(documents, model.architecture.vocab_size, seq_len)):
+        return []
+    lengths = [example.inputs for example in examples]
+    width = seq_len or row_width(model, max(*lengths, min(sum(lengths), _PACKED_TOKENS)))
+    rows: list[list[Example]] = []
+    starts, end = [], 0
+    for example in examples:
+        if end + example.inputs > len(rows) * width:
+            end = len(rows) * width
+            rows.append([])
+        rows[-1].append(example)
+        starts.append(end)
+        end += example.inputs
+
+    layout = model.layout
+    first_row, batches = model.share_out([padded(pack(row), width) for row in rows])
+    size = layout.micro_batch_size * width
+    found = torch.zeros(len(batches) * layout.dp * size, device=model.device)
+    for number, losses in enumerate(model.predict(batches, lambda prediction: prediction.losses)):
+        found[first_row * width + number * size :][batches[number].packing.local] = -losses * model.reports_losses
+    dist.all_reduce(found)
+    flat = found.cpu().numpy()
+    return [flat[start : start + length - 1] for start, length in zip(starts, lengths, strict=True)]

@@ -1,0 +1,133 @@
+"""Builds what the loop is given, on one rank and for one phase."""
+
+from collections.abc import Callable
+
+from k3mega.base.console import is_first_rank, say
+from k3mega.batch.loader import Loader
+from k3mega.batch.source import BatchSource
+from k3mega.checkpoint.metadata import WEIGHTS
+from k3mega.checkpoint.progress import Progress
+from k3mega.checkpoint.reader import load_tensors
+from k3mega.checkpoint.saver import Saver
+from k3mega.checkpoint.store import open_checkpoint
+from k3mega.checkpoint.weights import load_weights
+from k3mega.config.curriculum import Phase
+from k3mega.data.datasets import Dataset
+from k3mega.data.mixture import Mixture
+from k3mega.job.kernel_checks.cases import Cases
+from k3mega.job.kernel_checks.run import check_kernels_before_training
+from k3mega.job.plugins import Plugin
+from k3mega.job.training import Job
+from k3mega.job.warm_up import warm_up
+from k3mega.model.init import initialise
+from k3mega.model.rank_model import RankModel
+from k3mega.objectives.next_token import NextToken
+from k3mega.optim.optimiser import Optimiser
+from k3mega.parallel.groups import Groups
+from k3mega.runtime.backend import choose_backend
+from k3mega.runtime.process import has_gpu
+from k3mega.tracking.memory import MemoryGauge
+from k3mega.tracking.mlflow_sync import MlflowSync
+from k3mega.train.callback import Callback
+from k3mega.train.callbacks.checkpoints import Checkpoints
+from k3mega.train.callbacks.clock import Clock
+from k3mega.train.callbacks.data_log import DataLog
+from k3mega.train.callbacks.diagnostics import LayerValues, TimeAndMemory
+from k3mega.train.callbacks.display import Display
+from k3mega.train.callbacks.epochs import Epochs
+from k3mega.train.callbacks.expert_load import ExpertLoad
+from k3mega.train.callbacks.metrics_file import MetricsFile
+from k3mega.train.callbacks.peak_memory import PeakMemory
+from k3mega.train.callbacks.profiler import Profiler
+from k3mega.train.callbacks.skip_streak import SkipStreak
+from k3mega.train.callbacks.tracking import Tracking
+from k3mega.train.callbacks.validation import Validation
+from k3mega.train.loop import Trainer
+
+
+def build_trainer(
+    job: Job,
+    datasets: list[Dataset],
+    phase: Phase,
+    progress: Progress,
+    groups: Groups,
+    made_progress: Callable[[], None] = lambda: None,
+) -> Trainer:
+    config, checkpoint = job.config, job.checkpoint_of(progress)
+    source = _source(job, datasets, progress)
+    objective = job.plugins.objective.build() if job.plugins.objective else NextToken()
+    gauge = MemoryGauge(config, phase)
+
+    model = RankModel(config.model, phase.layout, groups, choose_backend(config), phase.seq_len)
+    if checkpoint:
+        load_tensors(checkpoint, ((WEIGHTS, box) for box in model.boxes()))
+        model.weights_were_loaded()
+    else:
+        initialise(model.tensors(), config.seed, config.model.init_std)
+        if job.initial_weights:
+            load_weights(model, job.initial_weights)
+    if has_gpu():  # while the memory that the optimiser will take is still free
+        _ready_the_kernels(model, phase.seq_len, config.kernels.check, made_progress)
+        gauge.forget_peak()
+
+    optimiser = Optimiser(config.optim, model)
+    if checkpoint:
+        load_tensors(checkpoint, optimiser.state_boxes())
+        optimiser.set_updates_done(progress.updates)
+
+    return Trainer(
+        config=config,
+        folder=job.folder,
+        phases=job.phases,
+        phase=phase,
+        progress=progress,
+        model=model,
+        optimiser=optimiser,
+        loader=Loader(source, config, phase, groups, model.device),
+        objective=objective,
+        saver=Saver(job.store, config.checkpoint.keep, open_checkpoint(checkpoint).seconds if checkpoint else 0.0),
+        callbacks=_callbacks(job, source, phase, gauge),
+    )
+
+
+def _source(job: Job, datasets: list[Dataset], progress: Progress) -> BatchSource:
+    source = job.plugins.source.build() if job.plugins.source else Mixture(job.config, datasets, job.phases)
+    source.restore(progress.data)
+    if isinstance(source, Mixture) and progress.step == 0:
+        for name, split in source.splits.items():
+            say(f"Source {name}: {split.describe()}.")
+    return source
+
+
+def _ready_the_kernels(model: RankModel, seq_len: int, check: bool, made_progress: Callable[[], None]) -> None:
+    layout = model.layout
+    made_progress()
+    if check:
+        tokens = layout.micro_batch_size * seq_len // layout.cp
+        cases = Cases(model.architecture, model.backend, tokens, layout.tp, model.groups.cp)
+        check_kernels_before_training(cases, made_progress)
+    warm_up(model, seq_len, made_progress)
+
+
+def _users_callback(plugin: Plugin[Callback]) -> Callback:
+    callback = plugin.build()
+    callback.name = plugin.name or callback.name
+    return callback
+
+
+def _callbacks(job: Job, source: BatchSource, phase: Phase, gauge: MemoryGauge) -> list[Callback]:
+    """The user's see every measurement, and what they add or ask for still reaches this step's records.
+
+    Metrics reach the disk before the checkpoint does, so that a crash leaves no gap in them.
+    """
+    measuring: list[Callback] = [TimeAndMemory(), LayerValues(), Profiler(), PeakMemory(gauge), ExpertLoad()]
+    if isinstance(source, Mixture):
+        measuring.append(Epochs(list(source.splits)))
+    if held_out := source.held_out(phase.name):
+        measuring.append(Validation(held_out))
+    users = [_users_callback(each) for each in job.plugins.callbacks if is_first_rank() or not each.first_rank_only]
+    recording: list[Callback] = [MetricsFile(), DataLog(), Display()]
+    if job.config.logging.mlflow and is_first_rank():
+        recording.append(Tracking(MlflowSync(job.folder, job.config, job.sweep)))
+    everything = [*measuring, *users, Clock(), *recording, SkipStreak(), Checkpoints()]
+    return [callback for callback in everything if is_first_rank() or not callback.first_rank_only]

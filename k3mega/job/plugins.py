@@ -1,0 +1,131 @@
+"""The user's own source, objective and callbacks: objects given to the API, or classes that a `_target_` names.
+
+Nothing else imports a `_target_`, and only training comes here. It does not import torch.
+"""
+
+import inspect
+import pkgutil
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from k3mega.base.errors import UserError, first_line
+from k3mega.batch.source import BatchSource
+from k3mega.config.schema import Config
+from k3mega.objectives.objective import Objective
+from k3mega.train.callback import Callback
+
+_BUILT_IN_STATES = ("Epochs", "SkipStreak")
+
+
+@dataclass(frozen=True)
+class Plugin[T]:
+    name: str | None
+    build: Callable[[], T]
+    """Each rank calls it, once for each phase."""
+    first_rank_only: bool = False
+
+
+@dataclass(frozen=True)
+class Plugins:
+    source: Plugin[BatchSource] | None = None
+    objective: Plugin[Objective] | None = None
+    callbacks: tuple[Plugin[Callback], ...] = ()
+
+    def names(self) -> dict[str, Any]:
+        return {"source": self.source and self.source.name, "objective": self.objective and self.objective.name}
+
+
+def _itself[T](part: T) -> T:
+    return part
+
+
+def _of_object(argument: str, part: Any, base: type) -> Plugin[Any]:
+    if not isinstance(part, base):
+        found = f"the class {part.__name__}" if isinstance(part, type) else f"a {type(part).__name__}"
+        raise UserError(f"`{argument}` takes an instance of k3mega.api.{base.__name__}, and was given {found}.")
+    return _plugin(part, type(part), partial(_itself, part))
+
+
+def _plugin(described: Any, kind: type, build: Callable[[], Any], key: str | None = None) -> Plugin[Any]:
+    if issubclass(kind, Callback):
+        return Plugin(key or described.name, build, described.first_rank_only)
+    return Plugin(described.name or kind.__name__, build)
+
+
+def of_objects(source: BatchSource | None, objective: Objective | None, callbacks: Iterable[Callback]) -> Plugins:
+    return Plugins(
+        None if source is None else _of_object("source", source, BatchSource),
+        None if objective is None else _of_object("objective", objective, Objective),
+        tuple(_of_object("callbacks", callback, Callback) for callback in callbacks),
+    )
+
+
+def with_module_dirs(config: Config, config_dirs: list[str]) -> Config:
+    """The run records them, so that `--resume` finds its classes from anywhere."""
+    if not (config.source or config.objective or config.callbacks):
+        return config
+    folders = tuple(dict.fromkeys([*config_dirs, *config.run.module_dirs, str(Path.cwd())]))
+    return config.model_copy(update={"run": config.run.model_copy(update={"module_dirs": folders})})
+
+
+def _import(key: str, target: str, folders: tuple[str, ...]) -> Any:
+    # Last on the path, so that a stray file never takes an installed package's place.
+    sys.path += [folder for folder in folders if folder not in sys.path]
+    try:
+        return pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+        raise UserError(
+            f"{key}._target_={target} cannot be imported: {first_line(error)}. Name a class of a module that is "
+            "installed, or that lies in the working folder or in a --config-dir."
+        ) from None
+
+
+def _build(key: str, spec: Any, folders: tuple[str, ...]) -> Any:
+    """An argument may have a `_target_` too. Hydra's `instantiate` would resolve `${...}` in text a second time."""
+    if isinstance(spec, list):
+        return [_build(key, each, folders) for each in spec]
+    if not isinstance(spec, dict):
+        return spec
+    arguments = {name: _build(f"{key}.{name}", value, folders) for name, value in spec.items() if name != "_target_"}
+    return _import(key, spec["_target_"], folders)(**arguments) if "_target_" in spec else arguments
+
+
+def _of_target(key: str, spec: dict[str, Any], base: type, folders: tuple[str, ...]) -> Plugin[Any]:
+    """It checks all that it can without calling the class, which may open files or connections."""
+    kind, where = _import(key, spec["_target_"], folders), f"{key}._target_={spec['_target_']}"
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise UserError(f"{where} is not a subclass of k3mega.api.{base.__name__}. Derive it from that.")
+    if inspect.isabstract(kind):
+        raise UserError(f"{where} lacks {', '.join(sorted(vars(kind)['__abstractmethods__']))}. Define that.")
+    signature = inspect.signature(kind)
+    try:
+        signature.bind(**{name: value for name, value in spec.items() if name != "_target_"})
+    except TypeError as error:
+        takes = ", ".join(signature.parameters) or "no arguments"
+        raise UserError(f"{where} does not fit its settings: {error}. It takes {takes}.") from None
+    return _plugin(kind, kind, partial(_build, key, spec, folders), key.partition(".")[2])
+
+
+def find_plugins(config: Config, given: Plugins) -> Plugins:
+    """Those that the settings name, and `given`."""
+    folders, single = config.run.module_dirs, {}
+    for key, base in (("source", BatchSource), ("objective", Objective)):
+        spec, own = getattr(config, key), getattr(given, key)
+        if spec and own:
+            raise UserError(f"The {key} is given both as an object and by {key}._target_. Remove one.")
+        if own and config.run.dir is None:
+            raise UserError(
+                f"A default run folder follows from settings, and cannot tell one {key} from another. Add run.dir=."
+            )
+        single[key] = _of_target(key, spec, base, folders) if spec else own
+    named = (_of_target(f"callbacks.{name}", spec, Callback, folders) for name, spec in config.callbacks.items())
+    callbacks = (*named, *given.callbacks)
+    for name, count in Counter([*_BUILT_IN_STATES, *(each.name for each in callbacks if each.name)]).items():
+        if count > 1:
+            raise UserError(f"Two callbacks would save their states under the name {name}. Give yours another.")
+    return Plugins(single["source"], single["objective"], callbacks)

@@ -1,0 +1,74 @@
+"""A run's settings and its folder, from overrides or from an earlier start. It does not import torch."""
+
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+
+from k3mega.base.errors import UserError
+from k3mega.checkpoint.store import CheckpointStore
+from k3mega.checkpoint.stored_model import StoredModel, find_model
+from k3mega.config.compose import compose, key_of
+from k3mega.config.fp8 import check_fp8_shapes
+from k3mega.config.layout import Layout, resolve_layout
+from k3mega.config.run_dir import run_dir
+from k3mega.config.schema import Config
+from k3mega.config.stored import CONFIG, is_run_folder, stored_config
+from k3mega.config.tree import as_tree
+from k3mega.data.cursor_log import record_before
+
+
+def _to_carry_on(folder: Path) -> Config:
+    """The run's own settings, without those that were meant for one start."""
+    if not is_run_folder(folder):
+        raise UserError(f"--resume {folder} holds no {CONFIG} of k3mega's. Give the run.dir of a run that has started.")
+    tree, checkpoint = as_tree(stored_config(folder)), CheckpointStore(folder).newest()
+    step = checkpoint.state["step"] if checkpoint else 0
+    tree["run"]["dir"], tree["train"]["deadline"] = str(folder), None
+    if (tree["train"]["stop_after"] or 0) <= step:
+        tree["train"]["stop_after"] = None
+    # A relative path may have been given in another working folder. The cursors have it whole.
+    whole = record.config.data.paths if (record := record_before(folder, step + 1)) else {}
+    for name, holder in (tree["data"]["sources"] or {"main": tree["data"]}).items():
+        path = holder["path"] and Path(holder["path"]).expanduser()
+        if path and not path.exists() and not glob.glob(f"{path}*", recursive=True):  # noqa: PTH207
+            holder["path"] = whole.get(name) or holder["path"]
+    return Config.model_validate(tree)
+
+
+def load_config(overrides: Sequence[str], resume: Path | None = None) -> tuple[Config, Path, StoredModel | None]:
+    """With `init.from` the architecture is the SOURCE's, or on a resume the checkpoint's."""
+    if resume and "run.dir" in map(key_of, overrides):
+        raise UserError("--resume names the run's folder, so run.dir cannot apply. Remove it.")
+    earlier = _to_carry_on(resume.expanduser()) if resume else None
+    config = compose(overrides, stored=earlier)
+    folder = run_dir(config)
+    if config.init.source is None:
+        return config, folder, None
+    start = Path(config.init.source).expanduser().resolve()
+    if folder.resolve() == (start.parent.parent if start.parent.name == "checkpoints" else start):
+        raise UserError(f"init.from is this run's own, in run.dir {folder}. Give the new run another run.dir.")
+    stored = None
+    if checkpoint := CheckpointStore(folder).newest():
+        architecture = checkpoint.architecture
+    else:
+        try:
+            stored = find_model(config.init.source)
+        except UserError as error:
+            raise UserError(f"init.from: {error}") from None
+        architecture = stored.architecture
+    if config.model == architecture:  # the parent's own overrides, `model=` among them
+        return config, folder, stored
+    return compose(overrides, architecture, earlier), folder, stored
+
+
+def with_lossy_options_among(config: Config, allowed: Sequence[str]) -> Config:
+    """A recipe may gain one while a run of it is under way, and must not change how that run learns."""
+    return config.model_copy(update={"quantise": tuple(kind for kind in config.quantise if kind in allowed)})
+
+
+def scoring_settings(stored: StoredModel, overrides: Sequence[str], ranks: int | None) -> tuple[Config, Layout]:
+    config = compose([*overrides, "model.mtp.enabled=false"], stored.architecture)
+    layout = resolve_layout(config.model, config.parallel, None, ranks, node=config.cluster.gpus_per_node)
+    if config.precision == "fp8":
+        check_fp8_shapes(config.model, layout, None)
+    return config, layout

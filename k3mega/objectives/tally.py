@@ -1,0 +1,48 @@
+"""Calls an objective for the head during one step, and adds up its loss and metrics."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from k3mega.base.errors import UserError
+from k3mega.batch.micro_batch import MicroBatch
+from k3mega.objectives.next_token import NextToken
+from k3mega.objectives.objective import Objective, Predictions
+
+
+class Tally:
+    def __init__(self, objective: Objective, device: torch.device) -> None:
+        self._objective, is_built_in = objective, type(objective) is NextToken
+        self.token_losses: Callable[..., Tensor] | None = None if is_built_in else self._token_losses
+        self.keys = [] if is_built_in else [f"objective/{name}" for name in ("loss", *objective.metric_names)]
+        self.sums = torch.zeros(len(self.keys), dtype=torch.float64, device=device)
+        """Weighted, over this rank's tokens: one for each of `keys`."""
+
+    def _token_losses(self, batch: MicroBatch, rows: slice, log_probs: Tensor, log_sums: Tensor) -> Tensor:
+        extras = {name: values[rows] for name, values in batch.extras.items()}
+        # Copies, which the objective may change in place. A token with no target gets 0, to be safe as an index.
+        predictions = Predictions(log_probs.clone(), log_sums.clone(), batch.targets[rows].clamp(min=0), extras)
+        losses = self._objective.losses(predictions)
+        self._check(losses, predictions)
+        values = [losses, *(predictions.metrics[name] for name in self._objective.metric_names)]
+        weights = batch.weights[rows]
+        self.sums += (torch.stack([x.detach().double() for x in values]).where(weights != 0, 0) * weights).sum(1)
+        return losses
+
+    def _check(self, losses: Tensor, predictions: Predictions) -> None:
+        who, names, shape = type(self._objective).__name__, self._objective.metric_names, predictions.targets.shape
+        if set(predictions.metrics) != set(names) or "loss" in names:
+            raise UserError(
+                f"{who} gave the metrics {sorted(predictions.metrics)}, and its metric_names are {sorted(names)}. "
+                "They must be the same, and none may be `loss`."
+            )
+        for what, values in ({"losses": losses} | predictions.metrics).items():
+            if not isinstance(values, Tensor) or values.shape != shape:
+                found = f"shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+                raise UserError(
+                    f"{who} gave {found} for `{what}` of {shape[0]} tokens. Give a tensor with one value for each "
+                    "token: k3mega takes the mean."
+                )
+        if not losses.requires_grad:
+            raise UserError(f"{who}'s losses have no gradient. Compute them from log_probs or log_normalisers.")

@@ -1,0 +1,58 @@
+"""What runs around each step. It does not import torch."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+Metrics = dict[str, Any]
+
+
+class Run(Protocol):
+    """What a callback may ask of its run."""
+
+    @property
+    def folder(self) -> Path: ...
+
+    @property
+    def steps_done(self) -> int: ...
+
+    @property
+    def is_first_rank(self) -> bool: ...
+
+    def request_save(self) -> None:
+        """Takes a checkpoint after this step. A request on one rank is enough."""
+
+    def request_stop(self) -> None:
+        """Saves and ends the run after this step. A request on one rank is enough."""
+
+    def log_probs(self, documents: Iterable[ArrayLike]) -> list[np.ndarray]:
+        """Under the current weights, as `Model.log_probs` gives them. Every rank must call it, outside a step."""
+
+
+class Callback:
+    """The hooks come in the order below. `start` and `close` run for each phase, and again after a resume."""
+
+    name: str | None = None
+    """Checkpoints keep `state` under it. In a recipe, the callback's key takes its place."""
+    first_rank_only = False
+    state: dict[str, Any]
+    """Plain JSON data, and not much. The first rank's is saved, and is back before `start` on a resume."""
+    run: Run
+
+    def start(self) -> None:
+        """The model is ready, and `run` and `state` are set."""
+
+    def before_step(self) -> None:
+        """The step's clock has not started yet."""
+
+    def before_update(self) -> None:
+        """Backward has ended on the device, and the gradients are not clipped yet. A skipped step comes here too."""
+
+    def after_step(self, metrics: Metrics) -> None:
+        """May add to `metrics`, which is the step's line of `metrics.jsonl`."""
+
+    def close(self) -> None:
+        """Runs however the phase ends."""

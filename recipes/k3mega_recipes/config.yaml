@@ -1,9 +1,0 @@
-# Later entries win: the defaults in k3mega.config.schema, the groups, the recipe, the command line.
-defaults:
-  - k3mega_defaults
-  - model: tiny
-  - optim: muon
-  - curriculum: constant
-  - cluster: h100
-  - recipe: tiny
-  - _self_

@@ -1,0 +1,35 @@
+import ast
+import re
+import subprocess
+import sys
+import tomllib
+
+from tests.support.program import REPOSITORY
+
+LAYERS, NO_TORCH, _ = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+
+
+def test_the_contract_covers_every_module_that_says_it_imports_no_torch():
+    saying = {
+        str(path.relative_to(REPOSITORY)).removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        for path in REPOSITORY.glob("k3mega/**/*.py")
+        if re.search(
+            r"It does not import torch", " ".join((ast.get_docstring(ast.parse(path.read_text())) or "").split())
+        )
+    }
+    assert saying == set(NO_TORCH["source_modules"])
+
+
+def test_every_package_has_its_row_and_the_docs_show_the_same():
+    rows = [[name.removeprefix("k3mega.") for name in row.split(" | ")] for row in LAYERS["layers"][:-1]]
+    packages = {path.parent.name for path in REPOSITORY.glob("k3mega/*/__init__.py")}
+    assert {name for row in rows for name in row} == packages | {"api"}
+    section = (REPOSITORY / "docs/architecture.md").read_text().partition("## The packages")[2].partition("\n#")[0]
+    assert [re.findall(r"`(\w+)", line.split("|")[1]) for line in section.splitlines() if line.startswith("| `")][
+        :-1
+    ] == rows
+
+
+def test_importing_the_api_loads_no_torch():
+    code = "import sys, k3mega.api; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
