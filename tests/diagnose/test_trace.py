@@ -6,8 +6,12 @@ from importlib.resources import files
 
 import pytest
 
+from k3mega.config.compose import compose
+from k3mega.config.curriculum import resolve_phases
 from k3mega.diagnose.trace.process import in_tracing_process
 from k3mega.diagnose.trace.te_python import find_folder
+from k3mega.plan.setup import set_up
+from k3mega.plan.traffic import journeys
 from tests.support import traced
 from tests.support.program import Running, refused
 
@@ -77,6 +81,32 @@ def test_the_kernel_check_launches_what_training_does():
     assert {"chunk_kda_bwd_kernel_dhu_dv", "chunk_cp_fwd_kernel_h", "_sum_rows", "_dequantise"} <= every_phase
 
 
+def busiest_over_mean(setup):
+    """Of the experts' bytes. The traced rank's node and the rank itself each get more tokens than their share."""
+    layout = setup.layout
+    nodes, near = layout.ep // layout.ep_in_node, layout.ep_in_node
+
+    def tokens_to(places):
+        """The share that goes to the favoured place, and to any other."""
+        return min(1, setup.reach(places) * setup.imbalance), setup.reach(places)
+
+    # For each hop, the rows that this rank sends out and that it sends home, and the mean rank's either way.
+    hops = []
+    if nodes > 1:
+        favoured, other = tokens_to(nodes)
+        hops.append((favoured + (nodes - 1) * other, nodes * favoured, nodes * other))
+    if near > 1:
+        favoured, other = tokens_to(layout.ep)
+        hops.append((nodes * (favoured + (near - 1) * other), layout.ep * favoured, layout.ep * other))
+    if not hops:
+        return 1
+    out, home, mean = map(sum, zip(*hops, strict=True))
+    there, back, gradient_there, gradient_back = (sum(hop.bytes for hop in each) for each in journeys(setup))
+    repeats = 1 + (layout.recompute == "full")
+    leaving, returning = repeats * there + gradient_there, repeats * back + gradient_back
+    return (leaving * out + returning * home) / (leaving + returning) / mean
+
+
 @pytest.mark.slow
 @pytest.mark.recipes
 @pytest.mark.timeout(1200)
@@ -84,7 +114,8 @@ def test_the_kernel_check_launches_what_training_does():
 def test_every_recipe_passes_and_the_planner_agrees(recipe):
     outcome = Running("plan", f"recipe={recipe}", "--trace", "--json").wait(timeout=1100)
     assert outcome.code == 0, outcome.out + outcome.err
-    for phase in json.loads(outcome.out)["phases"]:
+    config = compose([f"recipe={recipe}"])
+    for phase, settings in zip(json.loads(outcome.out)["phases"], resolve_phases(config), strict=True):
         found, planned = phase["traced"], phase["traced"]["planned"]
         assert found["faults"] == [] and found["backend"].endswith("te back end")
         if recipe.startswith("tiny"):
@@ -98,12 +129,9 @@ def test_every_recipe_passes_and_the_planner_agrees(recipe):
         for name in ("host_memory_gib", "offloaded_bytes"):
             assert found[name] == pytest.approx(planned[name], rel=0.05)
         for kind, group in found["collectives"].items():
-            # The traced rank is the one whose experts are busiest, and the planned bytes are the mean.
-            least, most = (1.05, 1.2) if kind == "ep" else (0.99, 1.01)
-            assert (
-                least * planned["handed_bytes"][kind] <= group["handed_bytes"] <= most * planned["handed_bytes"][kind]
-            )
+            ratio = busiest_over_mean(set_up(config, settings)) if kind == "ep" else 1
+            assert group["handed_bytes"] == pytest.approx(ratio * planned["handed_bytes"][kind], rel=0.01), kind
         if recipe == "k3":
             assert found["recomputed_share"] < 0.1
         if phase["recompute"] == "full":
-            assert 0.15 < found["recomputed_share"] < 0.4
+            assert 0.2 < found["recomputed_share"] < 0.4

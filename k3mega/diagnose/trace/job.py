@@ -44,8 +44,10 @@ def _trace_ranks(tasks: list[list[Task]]) -> list[list[RankTrace]]:
     from k3mega.diagnose.trace.rank import trace_rank
 
     def trace_all(by_phase: list[list[Task]]) -> list[list[RankTrace]]:
-        found = iter(each_in_a_fork(trace_rank, [task for own in by_phase for task in own]))
-        return [[next(found) for _ in own] for own in by_phase]
+        # The slowest first, so that no core ends up waiting for one of them.
+        ordered = sorted((task for own in by_phase[::-1] for task in own), key=lambda task: not task.is_counted)
+        found = dict(zip(map(id, ordered), each_in_a_fork(trace_rank, ordered), strict=True))
+        return [[found[id(task)] for task in own] for own in by_phase]
 
     firsts = trace_all(tasks)
     peers = [

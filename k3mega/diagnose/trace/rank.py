@@ -3,15 +3,18 @@
 import gc
 import traceback
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from k3mega.base.errors import first_line
 from k3mega.batch.global_batch import Totals
@@ -73,6 +76,25 @@ def _one_period(recorder: Recorder, model: RankModel, step: Callable[[], object]
     return marks[-1] - marks[visits.start]
 
 
+@contextmanager
+def _without_repeats(model: RankModel, micro_batches: int) -> Iterator[None]:
+    """Only the first and the last micro-batch go through the layers. The others would make the same calls again."""
+
+    def forward(
+        stage: Any, real: Any, numbers: Iterator[int], blocks: list[Tensor], total: Tensor, packing: Any
+    ) -> Any:
+        if next(numbers) in (0, micro_batches - 1):
+            return real(blocks, total, packing)
+        new = model.architecture.snapshots_before(stage.stage.layers.stop) - len(blocks)
+        return stage.decoder.empty_bank().plus(*blocks, *(total.clone() for _ in range(new))), total.clone()
+
+    with ExitStack() as stack:
+        for stage in model.stages:
+            shortened = partial(forward, stage, stage.decoder.forward, count())
+            stack.enter_context(mock.patch.object(stage.decoder, "forward", shortened))
+        yield
+
+
 def _warm_and_probe(recorder: Recorder, launches: Launches, model: RankModel, setup: Setup) -> None:
     warm_up(model, setup.seq_len)
     launches.is_warm = True
@@ -103,21 +125,26 @@ def _run(recorder: Recorder, launches: Launches, task: Task) -> None:
     period = layout.pp if layout.vpp > 1 else 1  # in micro-batches
     # Two make a pair on the last rank. megatron-core's interleaving takes no fewer than a period.
     done = min(2, setup.micro_batches) if layout.pair_passes else period
-    with recorder.noting(trace.collectives):
+    with recorder.noting(trace.collectives), _without_repeats(model, done):
         counts = step(done)
     # The forward pass from which this rank's schedule repeats.
     first = max(1, held_at_first(layout, model.groups.pp.rank()) - (layout.vpp == 1 and not layout.pair_passes))
     visits = range(first, first + period * layout.vpp)
     repeats = setup.micro_batches * layout.vpp > visits.stop
-    if task.is_counted and not repeats and done < setup.micro_batches:
+    outside_layers: Counter[str] = Counter()  # of one period
+    if task.is_counted and not repeats and setup.micro_batches > min(done, 2):
         counts = step(setup.micro_batches)
+    elif task.is_counted and done > 2:
+        with _without_repeats(model, done + period):
+            outside_layers = step(done + period) - counts
     if task.is_thorough:
-        with recorder.noting(trace.other_collectives):
+        with recorder.noting(trace.other_collectives), _without_repeats(model, period):
             model.predict(_batch(model, setup, period).micro_batches, lambda prediction: None)
         model.weights_were_loaded()  # an evaluation leaves smaller FP8 copies of the weights than a step makes
     if task.is_counted and repeats:
         each = _one_period(recorder, model, partial(step, setup.micro_batches), visits)
         counts.update({name: n * (setup.micro_batches - done) // period for name, n in each.items()})
+        counts.update({name: n * max(0, done - 2) // period for name, n in (each - outside_layers).items()})
     if task.is_counted:
         trace.counts, trace.peak_bytes, trace.host_bytes = counts, recorder.memory.peak, recorder.host_memory.peak
 

@@ -13,10 +13,10 @@ def delta_rule(
     starts: [B, T], true on the first token of a document. state: [B, H, K, V].
     """
     outputs = []
-    for t in range(q.shape[1]):
-        state = state * ~starts[:, t, None, None, None]
-        state = state * log_decay[:, t, :, :, None].exp()
-        error = v[:, t] - torch.einsum("bhkv,bhk->bhv", state, k[:, t])
-        state = state + torch.einsum("bh,bhk,bhv->bhkv", beta[:, t], k[:, t], error)
-        outputs.append(torch.einsum("bhkv,bhk->bhv", state, q[:, t]))
+    by_token = zip(*(x.unbind(1) for x in (q, k, v, log_decay.exp(), beta, starts)), strict=True)
+    for query, key, value, decay, strength, is_first in by_token:
+        state = state * ~is_first[:, None, None, None] * decay[..., None]
+        error = value - (key[..., None] * state).sum(-2)
+        state = state + (strength[..., None] * key)[..., None] * error[:, :, None]
+        outputs.append((query[..., None] * state).sum(-2))
     return torch.stack(outputs, dim=1), state
