@@ -65,6 +65,8 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
     if on == "gpu":
         os.environ["TRITON_F32_DEFAULT"] = "ieee"  # or fla's fp32 products would round their inputs to 10 bits
+    if config.getoption("numprocesses", None):
+        return  # this process only hands tests to the workers
     import torch
 
     from k3mega.runtime.process import has_gpu, set_up_libraries
@@ -80,7 +82,7 @@ def pytest_configure(config):
     from tests.support import shim  # noqa: F401  (it notes what the shim is about to replace)
 
     set_up_libraries()
-    if on == "cpu" and not config.getoption("numprocesses", None):
+    if on == "cpu":
         _load_once_what_forks_would_each_load()
     if on == "gpu":
         from tests.support.one_gpu_ranks import skip_tuning

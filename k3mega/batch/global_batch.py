@@ -44,7 +44,7 @@ class GlobalBatch:
     """A rank asks only for its own rows."""
     totals: Totals
     checksum: int = 0
-    """Of what this rank takes the batch to be. The step compares it between ranks."""
+    """Of what this rank takes the batch to be. The step compares it between ranks, unless it is 0."""
 
     @classmethod
     def of(cls, examples: Sequence[Sequence[Example]]) -> Self:

@@ -15,7 +15,11 @@ import torch
 from torch.distributed.checkpoint.metadata import TensorProperties
 
 from k3mega.checkpoint import saver, store
+from k3mega.checkpoint.reader import CheckpointWeights
+from k3mega.checkpoint.stored_model import find_model
+from k3mega.checkpoint.weights import read_whole
 from k3mega.evaluate.logits import gather_whole
+from k3mega.runtime.launch import launch
 from tests.support.models import small_run
 from tests.support.program import Running, k3mega, losses, metrics, refused, steps_logged, wait_for
 from tests.support.training import optimiser_state, with_trainer
@@ -157,3 +161,17 @@ def test_twenty_kills_change_no_bit(train):
 
     actual, expected = (with_trainer([*arguments, f"run.dir={name}"], state) for name in ("run", "undisturbed"))
     assert all(torch.equal(actual[name], expected[name]) for name in expected)
+
+
+def test_megatron_core_reads_a_checkpoint_as_we_do(trained):
+    from megatron.core import dist_checkpointing
+
+    folder, name = find_model(trained).folder, "model.embed_tokens.weight"
+
+    def both():
+        ours = read_whole(CheckpointWeights(folder), name, (272, 32), torch.float32)
+        wanted = dist_checkpointing.ShardedTensor.from_rank_offsets(f"weights/{name}", torch.zeros(272, 32))
+        return ours, dist_checkpointing.load({"it": wanted}, str(folder))["it"]
+
+    ours, theirs = launch(both, 1, isolate=True)
+    assert torch.equal(ours, theirs) and ours.std() > 0

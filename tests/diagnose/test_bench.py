@@ -3,22 +3,47 @@
 import json
 
 import pytest
+import torch
 
-from k3mega.diagnose import bench_kda, bench_kernels, bench_step
+from k3mega.diagnose import bench_kda, bench_kernels, bench_step, timing
+from k3mega.diagnose.contest import Contest, race
 from tests.support.models import SMALL
 from tests.support.program import k3mega
 
 
 def result(name):
-    found = json.loads(k3mega("bench", name, "--json", "--rounds", "1").out)
-    assert found["speedup"] == pytest.approx(found["peer_s"] / found["ours_s"])
-    return found
+    return json.loads(k3mega("bench", name, "--json", "--rounds", "1").out)
 
 
+def test_a_race_reports_medians_after_the_warm_up_and_the_fastest_peer(monkeypatch):
+    """The clock is fake, and each entrant moves it on by a known time."""
+    clock = [0.0]
+
+    def taking(*seconds):
+        turns = list(seconds)
+
+        def entrant(x):
+            clock[0] += turns.pop(0)
+            return 2 * x
+
+        return entrant
+
+    monkeypatch.setattr(timing, "now", lambda: clock[0])
+    monkeypatch.setattr(timing, "keep_freed_memory", lambda of_any_size: None)
+    peers = {"slow": taking(0, 1, 30, 30, 30), "quick": taking(0, 100, 6, 50, 7)}
+    found = race(Contest("doubling", taking(0, 0, 100, 1, 9, 2), peers, [torch.ones(3)]), rounds=3)
+    assert (found["peer"], found["ours_s"], found["peer_s"], found["speedup"]) == ("quick", 2, 7, 3.5)
+
+
+@pytest.mark.slow
 def test_the_step_benchmark_trains_the_same_model_on_both_sides(monkeypatch):
     smaller = [setting for setting in SMALL if not any(word in setting for word in ("attn_res", "latent", "q_rank"))]
     monkeypatch.setattr(bench_step, "SETTINGS", [*bench_step.SETTINGS, *smaller, "curriculum.batch_tokens=512"])
-    assert result("step")["largest_loss_difference"] < 1e-4
+    really = bench_step.time_in_turn
+    monkeypatch.setattr(bench_step, "time_in_turn", lambda *x, **y: really(*x, **y) | {"ours": 2.0, "peer": 7.0})
+    found = result("step")
+    assert found["largest_loss_difference"] < 1e-4
+    assert (found["speedup"], found["tokens_per_s"]) == (3.5, 256)
 
 
 def test_the_kda_benchmark_computes_the_same_on_both_sides(monkeypatch):

@@ -6,10 +6,18 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from k3mega.checkpoint.stored_model import find_model
+from k3mega.checkpoint.weights import load_weights
+from k3mega.evaluate.logits import score
 from k3mega.hf.config import read_architecture
+from k3mega.job.settings import scoring_settings
+from k3mega.model.rank_model import RankModel
+from k3mega.parallel.groups import Groups
+from k3mega.runtime.backend import Backend
+from k3mega.runtime.launch import launch
 from tests.support.oracle import K3_RELEASE_LAYOUT, K3_SMALL, KIMI_LINEAR_SMALL, assert_close, assert_matches_oracle
 from tests.support.plain_k3 import PlainK3
-from tests.support.program import k3mega, refused
+from tests.support.program import refused
 
 IDS = K3_SMALL / "expected.safetensors"
 
@@ -36,13 +44,18 @@ def test_the_plain_reference_matches_moonshots_code():
     assert_close(gradients, {name: value for name, value in expected.items() if name.startswith("grad.")}, 1e-3)
 
 
-@pytest.mark.parametrize("length", [1, 2, 17, 131])
 @pytest.mark.parametrize("layout", [[], ["parallel.tp=2", "parallel.cp=2"]])
-def test_any_length_gives_the_same_prefix(length, layout):
-    expected = load_file(IDS)
-    save_file({"input_ids": expected["input_ids"][:1, :length].int()}, "ids.safetensors")
-    k3mega("logits", K3_SMALL, "--ids", "ids.safetensors", "--out", "out.safetensors", *layout)
-    assert (load_file("out.safetensors")["logits"] - expected["logits"][:1, :length]).abs().max() <= 1e-3
+def test_any_length_gives_the_same_prefix(layout):
+    expected, stored, lengths = load_file(IDS), find_model(K3_SMALL), (1, 2, 17, 131)
+    config, layout = scoring_settings(stored, layout, None)
+
+    def run():
+        model = RankModel(config.model, layout, Groups(layout), Backend())
+        load_weights(model, stored)
+        return [score(model, expected["input_ids"][:1, :length].int().numpy(), False)[0] for length in lengths]
+
+    for length, found in zip(lengths, launch(run, layout.ranks, isolate=True), strict=True):
+        assert (found["logits"] - expected["logits"][:1, :length]).abs().max() <= 1e-3
 
 
 @pytest.mark.parametrize(

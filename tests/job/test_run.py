@@ -42,7 +42,15 @@ def assert_identical(actual, expected):
 
 
 def test_the_default_data_trains_and_the_run_says_where_it_is():
-    out = k3mega("train", *SMALL, "curriculum.tokens=8192", "eval.every=3", "eval.tokens=1024", "logging.every=2").out
+    out = k3mega(
+        "train",
+        *SMALL,
+        "model.layers=2",
+        "curriculum.tokens=8192",
+        "eval.every=3",
+        "eval.tokens=1024",
+        "logging.every=2",
+    ).out
     (folder,) = Path("runs").iterdir()
     lines = metrics(folder)
     assert [(line["step"], line["tokens"]) for line in lines] == [(step, 2048 * step) for step in range(1, 5)]
@@ -59,13 +67,24 @@ def test_the_default_data_trains_and_the_run_says_where_it_is():
     [
         "optim=muon",
         "optim=adamw parallel.dp=2",
-        "precision=bf16 parallel.dp=2 parallel.ep=2 optim.qk_clip=0.03 parallel.micro_batch_size=2 "
-        "parallel.offload=[ffn,experts,optimiser]",
+        pytest.param(
+            "precision=bf16 parallel.dp=2 parallel.ep=2 optim.qk_clip=0.03 parallel.micro_batch_size=2 "
+            "parallel.offload=[ffn,experts,optimiser]",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_resumed_run_is_the_undisturbed_one_bit_for_bit(settings, corpus):
     def arguments(*more):
-        return small_run(corpus, MTP, "model.layers=2", "curriculum.tokens=2048", *settings.split(), *more)
+        return small_run(
+            corpus,
+            MTP,
+            "model.layers=2",
+            "curriculum.tokens=2048",
+            "eval.retrieval_samples=0",
+            *settings.split(),
+            *more,
+        )
 
     k3mega(*arguments("run.dir=whole"))
     k3mega(*arguments("train.stop_after=2"))
@@ -80,7 +99,7 @@ def test_a_resumed_run_is_the_undisturbed_one_bit_for_bit(settings, corpus):
     ("optimiser", "before", "after"),
     [
         ("muon", "", "tp=2 ep=2 pp=2"),
-        ("adamw", "tp=2 dp=2 ep=4", "pp=2 vpp=2"),
+        pytest.param("adamw", "tp=2 dp=2 ep=4", "pp=2 vpp=2", marks=pytest.mark.slow),
         pytest.param("muon", "tp=2 pp=2 vpp=2 dp=2 ep=2", "cp=2", marks=pytest.mark.slow),
         pytest.param("adamw", "", "dp=4 ep=2 tp=2", marks=pytest.mark.slow),
         pytest.param("muon", "dp=4 ep=4", "tp=4", marks=pytest.mark.slow),
@@ -88,7 +107,8 @@ def test_a_resumed_run_is_the_undisturbed_one_bit_for_bit(settings, corpus):
 )
 def test_a_checkpoint_moves_between_layouts(optimiser, before, after, corpus):
     def arguments(layout, *more):
-        return small_run(corpus, MTP, f"optim={optimiser}", *(f"parallel.{size}" for size in layout.split()), *more)
+        sizes = (f"parallel.{size}" for size in (*layout.split(), "micro_batch_size=2"))
+        return small_run(corpus, MTP, "model.layers=4", f"optim={optimiser}", *sizes, *more)
 
     def train_and_save(trainer):
         *earlier, third = batches(trainer, 3)

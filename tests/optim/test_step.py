@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -9,7 +10,7 @@ from k3mega.config.schema import OptimConfig
 from k3mega.evaluate.logits import gather_whole
 from k3mega.optim.optimiser import Optimiser
 from k3mega.train.step import train_step
-from tests.support.models import as_batch, on_ranks, random_rows, small_model
+from tests.support.models import as_batch, on_ranks, small_model
 from tests.support.oracle import assert_close
 from tests.support.plain_k3 import PlainK3
 from tests.support.plain_training import PlainOptimiser, histogram_bias
@@ -32,7 +33,9 @@ def test_each_step_matches_the_plain_reference(case):
     optim = OptimConfig(**settings)
     architecture = small_model("layers=3", "mtp.enabled=true", *overrides)
     rng = random.Random(0)
-    batches = [random_rows(rng, architecture.vocab_size, rows=6, length=16) for _ in range(3)]
+    # Few documents, since the reference runs each alone.
+    tokens = np.random.default_rng(0).integers(architecture.vocab_size, size=(3, 6, 20))
+    batches = [[np.split(row, [rng.randint(1, 19)] * (n < 2)) for n, row in enumerate(rows)] for rows in tokens]
 
     def run(model):
         optimiser, history, results = Optimiser(optim, model), [gather_whole(model.boxes())], []

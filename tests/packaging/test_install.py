@@ -31,8 +31,9 @@ def assert_installs_and_trains(requirement):
         Path(path).is_relative_to(packages)
         for path in run("environment/bin/python", "-c", where, env=environment).split()
     )
-    run("environment/bin/k3mega", "train", *SMALL, "run.dir=run", "train.stop_after=3", env=environment)
-    assert metrics()[-1]["loss"] < metrics()[0]["loss"]
+    own = "--config-dir", REPOSITORY / "examples", "recipe=reversals"
+    run("environment/bin/k3mega", "train", *own, *SMALL, "run.dir=run", "train.stop_after=3", env=environment)
+    assert metrics()[-1]["loss"] < metrics()[0]["loss"] and "objective/log_z" in metrics()[0]
 
 
 @pytest.mark.slow
@@ -40,6 +41,7 @@ def test_a_wheel_holds_three_packages_and_trains():
     run(UV, "build", "--python", sys.executable, "--out-dir", "dist", REPOSITORY)
     (wheel,) = Path("dist").glob("*.whl")
     folders = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
+    assert "k3mega/py.typed" in zipfile.ZipFile(wheel).namelist()
     assert folders == {"k3mega", "k3mega_kernels", "k3mega_recipes"}
     assert_installs_and_trains(wheel)
 

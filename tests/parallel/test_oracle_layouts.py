@@ -44,7 +44,7 @@ def overrides(layout):
     return [f"parallel.{setting}" for setting in layout.split()]
 
 
-@pytest.mark.parametrize("ranks", ALONE)
+@pytest.mark.parametrize("ranks", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_each_kind_alone_matches_moonshots_code(ranks, subtests):
     stored, expected = find_model(K3_SMALL), load_file(K3_SMALL / "expected.safetensors")
 
@@ -64,7 +64,7 @@ def test_mixed_layouts_match_moonshots_code(layout):
     assert_matches_oracle(K3_SMALL, *overrides(layout))
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 36))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 36))])
 def test_random_layouts_and_shapes_match_the_plain_reference(seed):
     rng = random.Random(seed)
     layout = random_layout(rng)

@@ -9,7 +9,12 @@ from k3mega.evaluate.logits import gather_gradients
 from tests.support.against_plain import assert_matches_plain
 from tests.support.models import on_ranks, small_model
 
-LAYOUTS = [{}, {"cp": 2}, {"cp": 4}, {"tp": 2, "cp": 2, "pp": 2, "ep": 2, "recompute": "full"}]
+LAYOUTS = [
+    {},
+    {"cp": 2},
+    {"cp": 4},
+    pytest.param({"tp": 2, "cp": 2, "pp": 2, "ep": 2, "recompute": "full"}, marks=pytest.mark.slow),
+]
 # Boundaries before, on and after the cuts between ranks, with documents shorter than the convolution.
 AWKWARD = [[37, 51, 40], [31, 1, 1, 30, 1, 2, 62], [128], [1] * 64 + [64], [3] * 42 + [2]]
 

@@ -75,8 +75,8 @@ def test_the_pipeline_sends_only_what_the_next_rank_lacks(block, parallel):
     layout = layout_of(model, **parallel)
     snapshots = [sum(block != "null" and layer % block == 0 for layer in stage.layers) for stage in layout.stages]
     rows = sum(1 + sum(snapshots[max(0, chunk - layout.pp + 1) : chunk]) for chunk in range(1, len(snapshots)))
-    sent = sum(t.bytes for t in transfers(model, rows=4, length=16, **parallel) if t.operation == "send")
-    assert sent == 2 * rows * 4 * 16 * model.hidden_size * FLOAT
+    sent = sum(t.bytes for t in transfers(model, rows=layout.pp, length=16, **parallel) if t.operation == "send")
+    assert sent == 2 * rows * layout.pp * 16 * model.hidden_size * FLOAT
 
 
 def test_kdas_context_traffic_does_not_grow_with_length():

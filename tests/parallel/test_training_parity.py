@@ -12,16 +12,16 @@ from tests.support.training import trace_training
 
 STEPS = 4
 # The published initial weights give tiny logits, so the clip needs a tiny threshold to fire.
-EVERYTHING = ["model.mtp.enabled=true", "optim.qk_clip=0.03", "optim.warmup=0", "optim.lr=3e-3"]
+EVERYTHING = ["model.layers=6", "model.mtp.enabled=true", "optim.qk_clip=0.03", "optim.warmup=0", "optim.lr=3e-3"]
 LAYOUTS = [
     "tp=2",
-    "pp=3",
+    pytest.param("pp=3 micro_batch_size=2", marks=pytest.mark.slow),
     "pp=2 vpp=3",
     "cp=2",
     "ep=2",
     "dp=2",
     pytest.param("tp=2 pp=2 vpp=2 cp=2 ep=4 recompute=full", marks=pytest.mark.slow),
-    "tp=2 pp=2 dp=2 ep=2",
+    pytest.param("tp=2 pp=2 dp=2 ep=2", marks=pytest.mark.slow),
     pytest.param("tp=4 cp=2 ep=8 recompute=selective", marks=pytest.mark.slow),
     pytest.param("cp=2 dp=4 ep=2", marks=pytest.mark.slow),
 ]
@@ -80,8 +80,9 @@ def test_muon_updates_match_one_rank(layout, corpus, one_rank):
     assert_same_training(actual, one_rank["muon"])
 
 
+@pytest.mark.slow
 def test_sharded_adamw_updates_match_one_rank(corpus, one_rank):
-    arguments = small_run(corpus, "optim=adamw", *EVERYTHING, *overrides("tp=2 pp=2 dp=2 ep=2"))
+    arguments = small_run(corpus, "optim=adamw", *EVERYTHING, *overrides("tp=2 pp=2 dp=2 ep=2 micro_batch_size=2"))
     assert_same_training(trace_training(arguments, STEPS, one_rank["adamw"].routing), one_rank["adamw"])
 
 
@@ -102,10 +103,14 @@ def test_random_layouts_match_one_rank(seed, corpus, one_rank):
     assert_same_training(trace_training(arguments, STEPS, one_rank["muon"].routing), one_rank["muon"])
 
 
-@pytest.mark.parametrize("layout", ["", "pp=2 vpp=2 cp=2 ep=2 dispatch_chunks=2"])
+@pytest.mark.parametrize(
+    "layout", ["", pytest.param("pp=2 vpp=2 cp=2 ep=2 dispatch_chunks=2 micro_batch_size=2", marks=pytest.mark.slow)]
+)
 def test_recomputation_offloading_pairing_and_evaluation_change_no_bit(layout, corpus):
     def trace(*more, evaluate=False):
-        return trace_training(small_run(corpus, *EVERYTHING, *overrides(layout), *more), 2, evaluate=evaluate)
+        return trace_training(
+            small_run(corpus, *EVERYTHING, "model.layers=4", *overrides(layout), *more), 2, evaluate=evaluate
+        )
 
     plain = trace()
     lean = "parallel.recompute=[kda,keys,glu]", "parallel.offload=[sums,attention,kda,ffn,experts,optimiser]"
@@ -116,7 +121,8 @@ def test_recomputation_offloading_pairing_and_evaluation_change_no_bit(layout, c
         assert all(torch.equal(other.weights[-1][name], values) for name, values in plain.weights[-1].items())
 
 
-@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_replicas_are_still_equal_after_twenty_steps(precision, corpus):
     settings = [*EVERYTHING, "model.layers=2", f"precision={precision}", "curriculum.tokens=10240"]
     trace = trace_training(small_run(corpus, *settings, *overrides("tp=2 dp=2")), 20)

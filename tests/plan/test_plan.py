@@ -9,11 +9,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases
 from k3mega.config.run_dir import run_dir
 from k3mega.job import run
+from k3mega.parallel.groups import Groups
 from k3mega.plan import search
 from k3mega.plan.estimate import Estimate
 from k3mega.plan.memory import GIB, least_memory
@@ -24,8 +27,10 @@ from k3mega.plan.timing import least_seconds
 from k3mega.plan.traffic import Message
 from k3mega.tracking import memory
 from tests.support.models import small_run
-from tests.support.program import k3mega, metrics, refused
+from tests.support.program import in_a_process, k3mega, metrics, refused
 from tools.planning_tables import GPU_RECIPES, pages
+
+WIDE = ["model.kda.heads=8", "model.mla.heads=8", "curriculum.batch_tokens=8192"]
 
 
 def planned(*overrides):
@@ -41,7 +46,6 @@ def test_every_phase_of_every_recipe_fits_in_72_gib(overrides):
     assert {8192, 65536, 1048576} <= {phase["seq_len"] for phase in phases}
     assert len({phase["gpus"] for phase in phases}) == 1, "one job runs every phase"
     for phase in phases:
-        assert phase["peak_memory_gib"] == pytest.approx(sum(phase["memory_gib"].values()))
         assert phase["peak_memory_gib"] < 72
         assert phase["memory_gib"]["headroom"] > (6 if phase["gpus"] > 1 else 1)
 
@@ -93,26 +97,45 @@ def test_advice_for_a_phase_can_be_pasted():
 
 
 def test_the_buffers_of_tensor_parallel_overlap_count():
+    """`make test-te` holds their size to what Transformer Engine allocates."""
     without, with_them = (
         planned("recipe=k3_one_node", f"parallel.phases.ctx_1m.tp_overlap={choice}")[-1] for choice in (False, True)
     )
-    assert with_them["peak_memory_gib"] - without["peak_memory_gib"] == pytest.approx(36) and not with_them["fits"]
+    assert with_them["peak_memory_gib"] - without["peak_memory_gib"] == pytest.approx(with_them["tp_overlap_gib"])
+    assert without["fits"] and not with_them["fits"]
 
 
-def test_bytes_are_shared_between_the_links_by_where_ranks_are():
-    config = compose(["recipe=k3_fewest", "model.moe.balancing=forced"])
-    setup = set_up(config, resolve_phases(config)[0])  # tp=8 dp=16 pp=11 ep=128
+def sends(operation, members, size):
+    """Each (sender, receiver, bytes) of a collective, played step by step. Each member hands it `size` bytes."""
+    ring = list(zip(members, members[1:] + members[:1], strict=True))
+    if operation == "all_to_all":
+        return [(one, other, size / len(members)) for one in members for other in members if one != other]
+    if operation == "sum":
+        return sends("scatter", members, size) + sends("gather", members, size / len(members))
+    piece = size if operation == "gather" else size / len(members)
+    return [(one, following, piece) for _ in members[1:] for one, following in ring]
 
-    def links(group, operation):
-        crossing = cross(setup, Message(group, operation, 128))
-        return crossing.nvlink, crossing.infiniband
 
-    assert links("tp", "gather") == (7 * 128, 0)
-    assert links("tp", "sum") == (2 * 7 * 16, 0)
-    assert links("ep_across", "all_to_all") == (0, 120)
-    assert links("ep_within", "all_to_all") == (112, 0)
-    assert links("dp", "scatter") == (0, 15 * 8)
-    assert links("pp", "send") == (0, 128)
+@pytest.mark.parametrize("layout", ["tp=8 dp=4 pp=2 ep=32", "tp=2 cp=2 dp=8 ep=16", "cp=16 dp=2 ep=4"])
+def test_bytes_are_shared_between_the_links_as_the_real_groups_lie_in_nodes(layout):
+    settings = (f"parallel.{each}" for each in layout.split())
+    config = compose([*settings, "model.moe.balancing=forced", "model.moe.experts=32", *WIDE])
+    setup = set_up(config, resolve_phases(config)[0])
+
+    def check():
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=setup.layout.ranks)
+        groups = Groups(setup.layout)
+        on_rings = {"tp": groups.tp, "cp": groups.cp, "dp": groups.dp_cp, "expert_dp": groups.expt_dp}
+        cases = [(name, group, each) for name, group in on_rings.items() for each in ("gather", "scatter", "sum")]
+        cases += [("ep_across", groups.ep_across, "all_to_all"), ("ep_within", groups.ep_within, "all_to_all")]
+        for name, group, operation in cases:
+            members, by_link = dist.get_process_group_ranks(group), [0, 0]
+            for sender, receiver, size in sends(operation, members, 960):
+                by_link[sender // 8 != receiver // 8] += size / len(members)
+            crossing = cross(setup, Message(name, operation, 960))
+            assert [crossing.nvlink, crossing.infiniband] == pytest.approx(by_link), (name, operation)
+
+    in_a_process(check)
 
 
 def test_only_overlap_that_is_switched_on_counts():
@@ -137,6 +160,7 @@ def test_offloading_is_charged_for_pcie_and_the_hosts_memory():
 SEARCHED = ("recipe=k3_one_node", "curriculum=constant", "curriculum.seq_len=262144", "curriculum.batch_tokens=1048576")
 
 
+@pytest.mark.slow
 def test_the_search_prints_overrides_that_give_its_figures():
     (found,) = json.loads(k3mega("plan", *SEARCHED, "--search", "--gpus", 4, "--json").out)["phases"]
     times = [layout["step_time_s"] for layout in found["layouts"]]

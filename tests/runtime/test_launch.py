@@ -62,7 +62,7 @@ def test_ranks_do_not_outlive_a_killed_supervisor(corpus):
 
 
 def test_train_starts_its_own_ranks_and_prints_the_stages(corpus):
-    out = k3mega(*small_run(corpus, "parallel.pp=2", "parallel.ep=2", "train.stop_after=2")).out
+    out = k3mega(*small_run(corpus, "model.layers=6", "parallel.pp=2", "parallel.ep=2", "train.stop_after=1")).out
     assert "4 ranks (pp=2 ep=2 dp=2)" in out
     assert out.count("stage 1 on pipeline rank 1: receives 2 x hidden, layers 2-5, head") == 1
 

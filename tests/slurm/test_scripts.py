@@ -159,3 +159,12 @@ def test_tasks_that_outlast_the_time_limit_count_as_a_failure(corpus, monkeypatc
     job.wait_for(lambda: "parameters" in job.log)
     os.kill(job.rank(0), signal.SIGSTOP)
     assert job.end() == ("FAILED", "1:0", "0") and "did not stop before the time limit" in job.log
+
+
+def test_a_recipe_and_classes_of_the_users_own_run_on_two_nodes_and_resume():
+    settings = [each for each in small_run("", "eval.retrieval_samples=0")[1:] if each != "data.path="]
+    own = "--config-dir", REPOSITORY / "examples", "recipe=reversals"
+    assert Job("pretrain", "-N2", *own, *settings, "train.stop_after=3").end()[0] == "COMPLETED"
+    assert Job("pretrain", "-N2", "--resume", "run").end()[0] == "COMPLETED"
+    assert [line["step"] for line in metrics() if "objective/log_z" in line] == list(range(1, 9))
+    assert list(Path("run/tensorboard").iterdir())

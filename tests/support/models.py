@@ -33,9 +33,18 @@ OFFLOADED = ["sums", "attention", "kda", "ffn", "experts", "optimiser"]
 
 
 def small_run(corpus, *overrides):
-    """Arguments of `k3mega train` for eight quick steps into the folder `run`."""
+    """Arguments of `k3mega train` for eight quick steps of a KDA and an MLA layer, into the folder `run`."""
     batch = ["curriculum.seq_len=64", "curriculum.batch_tokens=512", "curriculum.tokens=4096", "eval.tokens=512"]
-    return ["train", *SMALL, *batch, f"data.path={corpus}", "logging.mlflow=false", "run.dir=run", *overrides]
+    return [
+        "train",
+        *SMALL,
+        "model.layers=2",
+        *batch,
+        f"data.path={corpus}",
+        "logging.mlflow=false",
+        "run.dir=run",
+        *overrides,
+    ]
 
 
 def small_model(*overrides):

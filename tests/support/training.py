@@ -110,11 +110,11 @@ class RoutingTape:
         logits = router.gating(inputs[0])
         ranked = (logits.detach().sigmoid() + router.expert_bias).topk(router.topk + 1).values
         chosen = torch.zeros_like(logits, dtype=torch.bool).scatter(1, outputs[1].experts, True)
-        self.seen[self.place] = chosen, ranked[:, -2] - ranked[:, -1]
+        self.seen[self.place] = chosen.cpu().numpy(), (ranked[:, -2] - ranked[:, -1]).cpu().numpy()  # quick to pickle
         if self.reference is None:
             return None
         step, layer, first = self.place
-        chosen = self.reference[step, layer][0][first : first + len(logits)]
+        chosen = self.reference[step, layer][0][first : first + len(logits)].to(logits.device)
         routes = Routes(chosen.nonzero()[:, 1].view(len(logits), -1), chosen.sum(0))
         return router.weigh(logits, routes), routes
 
@@ -122,7 +122,7 @@ class RoutingTape:
         """By step and layer: the routers' own choices [tokens, experts], and each token's margin."""
         pieces = {}
         for (step, layer, _), piece in sorted(from_all_ranks(self.seen.items()), key=lambda item: item[0]):
-            pieces.setdefault((step, layer), []).append(piece)
+            pieces.setdefault((step, layer), []).append(tuple(map(torch.from_numpy, piece)))
         return {key: tuple(map(torch.cat, zip(*found, strict=True))) for key, found in pieces.items()}
 
 

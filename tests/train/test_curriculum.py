@@ -80,6 +80,7 @@ def test_a_run_that_regroups_sees_the_same_batches_and_carries_its_state(train):
     assert [json.loads(path.read_text())["phase"] for path in sorted(Path("run/eval").glob("*.json"))] == list("abc")
 
 
+@pytest.mark.slow
 def test_dali_gives_the_torch_loaders_batches(train):
     def run(trainer):
         batches = list(trainer.loader.batches(0))
