@@ -12,6 +12,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, open_dict
@@ -41,6 +42,7 @@ def _as_uri(place: str) -> str:
 
 def _loader(uris: Sequence[str]) -> ConfigLoaderImpl:
     """Not Hydra's global one, which a program that calls k3mega may be using."""
+    Plugins.instance()  # registers the readers of file:// and pkg://
     path = ConfigSearchPathImpl()
     for uri in uris:
         path.append("schema" if uri == _BUILT_IN[-1] else "k3mega", uri)

@@ -174,3 +174,8 @@ def test_only_training_imports_a_target_and_resume_needs_no_overrides(corpus, mo
 def test_version():
     outcome = Running("--version").wait()
     assert outcome.code == 0 and outcome.out.startswith(f"k3mega {version('k3mega')}")
+
+
+def test_the_folder_is_found_by_a_process_that_has_read_no_recipe_yet():
+    command = [PROGRAM, "train", "--config-dir", FOLDER, "recipe=mine", "--cfg", "job"]
+    assert "hidden_size: 96" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
