@@ -3,7 +3,7 @@ BIN := .venv/bin
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 WORKERS := --numprocesses=2 --dist=worksteal
 
-.PHONY: setup llama-cpp train test test-slow test-long test-recipes test-versions test-interpreter test-te test-slurm test-llama-cpp test-all lint
+.PHONY: setup llama-cpp train test test-slow test-long test-recipes test-versions test-interpreter test-te test-slurm test-s3 test-llama-cpp test-all lint
 
 setup: .venv/.ready .venv/te-python
 
@@ -47,6 +47,11 @@ test-te: setup
 # It needs root, and Debian's slurm-wlm, munge and iproute2.
 test-slurm: setup
 	tools/local-slurm $(BIN)/pytest --on=slurm $(ARGS)
+
+# It needs micromamba, to fetch MinIO's server.
+test-s3: setup
+	test -x .tools/minio/bin/minio || micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/minio" --channel conda-forge minio-server >/dev/null
+	$(BIN)/pytest --on=s3 $(ARGS)
 
 # It downloads GPT-2's tokenizer.
 test-llama-cpp: llama-cpp

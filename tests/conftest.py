@@ -9,6 +9,7 @@ import sys
 import pytest
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # for the programs that tests start: threads that share a core spin
@@ -21,6 +22,7 @@ _FOLDERS = {
     "te": ("te",),
     "gpu": ("gpu",),
     "slurm": ("slurm",),
+    "s3": ("s3",),
     "llama.cpp": ("llama",),
 }
 
@@ -30,7 +32,7 @@ def pytest_addoption(parser):
         "--on",
         choices=_FOLDERS,
         default="cpu",
-        help="cpu; Triton's interpreter; Transformer Engine's Python; a real GPU; tools/local-slurm; or llama.cpp",
+        help="cpu; Triton's interpreter; Transformer Engine's Python; a real GPU; tools/local-slurm; MinIO; llama.cpp",
     )
 
 

@@ -4,11 +4,13 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 _PLAIN_INTERVAL_S = 30
+_logs: list[Path] = []
 
 
 def is_first_rank() -> bool:
@@ -21,6 +23,25 @@ def is_first_rank() -> bool:
 def say(message: str) -> None:
     if is_first_rank():
         print(message, flush=True)
+        note(message)
+
+
+def note(message: str, on_any_rank: bool = False) -> None:
+    """For the log alone. It is opened for each line, since a run's supervisor and its first rank both write."""
+    if _logs and (on_any_rank or is_first_rank()):
+        # A full disk is for the next save to report.
+        with suppress(OSError), _logs[-1].open("a", errors="backslashreplace") as log:
+            log.writelines(f"{time.strftime('%F %T')} {line}\n" for line in message.splitlines())
+
+
+@contextmanager
+def logging_to(path: Path) -> Iterator[None]:
+    """Whatever is said meanwhile also goes there."""
+    _logs.append(path)
+    try:
+        yield
+    finally:
+        _logs.pop()
 
 
 def duration(seconds: float) -> str:

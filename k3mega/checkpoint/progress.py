@@ -22,3 +22,7 @@ class Progress:
     """The name of the user's own source, whose state `data` then is."""
     objective: str | None = None
     """The name of the user's own objective."""
+    settings: dict[str, Any] | None = None
+    """Of the start that wrote the checkpoint."""
+    seen_before: list[dict[str, Any]] = field(default_factory=list)
+    """The text behind the initial weights, and that of a branch's parent whose places it did not take."""

@@ -26,9 +26,9 @@ class _Destinations(dict[int, Tensor]):
         """It was filled in place."""
 
 
-def load_tensors(folder: Path, boxes: Iterable[tuple[str, Box]]) -> None:
+def load_tensors(folder: Path, boxes: Iterable[tuple[str, Box]], metadata: Any = None) -> None:
     """Fills each block in place from the tensor of its kind and name. megatron-core's loader would unpickle freely."""
-    metadata, reads, destinations = read_metadata(folder), [], _Destinations()
+    metadata, reads, destinations = metadata or read_metadata(folder), [], _Destinations()
     for kind, box in boxes:
         key, block = f"{kind}/{box.name}", ChunkStorageMetadata(torch.Size(box.offset), box.data.shape)
         if getattr(entry := metadata.state_dict_metadata.get(key), "size", None) != box.whole_shape:
@@ -49,7 +49,7 @@ class CheckpointWeights:
 
     def __init__(self, folder: Path) -> None:
         require_whole(folder)
-        self.folder = folder
+        self.folder, self._metadata = folder, read_metadata(folder)  # an average reads several in turn
         self.set_aside: list[str] = []
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -60,7 +60,7 @@ class CheckpointWeights:
         return stored == wanted
 
     def read_into(self, boxes: Iterable[Box]) -> None:
-        load_tensors(self.folder, ((WEIGHTS, box) for box in boxes))
+        load_tensors(self.folder, ((WEIGHTS, box) for box in boxes), self._metadata)
 
     def as_stored(self, name: str, values: Tensor) -> tuple[str, Tensor]:
         return name, values

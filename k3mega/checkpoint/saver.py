@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
+from k3mega.base.console import note
 from k3mega.base.errors import RankError, ReportedError, UserError
 from k3mega.checkpoint.store import Checkpoint, CheckpointStore, Checksums, checksums
 from k3mega.checkpoint.writer import save_tensors
@@ -81,6 +82,7 @@ class Saver:
             self.store.discard_partial()
             raise
         self.whole_seconds = time.perf_counter() - started
+        note(f"Wrote {self.store.path(step)} in {self.whole_seconds:.1f} s.")
 
     def _on_every_rank(self, work: Callable[[], Any]) -> list[Any]:
         """Each rank's result. If the disk fails one rank, all raise."""

@@ -99,6 +99,11 @@ class CheckpointStore:
         complete = (path for path in self.folder.glob("step_*") if re.fullmatch(r"step_\d+", path.name))
         return sorted(complete, key=_step)
 
+    def strays(self) -> list[Path]:
+        """The manifests of checkpoints under names that are not k3mega's."""
+        found = self.folder.glob(f"*/{MANIFEST}")
+        return [path for path in found if not re.fullmatch(r"step_\d+(\.partial|\.damaged\d*)?", path.parent.name)]
+
     def newest(self) -> Checkpoint | None:
         """Of those whose manifests are whole."""
         return next(filter(None, map(self._open_if_whole, reversed(self.paths()))), None)

@@ -2,16 +2,19 @@
 
 import json
 import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from k3mega.base.console import say
 from k3mega.base.errors import UserError
 from k3mega.base.files import read_json
+from k3mega.checkpoint.history import EXPORT_RECORD
 from k3mega.checkpoint.store import TOKENIZER, open_checkpoint
 from k3mega.checkpoint.stored_model import StoredModel
 from k3mega.data.manifest import TokenizerRecord
-from k3mega.data.tokenizer import BYTES, ByteTokenizer, Tokenizer, load_tokenizer
+from k3mega.data.tokenizer import BYTES, ByteTokenizer, Tokenizer, load_pretrained, load_tokenizer
 from k3mega.hf.hub import TOKENIZER_FILES
 
 _SETTINGS = "tokenizer_config.json"
@@ -24,6 +27,22 @@ class StoredTokenizer:
     """A folder that holds its files, or the tokenizer itself. None if the source has none."""
     token_ids: dict[str, Any]
     """As `config.json` has them."""
+    adds_no_tokens: bool = False
+    """Whether the model is known to have been trained with no token before a text."""
+
+    @classmethod
+    def of_training(cls, origin: Path | Tokenizer | None, end_of_document: int | None) -> "StoredTokenizer":
+        return cls(origin, dict(zip(_TOKEN_IDS, (None, end_of_document, end_of_document), strict=True)), True)
+
+    def as_exported(self, trust_remote_code: bool) -> Any:
+        """transformers' tokenizer, as it would load from an export."""
+        if self.origin is None:
+            raise UserError("The model has no tokenizer. Export it with --tokenizer, and use the export.")
+        with tempfile.TemporaryDirectory(prefix="k3mega-") as folder:
+            self.save(Path(folder))
+            if _auto_map(Path(folder)) and not trust_remote_code:
+                raise UserError("The tokenizer runs code of its own. If you trust it, add eval.trust_remote_code=true.")
+            return load_pretrained(folder, trust_remote_code)
 
     def load(self, trust_remote_code: bool) -> Tokenizer | None:
         return load_tokenizer(str(self.origin), trust_remote_code) if isinstance(self.origin, Path) else self.origin
@@ -39,6 +58,8 @@ class StoredTokenizer:
             self.origin.save_for_transformers(folder)
         elif self.origin:
             self.origin.save(folder)
+        if self.adds_no_tokens and self.origin and not isinstance(self.origin, ByteTokenizer):
+            _stop_adding_tokens(folder)
         if (folder / _SETTINGS).is_file():
             _allow_padding(folder / _SETTINGS)
 
@@ -76,9 +97,26 @@ def _allow_padding(path: Path) -> None:
         path.write_text(json.dumps(settings, indent=2) + "\n")
 
 
-def _ending_with(end_of_document: int | None) -> dict[str, Any]:
-    """Documents are trained on with no token before them."""
-    return dict(zip(_TOKEN_IDS, (None, end_of_document, end_of_document), strict=True))
+def _stop_adding_tokens(folder: Path) -> None:
+    """Llama's tokenizer puts `<s>` before a text, and T5's `</s>` after it. Training's texts have neither."""
+    from transformers import PreTrainedTokenizerFast
+
+    settings = read_json(folder / _SETTINGS) if (folder / _SETTINGS).is_file() else {}
+    if switches := {key: False for key in ("add_bos_token", "add_eos_token") if settings.get(key)}:
+        (folder / _SETTINGS).write_text(json.dumps(settings | switches, indent=2) + "\n")
+    if _auto_map(folder):
+        return
+    loaded = load_pretrained(str(folder), trust_remote_code=False)
+    if loaded.encode("a") == loaded.encode("a", add_special_tokens=False):
+        return
+    if (backend := getattr(loaded, "backend_tokenizer", None)) is None:
+        say("Warning: This tokenizer adds tokens that training never saw. Call it with add_special_tokens=False.")
+        return
+    # Many classes put their tokens back whenever they are loaded, so it is saved under the plain one.
+    backend.post_processor = None
+    named = {key: token for key, token in loaded.special_tokens_map.items() if isinstance(token, str)}
+    kept = {"chat_template": loaded.chat_template, "model_input_names": ["input_ids", "attention_mask"]}
+    PreTrainedTokenizerFast(tokenizer_object=backend, **named, **kept).save_pretrained(folder)
 
 
 def _named(stored: StoredModel, name: str, trust_remote_code: bool, record: dict[str, Any] | None) -> StoredTokenizer:
@@ -89,7 +127,7 @@ def _named(stored: StoredModel, name: str, trust_remote_code: bool, record: dict
         raise UserError(
             f"--tokenizer {name} has {tokenizer.vocab_size:,} tokens, and the model {rows:,}. Give its own."
         )
-    return StoredTokenizer(tokenizer, _ending_with(tokenizer.end_of_document))
+    return StoredTokenizer.of_training(tokenizer, tokenizer.end_of_document)
 
 
 def check_stored_tokenizer(stored: StoredModel, data: TokenizerRecord) -> None:
@@ -110,9 +148,13 @@ def _folder_agrees(stored: StoredModel, data: TokenizerRecord) -> bool:
     found = find_tokenizer(stored, None, trust_remote_code=False)
     if (own := found.load_unless_it_has_code()) is None:
         return found.origin is None or data.identity != BYTES
-    if data.identity == BYTES:  # an export writes it as a BPE, which has another identity
-        return (own.vocab_size, own.end_of_document) == (data.vocab_size, data.end_of_document)
-    return own.identity == data.identity
+    return identity_of(own) == data.identity or own.identity == data.identity
+
+
+def identity_of(tokenizer: Tokenizer) -> str:
+    """An export writes the byte tokenizer as a BPE, whose own identity is another."""
+    shape = ByteTokenizer.vocab_size, ByteTokenizer.end_of_document
+    return BYTES if (tokenizer.vocab_size, tokenizer.end_of_document) == shape else tokenizer.identity
 
 
 def find_tokenizer(stored: StoredModel, name: str | None, trust_remote_code: bool) -> StoredTokenizer:
@@ -125,15 +167,16 @@ def find_tokenizer(stored: StoredModel, name: str | None, trust_remote_code: boo
         config = read_json(stored.folder / "config.json")
         settings = (config.get("text_config") or {}) | config
         has_files = any((stored.folder / file).is_file() for file in (_SETTINGS, "tokenizer.json"))
-        return StoredTokenizer(stored.folder if has_files else None, {key: settings.get(key) for key in _TOKEN_IDS})
+        is_ours = (stored.folder / EXPORT_RECORD).is_file() and settings.get("bos_token_id") is None
+        token_ids = {key: settings.get(key) for key in _TOKEN_IDS}
+        return StoredTokenizer(stored.folder if has_files else None, token_ids, is_ours)
     if record is None:
-        return StoredTokenizer(None, _ending_with(None))
-    token_ids = _ending_with(record["end_of_document"])
+        return StoredTokenizer.of_training(None, None)
     if record["identity"] == BYTES:
-        return StoredTokenizer(ByteTokenizer(), token_ids)
+        return StoredTokenizer.of_training(ByteTokenizer(), record["end_of_document"])
     if not (stored.folder / TOKENIZER).is_dir():
         raise UserError(
             f"{stored.folder} has no copy of its tokenizer, {record['name']}. "
             f"Add --tokenizer with that name, or with the folder `{TOKENIZER}` of its run."
         )
-    return StoredTokenizer(stored.folder / TOKENIZER, token_ids)
+    return StoredTokenizer.of_training(stored.folder / TOKENIZER, record["end_of_document"])

@@ -16,6 +16,7 @@ Both sides take turns in one process. Kernels run forward and backward.
   prepare     `k3mega prepare` with GPT-2's tokenizer, which it downloads; one round
   save        how long a checkpoint holds up training, beside waiting for it; it writes in this folder
   decode      a token from the cache, and the cache's bytes, by length, beside a model that is all MLA
+  tasks       lm-evaluation-harness on the model of `step`, beside its own run of that model in transformers
 """
 
 import argparse
@@ -27,7 +28,7 @@ from typing import Any
 from k3mega.cli.arguments import positive
 
 _KERNELS = ("attn_res", "glu", "attention", "experts", "conv", "norm")
-NAMES = ("step", "slice", "kda", *_KERNELS, "overlap", "offload", "prepare", "save", "decode")
+NAMES = ("step", "slice", "kda", *_KERNELS, "overlap", "offload", "prepare", "save", "decode", "tasks")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,8 @@
   k3mega train -m ablation=none,no_attn_res seed=1,2,3 run.dir=runs/depth
   k3mega compare runs/depth --metric val_loss --metric by_layer/gradient_norm
 
-Runs that differ only in their seed share a row. docs/ablations.md explains the columns.
+Runs that differ only in their seed share a row. A second table has the benchmark scores of the runs, and of any
+other models whose evaluations are there. docs/ablations.md explains the columns.
 """
 
 import argparse
@@ -26,16 +27,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from k3mega.base.errors import UserError
     from k3mega.tracking.compare.curves import draw
-    from k3mega.tracking.compare.runs import check_metrics, find_runs, into_variants
+    from k3mega.tracking.compare.runs import check_metrics, find_results, into_variants
+    from k3mega.tracking.compare.scores import scores_as_text, tabulate_scores
     from k3mega.tracking.compare.table import as_text, tabulate
 
     folders, metrics = arguments.folders, list(dict.fromkeys(arguments.metric or []))
-    variants = into_variants(find_runs(folders))
+    runs, evaluations = find_results(folders)
+    variants = into_variants(runs)
     check_metrics(variants, metrics)
     out = arguments.out or (folders[0] if len(folders) == 1 else Path()) / "compare.png"
-    rows = tabulate(variants, metrics)
+    rows, scores = tabulate(variants, metrics), tabulate_scores(variants, evaluations)
+    if not rows and not scores:
+        raise UserError("These folders hold no run and no benchmark scores. Evaluate with eval.tasks=.")
     if not arguments.json:
-        print(as_text(rows))
-    draw(variants, metrics or ["loss", "val_loss"], out)
-    print(json.dumps({"rows": rows, "picture": str(out)}) if arguments.json else f"Curves: {out}")
+        print("\n\n".join(show(table) for show, table in ((as_text, rows), (scores_as_text, scores)) if table))
+    if rows:
+        draw(variants, metrics or ["loss", "val_loss"], out)
+    if arguments.json:
+        print(json.dumps({"rows": rows, "benchmarks": scores, "picture": str(out) if rows else None}))
+    elif rows:
+        print(f"Curves: {out}")

@@ -1,10 +1,11 @@
-"""Measure loss for each source, loss by position, and key retrieval by length and depth.
+"""Measure loss for each source, loss by position, key retrieval, and benchmarks.
 
 A run or one of its checkpoints is evaluated on that run's held-out data. Tables go to the terminal, and plots to
 MLflow.
 
   k3mega eval runs/tiny
   k3mega eval runs/tiny eval.seq_len=2048 data.max_document_tokens=null    beyond the length that it was trained at
+  k3mega eval runs/tiny eval.tasks=[hellaswag,lambada_openai]
   k3mega eval hf_folder data.path=prepared parallel.tp=2
 """
 

@@ -16,6 +16,10 @@ from k3mega.cli.arguments import add_tokenizer_arguments
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a run, a checkpoint, or a Hugging Face folder or hub name")
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
+    add_folder_arguments(parser)
+
+
+def add_folder_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--layout", choices=["nested", "flat"], help="nested, as the release is, or the text model alone"
     )
@@ -26,19 +30,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    write_folder([arguments.source], arguments)
+
+
+def write_folder(names: list[str], arguments: argparse.Namespace) -> None:
     from k3mega.checkpoint.stored_model import find_model
     from k3mega.checkpoint.stored_tokenizer import find_tokenizer
     from k3mega.export.destination import check_destination
 
-    stored = find_model(arguments.source)
-    check_destination(arguments.out, stored.folder, arguments.overwrite)
-    tokenizer = find_tokenizer(stored, arguments.tokenizer, arguments.trust_remote_code)
+    sources = list(map(find_model, names))
+    check_destination(arguments.out, [source.folder for source in sources], arguments.overwrite)
+    tokenizers = [find_tokenizer(source, arguments.tokenizer, arguments.trust_remote_code) for source in sources]
 
+    from k3mega.export.average import check_alike
     from k3mega.export.folder import export
 
+    if len(sources) > 1:
+        check_alike(sources, tokenizers, arguments.trust_remote_code)
     export(
-        stored,
-        tokenizer,
+        sources,
+        next((each for each in tokenizers if each.origin), tokenizers[0]),
         arguments.out,
         form=arguments.layout,
         dtype=arguments.dtype,

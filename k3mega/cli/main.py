@@ -8,7 +8,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from k3mega.base.errors import ReportedError
-from k3mega.cli import bench, compare, doctor, documents, evaluate, export, generate, logits, plan, prepare, train
+from k3mega.cli import (
+    average,
+    bench,
+    compare,
+    doctor,
+    documents,
+    evaluate,
+    export,
+    generate,
+    logits,
+    plan,
+    prepare,
+    train,
+)
 
 _COMMANDS = {
     "train": train,
@@ -19,6 +32,7 @@ _COMMANDS = {
     "documents": documents,
     "logits": logits,
     "export": export,
+    "average": average,
     "generate": generate,
     "doctor": doctor,
     "bench": bench,

@@ -16,6 +16,8 @@ and docs/configuration.md how to keep recipes of your own.
 
 import argparse
 import signal
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from k3mega.cli.arguments import add_overrides, overrides_of, positive
@@ -55,6 +57,10 @@ def run(arguments: argparse.Namespace) -> None:
         return
     jobs = [load_job(overrides, arguments.check, folder, arguments.resume) for overrides, folder in sweep]
     if arguments.check:
+        from k3mega.job.check import check_before_the_queue
+
+        with redirect_stdout(sys.stderr):  # scripts read the folder from stdout
+            check_before_the_queue(jobs[0])
         say(str(jobs[0].folder.resolve()))
         return
     if arguments.multirun:

@@ -28,7 +28,7 @@ GROUPS = ("recipe", "model", "optim", "curriculum", "cluster")
 SEARCH_PATH = "hydra.searchpath"
 _FREE_FORM = ("source", "objective", "callbacks")
 _SECTIONS = [name for name, field in Config.model_fields.items() if isinstance(field.default, Settings)]
-_PATHS = re.compile(r"\+*(run\.dir|data\.(sources\.[^.]+\.)?path|data\.tokenizer|init\.from)")
+_PATHS = re.compile(r"\+*(run\.dir|data\.(sources\.[^.]+\.)?path|data\.tokenizer|init\.from|eval\.task_dir)")
 _NAME = "NAME"
 
 
@@ -190,7 +190,7 @@ def _parse(text: str, sweep: bool = False) -> Override:
 
 
 def _no_such_setting(key: str) -> str:
-    known = [*(setting.key for setting in describe_settings(Config)), *GROUPS]
+    known = [*(setting.key for setting in describe_settings(Config) if "parent" not in setting.key), *GROUPS]
     same_ending = [name for name in known if name.endswith("." + key.rpartition(".")[2]) and _NAME not in name]
     close = difflib.get_close_matches(key, known, 1, 0.8) or same_ending[:3] or difflib.get_close_matches(key, known, 2)
     hint = f"Did you mean {' or '.join(close)}?" if close else "`k3mega train --cfg job` lists them all."
@@ -226,5 +226,9 @@ def _check_it_applies(key: str, config: Config) -> None:
         )
     if (group == "fp8_recipe" or (group == "quantise" and config.quantise)) and config.precision != "fp8":
         raise UserError(f"{group} has no effect without precision=fp8. Add that, or remove it.")
+    if key.startswith("init.parent"):
+        raise UserError(f"{key} is recorded by k3mega, and cannot be set. Name the parent with init.from=.")
+    if key == "init.cooldown_shape" and not config.init.cooldown_tokens:
+        raise UserError("init.cooldown_shape has no effect without init.cooldown_tokens. Add that, or remove it.")
     if group == "parallel" and rest[:1] == ["phases"] and rest[1:] and rest[1] not in phases:
         raise UserError(f"{key} names no phase of the curriculum. It has: {', '.join(phases) or 'none'}.")

@@ -1,11 +1,12 @@
 """The phases of a run, each with its length, batch, mixture and layout, laid along one count of tokens."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from k3mega.base.errors import UserError
 from k3mega.config.fp8 import check_fp8_shapes
 from k3mega.config.layout import BatchShape, Layout, resolve_layout
-from k3mega.config.schema import Config, PhaseConfig, RankSettings
+from k3mega.config.schema import Config, InitConfig, OptimConfig, ParallelConfig, PhaseConfig, RankSettings
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ def _phase_settings(config: Config) -> dict[str, PhaseConfig]:
 
 def last_token(config: Config) -> int:
     """Where the run ends. It needs no layout."""
+    if config.init.cooldown_tokens:
+        return phases_in_any_layout(config)[-1].end
     return sum(_stretches(phase, 0)[-1].end for phase in _phase_settings(config).values())
 
 
@@ -83,7 +86,37 @@ def resolve_phases(config: Config, ranks: int | None = None) -> tuple[Phase, ...
                 layout,
             )
         )
+    if config.init.cooldown_tokens:
+        return (_cool_down(phase_that_ended(phases, config.init.parent.tokens), config.init),)
+    _check_warm_up(config.optim, phases[-1].end)
     return tuple(phases)
+
+
+def phases_in_any_layout(config: Config) -> tuple[Phase, ...]:
+    """For their lengths, batches and weights alone."""
+    return resolve_phases(config.model_copy(update={"parallel": ParallelConfig(), "precision": None}))
+
+
+def phase_that_ended(phases: Sequence[Phase], seen: int) -> Phase:
+    """Of the step that brought the run to `seen` tokens."""
+    return next((phase for phase in phases if seen <= phase.end), phases[-1])
+
+
+def _cool_down(phase: Phase, init: InitConfig) -> Phase:
+    """It keeps the length and batch of its parent's last step, and never enters a later phase."""
+    start = init.parent.tokens
+    batch = phase.batch_tokens(min(start, phase.end) - 1)
+    steps = -(-(init.cooldown_tokens or 0) // batch)
+    return replace(phase, start=start, stretches=(Stretch(batch, start + steps * batch),))
+
+
+def _check_warm_up(optim: OptimConfig, total: int) -> None:
+    room = round(total * (1 - optim.decay * (optim.schedule == "wsd")))
+    if optim.warmup_tokens and optim.warmup_tokens > room:
+        raise UserError(
+            f"optim.warmup_tokens={optim.warmup_tokens} is more than the {room:,} tokens before the rate must fall. "
+            "Lower it, or train for longer."
+        )
 
 
 def check_layout(

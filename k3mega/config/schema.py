@@ -130,6 +130,8 @@ class OptimConfig(Settings):
     """What follows the warm-up: cosine decay, or a constant rate and then a linear decay."""
     warmup: Fraction = 0.01
     """Share of the tokens over which the rate rises."""
+    warmup_tokens: NonNegativeInt | None = None
+    """The same as a count, which a longer run keeps. It takes the place of `optim.warmup`."""
     decay: Fraction = 0.2
     """Share of the tokens over which `wsd` decays."""
     final_lr_ratio: Fraction = 0.1
@@ -141,7 +143,7 @@ class OptimConfig(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.schedule == "wsd" and self.warmup + self.decay > 1:
+        if self.schedule == "wsd" and self.warmup_tokens is None and self.warmup + self.decay > 1:
             raise ValueError(
                 f"optim.warmup={self.warmup} and optim.decay={self.decay} add up to more than the whole run. "
                 "Lower one of them."
@@ -188,6 +190,10 @@ class DataConfig(Settings):
     def paths(self) -> dict[str, str | None]:
         """By source name."""
         return {name: source.path for name, source in self.sources.items()} or {"main": self.path}
+
+    def text_of(self, source: str) -> str:
+        """In words, for messages."""
+        return "random tokens" if self.mock else self.paths[source] or "the Python standard library"
 
     def longest_document(self, seq_len: int) -> int:
         return seq_len if self.mock else min(seq_len, self.max_document_tokens or seq_len)
@@ -257,16 +263,35 @@ class RunConfig(Settings):
     """Where else `train` looks for the module of a `_target_`. It adds each `--config-dir` and the working folder."""
 
 
+class ParentRecord(Settings):
+    checkpoint: str | None = None
+    """Where a branch began. k3mega records this and the next three, and they cannot be set."""
+    step: NonNegativeInt = 0
+    """That checkpoint's step."""
+    tokens: NonNegativeInt = 0
+    """The tokens that it had seen."""
+    lr: NonNegativeFloat = 0.0
+    """The rate of its last step."""
+
+
 class InitConfig(Settings):
     source: str | None = Field(default=None, alias="from")
     """A run, checkpoint or Hugging Face folder whose architecture and weights the run starts from."""
     branch: bool = False
     """Whether the run also takes that checkpoint's optimiser state, step and place in the data."""
+    cooldown_tokens: PositiveInt | None = None
+    """A branch [cools down](runs.md#cool-downs) from its parent's rate to the final one over this many tokens, and
+    then finishes."""
+    cooldown_shape: Literal["linear", "cosine", "1-sqrt"] = "linear"
+    """How the rate falls in a cool-down."""
+    parent: ParentRecord = ParentRecord()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.branch and self.source is None:
             raise ValueError("init.branch=true needs a checkpoint to branch from. Add init.from=.")
+        if self.cooldown_tokens and not self.branch:
+            raise ValueError("init.cooldown_tokens is for a branch. Add init.from=CHECKPOINT and init.branch=true.")
         return self
 
 
@@ -306,6 +331,25 @@ class EvalConfig(Settings):
     """Where the key stands, from 0 at the start to 1 just before the question."""
     retrieval_samples: NonNegativeInt = 4
     """Keys for each length and depth. 0 turns retrieval off."""
+    tasks: tuple[str, ...] = ()
+    """[Benchmarks](evaluation.md#benchmarks) of lm-evaluation-harness: names of tasks or groups, or YAML files."""
+    task_dir: str | None = None
+    """A folder of task files of your own."""
+    tasks_every: NonNegativeInt | None = None
+    """Steps between benchmarks in training. null is `eval.every`, and 0 runs them only when a phase ends."""
+    task_limit: PositiveInt | None = None
+    """Documents of each task, at most."""
+    task_fewshot: NonNegativeInt | None = None
+    """Examples before each question. null takes each task's own number."""
+    task_context: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens that a request may see, as the harness's `max_length`. null is an export's 1,048,576."""
+    trust_remote_code: bool = False
+    """Whether benchmarks may use a tokenizer that runs code of its own, as Kimi's does."""
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value or ()
 
 
 class LoggingConfig(Settings):

@@ -1,26 +1,16 @@
 """Reads the documents of a prepared dataset, through megatron-core's indexed datasets."""
 
-import struct
-from pathlib import Path
-
 import numpy as np
 from megatron.core.datasets.indexed_dataset import IndexedDataset
 
-from k3mega.base.errors import UserError
 from k3mega.data.datasets import Dataset, beyond_vocabulary
+from k3mega.data.index import Pair
 
 
 class _Shard:
-    def __init__(self, prefix: Path) -> None:
-        try:
-            self.dataset = IndexedDataset(str(prefix))
-        except (AssertionError, OSError, ValueError, KeyError, struct.error) as error:
-            raise UserError(f"{prefix}.idx or its .bin cannot be read ({error}). Prepare the data again.") from None
-        index = self.dataset.index
-        self.documents = len(index.document_indices) - 1
-        self.tokens = int(index.sequence_pointers[-1]) // index.dtype_size + int(index.sequence_lengths[-1])
-        if Path(f"{prefix}.bin").stat().st_size != self.tokens * index.dtype_size:
-            raise UserError(f"{prefix}.bin is not the size that its .idx gives. Copy or prepare the data again.")
+    def __init__(self, pair: Pair) -> None:
+        self.dataset = IndexedDataset(str(pair.prefix))
+        self.documents, self.tokens = pair.documents, pair.tokens
 
     def starts(self, documents: np.ndarray) -> np.ndarray:
         """In tokens. Megatron may store a document as several consecutive sequences."""
@@ -36,7 +26,7 @@ class Corpus:
     def __init__(self, dataset: Dataset, vocab_size: int) -> None:
         self.dataset = dataset
         self._vocab_size = vocab_size
-        self._shards = [_Shard(prefix) for prefix in dataset.prefixes]
+        self._shards = list(map(_Shard, dataset.pairs))
         self._first_documents = np.cumsum([0, *(shard.documents for shard in self._shards)])
         self.documents = int(self._first_documents[-1])
         self.tokens = sum(shard.tokens for shard in self._shards)

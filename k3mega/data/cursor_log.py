@@ -13,6 +13,7 @@ from k3mega.base.errors import UserError
 from k3mega.base.files import read_json, write_atomically
 from k3mega.config.schema import Config
 from k3mega.config.tree import as_tree
+from k3mega.data.reading.inputs import whole_path
 
 FORMAT = 1
 _FOLDER = "cursors"
@@ -28,6 +29,13 @@ class DataRecord:
     """The name of the user's own source, if the run had one in place of `data.*`."""
 
 
+def with_whole_paths(config: Config) -> dict[str, Any]:
+    tree = as_tree(config)
+    for holder in (tree["data"], *tree["data"]["sources"].values()):
+        holder["path"] = holder["path"] and whole_path(holder["path"])
+    return tree
+
+
 def _by_step(run_dir: Path) -> dict[int, Path]:
     return {int(path.stem.removeprefix("step_")): path for path in (run_dir / _FOLDER).glob("step_*[0-9].json")}
 
@@ -38,12 +46,9 @@ def write_record(run_dir: Path, record: DataRecord) -> None:
     for step, path in _by_step(run_dir).items():
         if step > record.step:
             path.unlink()
-    tree = as_tree(record.config)
-    for holder in (tree["data"], *tree["data"]["sources"].values()):
-        holder["path"] = holder["path"] and str(Path(holder["path"]).expanduser().absolute())
     content = {
         "format": FORMAT,
-        "config": tree,
+        "config": with_whole_paths(record.config),
         "tokens": record.tokens,
         "cursors": record.cursors,
         "source": record.source,

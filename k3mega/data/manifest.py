@@ -7,8 +7,10 @@ from pydantic import BaseModel, Field, ValidationError
 
 from k3mega.base.errors import UserError
 from k3mega.base.files import read_json, write_atomically
+from k3mega.data.reading.options import Format, Reading
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has no `readings`, and told what a file is from its name alone."""
 MANIFEST = "k3mega-data.json"
 TOKENIZER_FOLDER = "tokenizer"
 
@@ -26,6 +28,11 @@ class InputRecord(BaseModel):
     size: int
     modified_ns: int
 
+    @property
+    def looks(self) -> tuple[str, int]:
+        """What a copy of the file shares with it."""
+        return self.path.rpartition("/")[2], self.size
+
 
 class Request(BaseModel):
     """Everything that decides the output."""
@@ -35,6 +42,8 @@ class Request(BaseModel):
     field: str
     skip_bad: bool
     split_text: bool
+    format: Format | None = None
+    encoding: str | None = None
 
 
 class ShardRecord(BaseModel):
@@ -50,10 +59,29 @@ class ShardRecord(BaseModel):
     """Of the `.bin`."""
 
 
+class Tally(BaseModel):
+    """Of the records of one input file."""
+
+    records: int = 0
+    chars: int = 0
+    skipped: int = 0
+    skipped_chars: int = 0
+    first_problem: str | None = None
+
+    def add(self, other: "Tally") -> None:
+        for count in ("records", "chars", "skipped", "skipped_chars"):
+            setattr(self, count, getattr(self, count) + getattr(other, count))
+        self.first_problem = self.first_problem or other.first_problem
+
+
 class Manifest(BaseModel):
     format: int = FORMAT
     complete: bool = False
     request: Request
+    readings: list[Reading] = Field(default_factory=list)
+    """One for each input."""
+    tallies: dict[int, Tally] = Field(default_factory=dict)
+    """By the number of the input. They are kept only with `skip_bad`."""
     shards: list[ShardRecord] = Field(default_factory=list)
     skipped: int = 0
     resume_at: tuple[int, int] = (0, 0)
@@ -71,6 +99,11 @@ class Manifest(BaseModel):
     def fingerprint(self) -> str:
         return hashlib.sha256("".join(shard.sha256 for shard in self.shards).encode()).hexdigest()[:16]
 
+    @property
+    def inputs_read(self) -> list[InputRecord]:
+        readings = self.readings or [Reading("text")] * len(self.request.inputs)
+        return [file for file, reading in zip(self.request.inputs, readings, strict=True) if reading.format]
+
     def save(self, folder: Path) -> None:
         write_atomically(folder / MANIFEST, self.model_dump_json(indent=1))
 
@@ -80,8 +113,10 @@ def read_manifest(folder: Path) -> Manifest | None:
     if not path.is_file():
         return None
     content = read_json(path)
-    if content.get("format") != FORMAT:
-        raise UserError(f"{path} has format {content.get('format')}, and this k3mega reads {FORMAT}. Upgrade k3mega.")
+    if content.get("format") not in (1, FORMAT):
+        raise UserError(
+            f"{path} has format {content.get('format')}, and this k3mega reads up to {FORMAT}. Upgrade k3mega."
+        )
     try:
         return Manifest.model_validate(content)
     except ValidationError:

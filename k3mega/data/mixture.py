@@ -8,7 +8,8 @@ from k3mega.batch.global_batch import GlobalBatch, Totals, attended_pairs
 from k3mega.batch.source import BatchSource, HeldOut
 from k3mega.config.curriculum import Phase
 from k3mega.config.schema import Config
-from k3mega.data.datasets import Dataset, cursor_identity
+from k3mega.data.datasets import Dataset
+from k3mega.data.places import first_place
 from k3mega.data.split import Span, open_split
 from k3mega.data.stream import Cursor, Stream
 
@@ -36,9 +37,9 @@ class Mixture(BatchSource):
         """Datasets that have left the mixture keep their place in the state."""
         config, self._state, self.streams = self._config, copy.deepcopy(state), {}
         for name, split in self.splits.items():
-            fresh = {"identity": cursor_identity(config, split.corpus.dataset), "credit": 0.0, "cursor": {}}
-            cursor = Cursor(**self._state.setdefault(name, fresh)["cursor"])
-            self.streams[name] = Stream(split, config.seed, config.data.long_document_tokens, cursor)
+            place = self._state.setdefault(name, first_place(config, split.corpus.dataset))
+            key = f"{config.seed}/{place.get('shuffled_as', name)}"  # a renamed source keeps its order
+            self.streams[name] = Stream(split, key, config.data.long_document_tokens, Cursor(**place["cursor"]))
 
     def state(self) -> dict[str, Any]:
         current = {name: self._state[name] | {"cursor": asdict(stream.cursor)} for name, stream in self.streams.items()}

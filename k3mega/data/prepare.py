@@ -6,49 +6,69 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from k3mega.base.console import progress_bar
+from k3mega.base.console import progress_bar, say
 from k3mega.base.errors import UserError
 from k3mega.base.files import locked
 from k3mega.data.manifest import (
+    FORMAT,
     TOKENIZER_FOLDER,
     InputRecord,
     Manifest,
     Request,
+    Tally,
     TokenizerRecord,
     read_manifest,
 )
-from k3mega.data.readers import ReadOptions, read_records
+from k3mega.data.reading.inputs import InputFile
+from k3mega.data.reading.options import Reading, ReadOptions
+from k3mega.data.reading.records import parse, read_records
+from k3mega.data.reading.survey import describe, read_otherwise_by_format_1, some_of, survey
 from k3mega.data.shard_writer import ShardWriter, token_dtype
-from k3mega.data.tokenize_pool import Task, available_cores, tokenise_all
+from k3mega.data.tokenize_pool import Origin, Task, available_cores, tokenise_all
 from k3mega.data.tokenizer import Tokenizer
 
 SHARD_TOKENS = 1 << 30
 _SHARD_DOCUMENTS = 1 << 21
 _TASK_CHARS = 1 << 18
+_FILES_NAMED = 10
+_FILES_TRIED, _RECORDS_TRIED = 64, 64
 
 
-def describe_request(files: list[Path], tokenizer: Tokenizer, options: ReadOptions) -> Request:
-    inputs = [
-        InputRecord(path=str(file.resolve()), size=file.stat().st_size, modified_ns=file.stat().st_mtime_ns)
-        for file in files
-    ]
+def describe_request(files: list[InputFile], tokenizer: Tokenizer, options: ReadOptions) -> Request:
+    inputs = [InputRecord(path=file.location, size=file.size, modified_ns=file.modified_ns) for file in files]
     record = TokenizerRecord.model_validate(tokenizer, from_attributes=True)
     return Request(tokenizer=record, inputs=inputs, **asdict(options))
 
 
+def how_rules_have_changed(files: list[InputFile], tokenizer: Tokenizer, options: ReadOptions) -> str | None:
+    """Where these files would now give other tokens than they gave in format 1."""
+    try:
+        readings = survey(files, options)
+    except UserError as error:
+        return f"k3mega now refuses one of the files: {error}".rstrip(".")
+    if changed := read_otherwise_by_format_1(files, readings):
+        reading = readings[files.index(changed[0])]
+        now = f"read as {reading}" if reading.format else f"left out ({reading})"
+        return f"k3mega now reads {some_of(changed)} otherwise: {changed[0].name} is {now}"
+    if tokenizer.could_give_special_ids:
+        return "text that spells one of the tokenizer's special tokens now stays text"
+    return None
+
+
 def prepare(
-    files: list[Path],
+    files: list[InputFile],
     folder: Path,
     tokenizer: Tokenizer,
     options: ReadOptions,
     workers: int | None = None,
     overwrite: bool = False,
 ) -> Manifest:
-    request = describe_request(files, tokenizer, options)
     with locked(folder, "--out"):
-        manifest = _earlier_work(folder, request, overwrite)
+        manifest = _earlier_work(folder, files, tokenizer, options, overwrite)
         if manifest.complete:
             return manifest
+        for line in describe(files, manifest.readings):
+            say(line)
         manifest.save(folder)
         tokenizer.save(folder / TOKENIZER_FOLDER)
 
@@ -56,11 +76,13 @@ def prepare(
             return ShardWriter(folder / f"shard_{len(manifest.shards):05d}", token_dtype(tokenizer.vocab_size))
 
         writer = next_shard()
-        tasks = _tasks(files, options, *manifest.resume_at)
-        with progress_bar("Tokenising", sum(file.size for file in request.inputs)) as show:
+        tasks = _tasks(files, manifest.readings, options, *manifest.resume_at)
+        with progress_bar("Tokenising", sum(file.size for file in files)) as show:
             for result in tokenise_all(tasks, tokenizer, options, workers or available_cores()):
                 writer.add(result.tokens, result.lengths)
-                manifest.skipped += result.skipped
+                for number, tally in result.tallies.items():
+                    manifest.tallies.setdefault(number, Tally()).add(tally)
+                    manifest.skipped += tally.skipped
                 show(result.bytes_read, f"{manifest.tokens + writer.tokens:,} tokens")
                 if writer.tokens >= SHARD_TOKENS or writer.documents >= _SHARD_DOCUMENTS:
                     manifest.shards.append(writer.finish())
@@ -69,6 +91,8 @@ def prepare(
                     writer = next_shard()
         if writer.documents:
             manifest.shards.append(writer.finish())
+        for line in _losses(files, manifest):
+            say(line)
         if not manifest.shards:
             what = str(files[0]) if len(files) == 1 else f"the {len(files)} files from {files[0]} on"
             skipped = f", after skipping {manifest.skipped} bad records" if manifest.skipped else ""
@@ -78,28 +102,54 @@ def prepare(
         return manifest
 
 
-def _earlier_work(folder: Path, request: Request, overwrite: bool) -> Manifest:
-    earlier = read_manifest(folder)
-    if earlier is None:
-        if any(not path.name.startswith(".") for path in folder.iterdir()):
-            raise UserError(f"--out {folder} already holds other files. Choose a new or empty folder.")
-        return Manifest(request=request)
-    change = _change(earlier.request, request)
-    itemsize = token_dtype(earlier.request.tokenizer.vocab_size).itemsize
-    for shard in earlier.shards:
+def _losses(files: list[InputFile], manifest: Manifest) -> Iterator[str]:
+    """Every file that lost most of itself, and the worst few of the others."""
+
+    def share(tally: Tally) -> float:
+        return max(tally.skipped / tally.records, tally.skipped_chars / tally.chars)
+
+    harmed = sorted((item for item in manifest.tallies.items() if item[1].skipped), key=lambda item: -share(item[1]))
+    for place, (number, tally) in enumerate(harmed):
+        counts = f"{tally.skipped:,} of {tally.records:,} records"
+        if share(tally) > 0.5:
+            yield f"Warning: Most of {files[number]} is skipped: {counts}. The first is at {tally.first_problem}."
+        elif place < _FILES_NAMED:
+            yield f"Skipping {counts} of {files[number]}. The first is at {tally.first_problem}."
+
+
+def _missing_shard(folder: Path, manifest: Manifest) -> str | None:
+    itemsize = token_dtype(manifest.request.tokenizer.vocab_size).itemsize
+    for shard in manifest.shards:
         tokens = folder / f"{shard.name}.bin"
-        if not (
-            tokens.with_suffix(".idx").exists() and tokens.exists() and tokens.stat().st_size == shard.tokens * itemsize
-        ):
-            change = change or f"{shard.name} is missing or cut short"
-    if change is None and not overwrite:
-        return earlier
-    if earlier.shards and not overwrite:
+        is_there = tokens.with_suffix(".idx").exists() and tokens.exists()
+        if not is_there or tokens.stat().st_size != shard.tokens * itemsize:
+            return f"{shard.name} is missing or cut short"
+    return None
+
+
+def _earlier_work(
+    folder: Path, files: list[InputFile], tokenizer: Tokenizer, options: ReadOptions, overwrite: bool
+) -> Manifest:
+    earlier, request = read_manifest(folder), describe_request(files, tokenizer, options)
+    if earlier is None and any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise UserError(f"--out {folder} already holds other files. Choose a new or empty folder.")
+    if earlier and earlier.shards and not overwrite:
+        change = _change(earlier.request, request) or _missing_shard(folder, earlier)
+        other_rules = None if change or earlier.format > 1 else how_rules_have_changed(files, tokenizer, options)
+        if earlier.complete and not change:
+            if other_rules:
+                say(f"Warning: {folder} stays as it was prepared, but {other_rules}. --overwrite prepares it again.")
+            return earlier
+        if not (change := change or other_rules):
+            readings = survey(files, options)
+            if earlier.readings in ([], readings):
+                return earlier.model_copy(update={"format": FORMAT, "readings": readings})
+            change = "k3mega now reads its files otherwise"
         raise UserError(
             f"{folder} holds an earlier preparation, and {change}. Add --overwrite, or choose another --out."
         )
     # The manifest goes first, so that no crash can leave it naming shards that are gone.
-    fresh = Manifest(request=request)
+    fresh = Manifest(request=request, readings=survey(files, options))
     fresh.save(folder)
     for path in (*folder.glob("shard_*.bin"), *folder.glob("shard_*.idx")):
         path.unlink()
@@ -119,16 +169,28 @@ def _change(old: Request, new: Request) -> str | None:
     return None
 
 
-def _tasks(files: list[Path], options: ReadOptions, first_file: int, done: int) -> Iterator[Task]:
+def _tasks(
+    files: list[InputFile], readings: list[Reading], options: ReadOptions, first_file: int, done: int
+) -> Iterator[Task]:
     records, size = [], 0
-    before = sum(file.stat().st_size for file in files[:first_file])
-    for index, file in enumerate(files[first_file:], first_file):
+    before = sum(file.size for file in files[:first_file])
+    for index in range(first_file, len(files)):
+        file, reading = files[index], readings[index]
+        origin, found = Origin(index, str(file), reading.encoding), read_records(file, reading, options)
         skip = done if index == first_file else 0
-        for count, (record, read) in itertools.islice(enumerate(read_records(file, options), 1), skip, None):
-            records.append((file, record))
-            size += len(record.content) + 1 if isinstance(record.content, str) else 1
+        for count, (record, read) in itertools.islice(enumerate(found, 1), skip, None) if reading.format else ():
+            records.append((origin, record))
+            size += record.size
             if size >= _TASK_CHARS:
                 yield Task(records, (index, count), before + read)
                 records, size = [], 0
-        before += file.stat().st_size
+        before += file.size
     yield Task(records, (len(files), 0), before)
+
+
+def first_texts(files: list[InputFile], options: ReadOptions) -> Iterator[str]:
+    """A few documents from the start of files all over the corpus, to find mistakes before the whole is read."""
+    pairs = [pair for pair in zip(files, survey(files, options), strict=True) if pair[1].format]
+    for file, reading in pairs[:: 1 + len(pairs) // _FILES_TRIED]:
+        for record, _ in itertools.islice(read_records(file, reading, options), _RECORDS_TRIED):
+            yield parse(record, str(file), reading.encoding, options.field)

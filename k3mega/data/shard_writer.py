@@ -4,17 +4,15 @@ megatron-core's own builder would make `k3mega prepare` import torch. Tests hold
 """
 
 import hashlib
-import struct
 from pathlib import Path
 
 import numpy as np
 
 from k3mega.base.files import flush_to_disk
+from k3mega.data.index import DTYPES, HEADER, MAGIC
 from k3mega.data.manifest import ShardRecord
 
-_INDEX_MAGIC = b"MMIDIDX\0\0"
-_INDEX_VERSION = 1
-_DTYPE_CODES = {"uint16": 8, "int32": 4}
+_DTYPE_CODES = {name: code for code, name in DTYPES.items()}
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -64,6 +62,6 @@ def write_index(path: Path, lengths: np.ndarray, dtype: np.dtype) -> None:
     count = len(lengths)
     byte_offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * dtype.itemsize
     with path.open("wb") as file:
-        file.write(_INDEX_MAGIC + struct.pack("<QBQQ", _INDEX_VERSION, _DTYPE_CODES[dtype.name], count, count + 1))
+        file.write(HEADER.pack(MAGIC, 1, _DTYPE_CODES[dtype.name], count, count + 1))
         for array in (lengths.astype("<i4"), byte_offsets.astype("<i8"), np.arange(count + 1, dtype="<i8")):
             file.write(array.data)

@@ -5,16 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from k3mega.base.errors import UserError
 from k3mega.batch.example import Example
 from k3mega.batch.row import Row, pack
 from k3mega.config.schema import Config, DataConfig
 from k3mega.data.corpus import Corpus, MockCorpus
-from k3mega.data.datasets import Dataset
+from k3mega.data.datasets import LEAST_TOKENS, Dataset, too_few_tokens
 from k3mega.data.shuffle import shuffled
 
 _MAX_VALIDATION_DOCUMENTS = 10_000
-_LEAST_TOKENS = 16
 
 
 class Span(NamedTuple):
@@ -45,11 +43,8 @@ class Split:
         lengths = corpus.lengths(documents)
         starts = 0 * lengths if self._held_out else self._training_lengths(lengths)
         self._validation = np.stack([documents, starts, lengths], axis=1)
-        if corpus.tokens < _LEAST_TOKENS or (lengths - starts).max() < 2:
-            raise UserError(
-                f"The source {corpus.dataset.name} has only {corpus.tokens} tokens, too few to hold any out for "
-                "validation. Give it more text."
-            )
+        if corpus.tokens < LEAST_TOKENS or (lengths - starts).max() < 2:
+            raise too_few_tokens(corpus.dataset.name, corpus.tokens)
 
         self.training_items = corpus.documents - self._held_out
         if self._piece:
@@ -57,11 +52,11 @@ class Split:
             self._first_pieces = np.concatenate([[0], np.cumsum(pieces)])
             self.training_items = int(self._first_pieces[-1])
 
-    def describe(self) -> str:
+    def describe(self, is_held_out: bool = True) -> str:
         tokens = int(np.diff(self._validation[:, 1:]).sum())
         held_out = f"{self._held_out:,} documents" if self._held_out else "the end of each document"
         whole = f"{self.corpus.documents:,} documents, {self.corpus.tokens:,} tokens"
-        return f"{whole}; {held_out} held out ({tokens:,} tokens)"
+        return f"{whole}; {held_out} {'held out' if is_held_out else 'scored'} ({tokens:,} tokens)"
 
     def training(self, numbers: np.ndarray) -> np.ndarray:
         if not self._piece:

@@ -35,10 +35,10 @@ class Cursor:
 
 
 class Stream:
-    def __init__(self, split: Split, seed: int, long_tokens: int, cursor: Cursor) -> None:
+    def __init__(self, split: Split, key: str, long_tokens: int, cursor: Cursor) -> None:
         self.split = split
         self.cursor = cursor
-        self._key = f"{seed}/{split.corpus.dataset.name}"
+        self._key = key
         self._long_tokens = long_tokens
         self._block: Callable[[int, int], np.ndarray] = lru_cache(maxsize=4)(self._compute_block)
 

@@ -3,23 +3,33 @@
 import multiprocessing
 import os
 import signal
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from k3mega.data.readers import BadRecordError, ReadOptions, Record, parse
+from k3mega.data.manifest import Tally
+from k3mega.data.reading.options import ReadOptions
+from k3mega.data.reading.records import BadRecordError, Record, parse
 from k3mega.data.shard_writer import token_dtype
 from k3mega.data.tokenizer import Tokenizer
 from k3mega.runtime.children import die_with_parent
 
 
+class Origin(NamedTuple):
+    """An input file."""
+
+    number: int
+    shown: str
+    encoding: str | None
+
+
 @dataclass(frozen=True)
 class Task:
-    records: list[tuple[Path, Record]]
+    records: list[tuple[Origin, Record]]
     reaches: tuple[int, int]
     """The input file, and the count of its records, that this task completes."""
     bytes_read: int
@@ -29,7 +39,7 @@ class Task:
 class Tokenised:
     tokens: np.ndarray
     lengths: np.ndarray
-    skipped: int
+    tallies: dict[int, Tally]
     reaches: tuple[int, int]
     bytes_read: int
 
@@ -46,20 +56,23 @@ def _start_worker(tokenizer: Tokenizer, options: ReadOptions) -> None:
 
 def _tokenise(task: Task) -> Tokenised:
     tokenizer, options = _worker
-    texts, skipped = [], 0
-    for path, record in task.records:
+    texts, tallies = [], defaultdict[int, Tally](Tally)
+    for origin, record in task.records:
+        tally = Tally(records=1, chars=record.size) if options.skip_bad else None
         try:
-            texts.append(parse(record, path, options.field))
-        except BadRecordError:
-            if not options.skip_bad:
+            texts.append(parse(record, origin.shown, origin.encoding, options.field))
+        except BadRecordError as error:
+            if tally is None:
                 raise
-            skipped += 1
+            tally.skipped, tally.skipped_chars, tally.first_problem = 1, record.size, error.cause
+        if tally:
+            tallies[origin.number].add(tally)
     documents = tokenizer.encode([text for text in texts if text and not text.isspace()])
     lengths = np.array([len(ids) + 1 for ids in documents], dtype=np.int64)
     tokens = np.full(lengths.sum(), tokenizer.end_of_document, dtype=token_dtype(tokenizer.vocab_size))
     for ids, end in zip(documents, np.cumsum(lengths).tolist(), strict=True):
         tokens[end - 1 - len(ids) : end - 1] = ids
-    return Tokenised(tokens, lengths, skipped, task.reaches, task.bytes_read)
+    return Tokenised(tokens, lengths, dict(tallies), task.reaches, task.bytes_read)
 
 
 def available_cores() -> int:

@@ -4,6 +4,8 @@ import hashlib
 import inspect
 import json
 import os
+import re
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ class ByteTokenizer:
     name = identity = BYTES
     vocab_size = 257
     end_of_document = 256
+    could_give_special_ids = False
 
     def encode(self, texts: list[str]) -> list[Any]:
         return [np.frombuffer(text.encode(), dtype=np.uint8) for text in texts]
@@ -48,7 +51,7 @@ class HuggingFaceTokenizer:
         # k3mega runs one process on each core instead.
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         self.name = name
-        self._tokenizer = _load(name, trust_remote_code)
+        self._tokenizer = load_pretrained(name, trust_remote_code)
         vocabulary = self._tokenizer.get_vocab()
         self.vocab_size = max(vocabulary.values()) + 1
         ends = (self._tokenizer.eos_token_id, self._tokenizer.sep_token_id)
@@ -60,22 +63,64 @@ class HuggingFaceTokenizer:
             self._fast.no_truncation()
             self._fast.no_padding()
             self._fast.encode_special_tokens = True  # this means: as plain text
+        specials = self._tokenizer.convert_ids_to_tokens(sorted(self._special_ids()))
+        # A special token of one letter is also the only way to write that letter.
+        self._specials = {vocabulary[token]: token for token in specials if len(token) > 1}
+        spelt = [f"{token} a{token}a {token}" for token in self._specials.values()]
+        unknown = {self._tokenizer.unk_token_id} - {self.end_of_document}
+        self._leaks = self._specials.keys() - unknown & {token for ids in self._encode(spelt) for token in ids}
+        self.could_give_special_ids = bool(self._leaks)
+        if self._leaks and self._fast is not None:
+            self._fast = _without(self._fast, set(self._specials.values()))
         described = json.dumps([sorted(vocabulary.items()), self.end_of_document, self.encode([_PROBE])])
         self.identity = hashlib.sha256(described.encode()).hexdigest()[:16]
 
+    def _special_ids(self) -> set[int]:
+        added = self._tokenizer.added_tokens_decoder
+        return {*self._tokenizer.all_special_ids, *(number for number, token in added.items() if token.special)}
+
     def encode(self, texts: list[str]) -> list[Any]:
         """Text that spells a special token stays text."""
+        if not self._leaks or self._fast is not None:
+            return self._encode(texts)
+        # This kind has no vocabulary that can be edited, so the text is cut inside each such token.
+        inside = "|".join(
+            f"(?<={re.escape(self._specials[n][0])})(?={re.escape(self._specials[n][1:])})" for n in self._leaks
+        )
+        return [[token for ids in self._encode(re.split(inside, text)) for token in ids] for text in texts]
+
+    def _encode(self, texts: list[str]) -> list[Any]:
         if self._fast is not None:
             return [encoding.ids for encoding in self._fast.encode_batch_fast(texts, add_special_tokens=False)]
         if "allow_special_tokens" in inspect.signature(self._tokenizer.encode).parameters:  # Kimi's
             return [self._tokenizer.encode(text, allow_special_tokens=False) for text in texts]
-        return self._tokenizer(texts, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+        return [self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True) for text in texts]
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids)
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
+
+
+def _without(tokenizer: Any, tokens: set[str]) -> Any:
+    """A copy whose model cannot match `tokens`. A Unigram model, for one, has them among its ordinary pieces."""
+    whole = json.loads(tokenizer.to_str())
+    model = whole["model"]
+    # Each keeps its id, under a name that no text has.
+    renamed = {token: f"{secrets.token_hex(16)}{token}" for token in tokens}
+    if model["type"] == "Unigram":
+        model["vocab"] = [[renamed.get(piece, piece), score] for piece, score in model["vocab"]]
+    else:
+        model["vocab"] = {renamed.get(piece, piece): number for piece, number in model["vocab"].items()}
+        model["unk_token"] = renamed.get(model.get("unk_token"), model.get("unk_token"))
+    if "merges" in model:
+        model["merges"] = [pair for pair in model["merges"] if not tokens & {*pair, "".join(pair)}]
+    for added in whole["added_tokens"]:
+        added["content"] = renamed.get(added["content"], added["content"])
+    copy = type(tokenizer).from_str(json.dumps(whole))
+    copy.encode_special_tokens = True
+    return copy
 
 
 Tokenizer = ByteTokenizer | HuggingFaceTokenizer
@@ -85,7 +130,7 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
     return ByteTokenizer() if name == BYTES else HuggingFaceTokenizer(name, trust_remote_code)
 
 
-def _load(name: str, trust_remote_code: bool) -> Any:
+def load_pretrained(name: str, trust_remote_code: bool) -> Any:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it warns of a model type that it does not know
     from transformers import AutoTokenizer
 

@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from k3mega.data.inputs import standard_library
 from k3mega.data.manifest import read_manifest
+from k3mega.data.reading.inputs import standard_library
 from k3mega.data.tokenize_pool import available_cores
 
 TOKENIZER = "openai-community/gpt2"

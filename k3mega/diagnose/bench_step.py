@@ -21,7 +21,7 @@ from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases
 from k3mega.config.flops import training_flops
 from k3mega.config.schema import Config
-from k3mega.data.inputs import standard_library
+from k3mega.data.reading.inputs import standard_library
 from k3mega.diagnose.contest import against_ceilings
 from k3mega.diagnose.timing import machine, peak_bytes, time_in_turn
 from k3mega.evaluate.logits import gather_whole
@@ -47,15 +47,15 @@ def _batches(config: Config) -> Iterator[np.ndarray]:
         yield text[starts[:, None] + np.arange(length + 1)].astype(np.int64)
 
 
-def _our_model(config: Config) -> RankModel:
+def our_model(config: Config) -> RankModel:
     layout = resolve_phases(config)[0].layout
     model = RankModel(config.model, layout, Groups(layout), choose_backend(config))
     initialise(model.tensors(), config.seed, config.model.init_std)
     return model
 
 
-def _write_for_peer(config: Config, folder: Path) -> None:
-    weights = gather_whole(_our_model(config).boxes())
+def write_for_peer(config: Config, folder: Path) -> None:
+    weights = gather_whole(our_model(config).boxes())
     stored = {name: values.view(1, 1, -1, 1) if name.endswith("A_log") else values for name, values in weights.items()}
     save_file(stored, folder / "model.safetensors")
     no_special_tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
@@ -64,7 +64,7 @@ def _write_for_peer(config: Config, folder: Path) -> None:
 
 class OurSteps:
     def __init__(self, config: Config, _folder: Path) -> None:
-        self.model = _our_model(config)
+        self.model = our_model(config)
         self.optimiser = Optimiser(config.optim, self.model)
         self.lr, self.batches = config.optim.lr, _batches(config)
         self.losses: list[float] = []
@@ -128,7 +128,7 @@ def bench(_name: str, rounds: int) -> dict[str, Any]:
     config = compose(SETTINGS)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        launch(partial(_write_for_peer, config, folder), 1, isolate=True)
+        launch(partial(write_for_peer, config, folder), 1, isolate=True)
         ours, peer = (launch(partial(_memory, kind, config, folder), 1, isolate=True) for kind in (OurSteps, PeerSteps))
         timed = launch(partial(_race, config, folder, rounds), 1)
     memory = {"ours_peak_gb": ours / 1e9, "peer_peak_gb": peer / 1e9}

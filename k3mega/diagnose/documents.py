@@ -9,9 +9,11 @@ from k3mega.batch.loader import HASH_MODULUS, row_hash
 from k3mega.config.curriculum import resolve_phases
 from k3mega.config.schema import ParallelConfig
 from k3mega.data.cursor_log import DataRecord
-from k3mega.data.datasets import Dataset, check_resumable, prepare_datasets
+from k3mega.data.datasets import Dataset
+from k3mega.data.locate import Kept, prepare_datasets
 from k3mega.data.manifest import TOKENIZER_FOLDER
 from k3mega.data.mixture import Mixture
+from k3mega.data.places import check_places, fingerprints
 from k3mega.data.tokenizer import BYTES, load_tokenizer
 from k3mega.tracking.metrics_log import read_metrics
 
@@ -26,10 +28,11 @@ def _decoder(dataset: Dataset, trust_remote_code: bool) -> Callable[[list[int]],
 def step_documents(folder: Path, record: DataRecord, step: int, trust_remote_code: bool) -> dict[str, Any]:
     # The layout changes no batch, and may not fit this machine.
     config = record.config.model_copy(update={"parallel": ParallelConfig()})
-    phases, datasets = resolve_phases(config), prepare_datasets(config.data, folder)
-    check_resumable(config, datasets, record.cursors or {})
+    phases, places = resolve_phases(config), record.cursors or {}
+    datasets = prepare_datasets(config.data, folder, Kept(fingerprints(places), (folder,)), as_trained=True)
+    check_places(config, {dataset.name: dataset.fingerprint for dataset in datasets}, places)
     mixture, seen = Mixture(config, datasets, phases), record.tokens
-    mixture.restore(record.cursors or {})
+    mixture.restore(places)
     for done in range(record.step, step):
         if seen >= phases[-1].end:
             raise UserError(f"There is no step {step}: the run ends with step {done}.")

@@ -15,6 +15,8 @@ from k3mega.base.files import write_atomically
 FORMAT = 1
 FOLDER = "eval"
 
+_OF_A_SCORE = {"value": ".4f", "stderr": ".4f", "documents": ",", "fewshot": ","}
+
 Report = dict[str, Any]
 
 
@@ -35,10 +37,35 @@ def _pivot(title: str, corner: str, cells: dict[tuple[str, str], str]) -> Table:
     return table
 
 
-def _tables(report: Report) -> Iterator[Table]:
+def task_metrics(tasks: list[dict[str, Any]]) -> dict[str, float]:
+    """Under their names in `metrics.jsonl`."""
+    return {f"task/{row['task']}/{row['metric']}": row["value"] for row in tasks}
+
+
+def _texts(report: Report) -> Iterator[str]:
+    for row in report["sources"]:
+        if "text" in row:
+            text = row["text"] + (f", with fingerprint {row['fingerprint']}" if "fingerprint" in row else "")
+            doubt = f"Warning: The model may have been trained on what was scored: {row.get('doubt')}."
+            yield f"{row['source']} is {text}. {'What was scored is held out.' if row['held_out'] else doubt}"
+
+
+def _tables(report: Report) -> Iterator[Table | str]:
+    if report["sources"]:
+        yield from _loss_tables(report)
+    cells: dict[tuple[str, str], str] = {}
+    for row in report.get("tasks", []):
+        shown = {key: "" if row[key] is None else f"{row[key]:{form}}" for key, form in _OF_A_SCORE.items()}
+        cells |= {(f"{row['task']} {row['metric']}", key): text for key, text in shown.items()}
+    if cells:
+        yield _pivot("Benchmarks", "task", cells)
+
+
+def _loss_tables(report: Report) -> Iterator[Table | str]:
     columns = {"weight": "{:.3g}", "tokens": "{:,}", "loss": "{:.4f}"}
     cells = {(row["source"], key): form.format(row[key]) for row in report["sources"] for key, form in columns.items()}
     yield _pivot(f"Loss in nats, on sequences of {report['seq_len']:,} tokens", "source", cells)
+    yield "".join(f"{line}\n" for line in _texts(report)) + "\n"
     by_context = sorted(report["positions"], key=lambda row: row["context"])
     cells = {(f"{row['context']:,}+", row["source"]): f"{row['loss']:.4f}" for row in by_context}
     yield _pivot("Loss by position in the document", "context", cells)
@@ -49,13 +76,16 @@ def _tables(report: Report) -> Iterator[Table]:
 
 def as_text(report: Report) -> str:
     text = StringIO()
-    Console(file=text, width=200, color_system=None, markup=False).print(*_tables(report))
+    Console(file=text, width=200, color_system=None, markup=False, emoji=False).print(*_tables(report))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines()).rstrip()
 
 
 def plots(report: Report) -> Iterator[tuple[str, Any]]:
     """Names and matplotlib figures."""
     from matplotlib.figure import Figure
+
+    if not report["sources"]:
+        return
 
     def lines(rows: list[dict[str, Any]], x: str, series: list[str], title: str, x_label: str) -> Any:
         figure = Figure(figsize=(6, 4), layout="constrained")

@@ -9,8 +9,10 @@ from k3mega.evaluate.retrieval import retrieval
 from k3mega.model.rank_model import RankModel
 
 
-def evaluate(model: RankModel, held_out: list[HeldOut], seq_len: int, settings: EvalConfig) -> dict[str, Any]:
-    """Every rank calls it. Retrieval takes its text from the heaviest of `held_out`."""
+def evaluate(
+    model: RankModel, held_out: list[HeldOut], texts: dict[str, dict[str, Any]], seq_len: int, settings: EvalConfig
+) -> dict[str, Any]:
+    """Every rank calls it. Retrieval takes its text from the heaviest of `held_out`. `texts` say what each is."""
     weights = {text.name: text.weight for text in held_out}
     totals = {text.name: position_losses(model, text.rows(seq_len, settings.tokens), seq_len) for text in held_out}
     positions = [
@@ -19,13 +21,15 @@ def evaluate(model: RankModel, held_out: list[HeldOut], seq_len: int, settings: 
         for bucket, (loss, weight, count) in enumerate(buckets.T.tolist())
         if count
     ]
+    heaviest = max(held_out, key=lambda text: text.weight, default=None)
     return {
         "seq_len": seq_len,
-        "loss": sum(weights[name] * mean_loss(buckets) for name, buckets in totals.items()),
+        "loss": sum(weights[name] * mean_loss(buckets) for name, buckets in totals.items()) if totals else None,
         "sources": [
             {"source": name, "weight": weights[name], "loss": mean_loss(buckets), "tokens": int(buckets[2].sum())}
+            | texts[name]
             for name, buckets in totals.items()
         ],
         "positions": positions,
-        "retrieval": list(retrieval(model, max(held_out, key=lambda text: text.weight), seq_len, settings)),
+        "retrieval": list(retrieval(model, heaviest, seq_len, settings)) if heaviest else [],
     }

@@ -32,12 +32,12 @@ It needs only torch, and transformers 5.27 or newer.
 """
 
 
-def model_card(model: ModelConfig, form: FolderForm, precision: str, tokens: int | None, notes: list[str]) -> str:
+def model_card(model: ModelConfig, form: FolderForm, precision: str, origin: str, notes: list[str]) -> str:
     mla = sum(map(model.is_mla, range(model.layers)))
     card = _CARD.format(
         family="Kimi Linear" if form == "kimi_linear" else "Kimi K3",
         total=total_parameters(model),
-        history="It was converted from another folder." if tokens is None else f"Its run had seen {tokens:,} tokens.",
+        history=origin,
         active=active_parameters(model),
         kda=model.layers - mla,
         mla=mla,

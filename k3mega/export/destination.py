@@ -8,16 +8,17 @@ from pathlib import Path
 
 from k3mega.base.errors import UserError
 from k3mega.base.files import flush_to_disk, locked, read_json
+from k3mega.checkpoint.history import EXPORT_RECORD, History
 
 FORMAT = 1
-RECORD = "k3mega-export.json"
 
 
-def check_destination(out: Path, origin: Path, overwrite: bool) -> None:
-    if out.resolve().is_relative_to(origin.resolve()):
-        raise UserError(f"{out} is the source, or inside it. Choose another folder.")
-    if origin.resolve().parent.name == "checkpoints" and out.resolve().is_relative_to(origin.resolve().parent):
-        raise UserError(f"{out} is among the run's checkpoints, where training would trip over it. Choose another.")
+def check_destination(out: Path, origins: list[Path], overwrite: bool) -> None:
+    for origin in map(Path.resolve, origins):
+        if out.resolve().is_relative_to(origin):
+            raise UserError(f"{out} is the source, or inside it. Choose another folder.")
+        if origin.parent.name == "checkpoints" and out.resolve().is_relative_to(origin.parent):
+            raise UserError(f"{out} is among the run's checkpoints, where training would trip over it. Choose another.")
     try:
         if not out.exists():
             return
@@ -30,16 +31,16 @@ def check_destination(out: Path, origin: Path, overwrite: bool) -> None:
     present = {path.name for path in out.iterdir()}
     if not present:
         return
-    if RECORD not in present:
+    if EXPORT_RECORD not in present:
         raise UserError(f"{out} holds files that are not an export, and even --overwrite keeps those. Choose another.")
     if not overwrite:
         raise UserError(f"{out} holds an earlier export. Add --overwrite to replace it, or choose another folder.")
-    if added := sorted(present - {RECORD, *read_json(out / RECORD).get("files", [])}):
+    if added := sorted(present - {EXPORT_RECORD, *read_json(out / EXPORT_RECORD).get("files", [])}):
         raise UserError(f"{out} also holds {', '.join(added)}, which --overwrite would lose. Move that out first.")
 
 
 @contextmanager
-def staged(out: Path, origin: Path, overwrite: bool, size: int) -> Iterator[Path]:
+def staged(out: Path, origins: list[Path], overwrite: bool, size: int, history: History) -> Iterator[Path]:
     """Yields an empty folder beside `out`, which takes its place if all goes well."""
     target = out.resolve()
     workshop = target.with_name(f".{target.name}.partial")
@@ -53,10 +54,11 @@ def staged(out: Path, origin: Path, overwrite: bool, size: int) -> Iterator[Path
             new.mkdir()
             yield new
             files = sorted(path.name for path in new.iterdir())
-            (new / RECORD).write_text(json.dumps({"format": FORMAT, "files": files}, indent=2) + "\n")
+            record = {"format": FORMAT, "files": files, "history": history.model_dump()}
+            (new / EXPORT_RECORD).write_text(json.dumps(record, indent=2) + "\n")
             for path in (*new.iterdir(), new):
                 flush_to_disk(path)
-            check_destination(out, origin, overwrite)  # hours may have passed
+            check_destination(out, origins, overwrite)  # hours may have passed
             if target.exists():
                 target.rename(old)
             new.rename(target)

@@ -1,4 +1,4 @@
-"""A SOURCE as a Hugging Face folder, in one process that never holds the whole model."""
+"""A SOURCE, or the mean of several, as a Hugging Face folder, in one process that never holds the whole model."""
 
 import json
 import shutil
@@ -10,12 +10,13 @@ import torch
 
 from k3mega.base.console import say
 from k3mega.base.files import read_json
-from k3mega.checkpoint.store import open_checkpoint
+from k3mega.checkpoint.history import History, history_of, merged
 from k3mega.checkpoint.stored_model import StoredModel
 from k3mega.checkpoint.stored_tokenizer import StoredTokenizer
-from k3mega.checkpoint.weights import open_weights, read_whole
+from k3mega.checkpoint.weights import open_weights
 from k3mega.config.weights import released_weights
 from k3mega.data.tokenizer import ByteTokenizer
+from k3mega.export.average import read_mean
 from k3mega.export.card import model_card
 from k3mega.export.destination import staged
 from k3mega.export.engines import engine_notes
@@ -32,8 +33,14 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 
+def _origin(sources: int, history: History) -> str:
+    if sources > 1:
+        return f"Its weights are the mean of {sources} models'."
+    return f"Its run had seen {history.tokens:,} tokens." if history.tokens else "It was converted from another folder."
+
+
 def export(
-    stored: StoredModel,
+    sources: list[StoredModel],
     tokenizer: StoredTokenizer,
     out: Path,
     *,
@@ -42,28 +49,30 @@ def export(
     quantised: bool,
     overwrite: bool,
 ) -> None:
-    model = stored.architecture
+    stored = sources[0]
+    model, history = stored.architecture, merged(list(map(history_of, sources)))
     check_expressible(model, quantised)
     form = choose_form(model, form, quantised)
     precision = dtype + ", with MXFP4 experts" * quantised
     notes = list(engine_notes(model, form, quantised, isinstance(tokenizer.origin, ByteTokenizer)))
-    tokens = open_checkpoint(stored.folder).state["tokens"] if stored.is_checkpoint else None
     listed = list(released_weights(model))
     entries = list(plan_entries(listed, form, getattr(torch, _DTYPES[dtype]), quantised))
     size = sum(entry.size for entry in entries)
 
-    with staged(out, stored.folder, overwrite, size) as folder:
-        say(f"Reading {stored.folder}.")
-        weights = open_weights(stored, {each.name: each.shape for each in listed}, streaming=True)
+    with staged(out, [each.folder for each in sources], overwrite, size, history) as folder:
+        weights = []
+        for source in sources:
+            say(f"Reading {source.folder}.")
+            weights.append(open_weights(source, {each.name: each.shape for each in listed}, streaming=True))
         tokenizer.save(folder)
         stored.fetch((_GENERATION,))
         _write_json(folder / "config.json", folder_config(model, form, _DTYPES[dtype], quantised, tokenizer.token_ids))
         own = stored.folder / _GENERATION
         _write_json(folder / _GENERATION, read_json(own) if own.exists() else tokenizer.token_ids)
-        (folder / "README.md").write_text(model_card(model, form, precision, tokens, notes))
+        (folder / "README.md").write_text(model_card(model, form, precision, _origin(len(sources), history), notes))
         if form != "kimi_linear":
             shutil.copyfile(modeling_k3.__file__, folder / MODELLING_FILE)
-        write_shards(entries, partial(read_whole, weights), folder)
+        write_shards(entries, partial(read_mean, weights), folder)
 
     described = "for stock transformers' Kimi Linear" if form == "kimi_linear" else f"in the {form} layout"
     say(f"Wrote {out}, {described}: {size / 1e6:,.1f} MB of {precision}.")

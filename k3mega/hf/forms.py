@@ -10,7 +10,7 @@ from k3mega_kernels.mxfp4 import reference as mxfp4
 
 MODELLING_FILE = "modeling_k3.py"
 # With no positional encoding there is no true limit, but engines need a number. This is K3's.
-_CONTEXT = 1_048_576
+CONTEXT = 1_048_576
 
 
 def is_kimi_linear(model: ModelConfig) -> bool:
@@ -108,7 +108,7 @@ def folder_config(
     model: ModelConfig, form: FolderForm, dtype: str, quantised: bool, token_ids: dict[str, Any]
 ) -> dict[str, Any]:
     common = {"dtype": dtype, "tie_word_embeddings": False, **token_ids}
-    text = text_config(model) | common | {"max_position_embeddings": _CONTEXT, "use_cache": True}
+    text = text_config(model) | common | {"max_position_embeddings": CONTEXT, "use_cache": True}
     if quantised:
         text["quantization_config"] = _quantization_config()
     match form:

@@ -8,10 +8,13 @@ import torch
 from k3mega.base.console import is_first_rank, say
 from k3mega.base.errors import first_line
 from k3mega.batch.source import HeldOut
+from k3mega.checkpoint.stored_tokenizer import find_tokenizer
 from k3mega.checkpoint.weights import load_weights
 from k3mega.data.datasets import Dataset
+from k3mega.data.seen import name_text
 from k3mega.data.split import open_split
 from k3mega.evaluate import report as eval_report
+from k3mega.evaluate.harness.run import Harness
 from k3mega.evaluate.suite import evaluate
 from k3mega.job.evaluation import EvalJob
 from k3mega.job.warm_up import warm_up
@@ -24,6 +27,9 @@ from k3mega.tracking.mlflow_sync import MlflowSync, how_to_open
 
 
 def _evaluate(job: EvalJob, datasets: list[Dataset]) -> eval_report.Report:
+    settings, harness = job.config.eval, None
+    if settings.tasks:
+        harness = Harness(settings, lambda trust: find_tokenizer(job.stored, None, trust).as_exported(trust))
     model = RankModel(job.config.model, job.layout, Groups(job.layout), choose_backend(job.config))
     load_weights(model, job.stored)
     if has_gpu() and job.layout.pp > 1:
@@ -31,10 +37,16 @@ def _evaluate(job: EvalJob, datasets: list[Dataset]) -> eval_report.Report:
             warm_up(model, job.seq_len)
     splits = {dataset.name: open_split(job.config, dataset) for dataset in datasets}
     cut = job.config.data.max_document_tokens
+    texts = {dataset.name: name_text(dataset, job.config.data, job.history.seen) for dataset in datasets}
     for name, split in splits.items():
-        say(f"Source {name}: {split.describe()}" + (f", cut into documents of {cut:,} tokens." if cut else "."))
+        say(
+            f"Source {name}: {split.describe(texts[name]['held_out'])}"
+            + (f", cut into documents of {cut:,} tokens." if cut else ".")
+        )
     held_out = [HeldOut(name, job.weights[name], split.held_out_rows) for name, split in splits.items()]
-    return evaluate(model, held_out, job.seq_len, job.config.eval) | {"step": job.step}
+    report = evaluate(model, held_out, texts, job.seq_len, settings)
+    tasks = harness.run(model, job.seq_len) if harness else []
+    return report | {"tasks": tasks, "step": job.history.step, "model": job.stored.hub_name or str(job.stored.folder)}
 
 
 def run_evaluation(job: EvalJob, datasets: list[Dataset]) -> None:
@@ -42,7 +54,7 @@ def run_evaluation(job: EvalJob, datasets: list[Dataset]) -> None:
     report = launch(partial(_evaluate, job, datasets), job.layout.ranks)
     if not is_first_rank():
         return
-    paths = (job.folder / eval_report.FOLDER / f"step_{job.step:08d}_eval_{number}.json" for number in count(1))
+    paths = (job.folder / eval_report.FOLDER / f"step_{job.history.step:08d}_eval_{number}.json" for number in count(1))
     path = next(path for path in paths if not path.exists())
     say(eval_report.as_text(report))
     eval_report.save_report(path, report)

@@ -3,14 +3,17 @@
 import shutil
 from collections import deque
 from contextlib import AbstractContextManager
+from typing import Any
 
+from k3mega.base.console import say
 from k3mega.base.errors import UserError
 from k3mega.base.files import locked, write_atomically
 from k3mega.checkpoint.progress import Progress
-from k3mega.checkpoint.store import TOKENIZER
+from k3mega.checkpoint.store import MANIFEST, TOKENIZER, open_checkpoint
 from k3mega.config.effects import experiment_differences
 from k3mega.config.stored import CONFIG, is_run_folder, store_config, stored_config
-from k3mega.data.datasets import Dataset, prepare_datasets
+from k3mega.data.datasets import Dataset
+from k3mega.data.locate import adopt, prepare_datasets
 from k3mega.data.manifest import TOKENIZER_FOLDER
 from k3mega.data.tokenizer import load_tokenizer
 from k3mega.job.starting_point import starting_progress
@@ -19,13 +22,26 @@ from k3mega.tracking.metrics_log import METRICS, read_metrics
 from k3mega.tracking.mlflow_sync import abandon_stale_runs, charts_page, how_to_open
 
 
+def check_folder(job: Job) -> None:
+    folder = job.folder
+    has_such_files = (folder / CONFIG).exists() or (folder / METRICS).exists()
+    if has_such_files and not is_run_folder(folder) and not job.store.paths():
+        raise UserError(f"run.dir {folder} holds a {CONFIG} or {METRICS} that is not k3mega's. Choose another folder.")
+    # A checkpoint that was put in the wrong place would be passed over, and the run would start from nothing.
+    strays = [] if job.store.paths() else [*folder.glob(MANIFEST), *folder.glob(f"*/{MANIFEST}"), *job.store.strays()]
+    if (newest := job.store.newest()) and newest.path != job.store.path(newest.state["step"]):
+        strays = [newest.path / MANIFEST]
+    for stray in strays[:1]:
+        name = job.store.path(open_checkpoint(stray.parent).state["step"]).name
+        raise UserError(
+            f"{stray.parent} is a checkpoint. To resume from it, put it in a run.dir as checkpoints/{name}. "
+            "To branch from it, give it as init.from=, with init.branch=true and another run.dir."
+        )
+
+
 def hold_folder(job: Job) -> AbstractContextManager[None]:
     """Only one process of a job may call it."""
-    has_such_files = (job.folder / CONFIG).exists() or (job.folder / METRICS).exists()
-    if has_such_files and not is_run_folder(job.folder) and not job.store.paths():
-        raise UserError(
-            f"run.dir {job.folder} holds a {CONFIG} or {METRICS} that is not k3mega's. Choose another folder."
-        )
+    check_folder(job)
     return locked(job.folder, "run.dir")
 
 
@@ -38,17 +54,31 @@ def _settings_changed(job: Job) -> bool:
 
 def open_run(job: Job) -> tuple[list[Dataset], Progress]:
     """For the process that holds the folder."""
-    datasets = [] if job.plugins.source else prepare_datasets(job.config.data, job.folder)
+    datasets = [] if job.plugins.source else prepare_datasets(job.config.data, job.folder, job.kept())
     progress = starting_progress(job, datasets)
+    if parent := job.parent_run:
+        datasets = [adopt(dataset, job.folder, parent) for dataset in datasets]
+    if (logged := _last_line(job).get("step", 0)) > progress.step:
+        say(f"Steps {progress.step + 1} to {logged} were logged, but no checkpoint has them. They will be run again.")
     abandon_stale_runs(job.folder, progress.step, _settings_changed(job))
     store_config(job.folder, job.config)
-    saved = (dataset.folder / TOKENIZER_FOLDER for dataset in datasets if dataset.manifest)
-    tokenizer = next((path for path in saved if path.is_dir()), None)
-    if tokenizer and not job.store.paths():
-        shutil.copytree(tokenizer, job.folder / TOKENIZER, dirs_exist_ok=True)
-    elif job.plugins.source and job.config.data.tokenizer and not job.store.paths():
-        load_tokenizer(job.config.data.tokenizer).save(job.folder / TOKENIZER)
+    _keep_tokenizer(job, datasets)
     return datasets, progress
+
+
+def _keep_tokenizer(job: Job, datasets: list[Dataset]) -> None:
+    """Each new checkpoint copies the run's. It is made anew at every start, whatever has become of the folder."""
+    own, checkpoint = job.folder / TOKENIZER, job.latest_checkpoint()
+    places = [checkpoint.path / TOKENIZER] if checkpoint else []
+    places += [dataset.folder / TOKENIZER_FOLDER for dataset in datasets if dataset.manifest]
+    if found := next((place for place in places if place.is_dir()), None):
+        shutil.copytree(found, own, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    elif job.plugins.source and job.config.data.tokenizer:
+        load_tokenizer(job.config.data.tokenizer).save(own)
+
+
+def _last_line(job: Job) -> dict[str, Any]:
+    return next(iter(deque((metrics for metrics, _ in read_metrics(job.folder)), maxlen=1)), {})
 
 
 def record_outcome(job: Job, progress: Progress, was_ended: bool) -> None:
@@ -58,13 +88,23 @@ def record_outcome(job: Job, progress: Progress, was_ended: bool) -> None:
     )
 
 
-def summary(job: Job, progress: Progress, was_ended: bool) -> str:
-    last = next(iter(deque((metrics for metrics, _ in read_metrics(job.folder)), maxlen=1)), {})
+def summary(job: Job, progress: Progress, was_ended: bool, interruption: str | None) -> str:
+    last = _last_line(job)
     lines = [f"Stopped after step {progress.step}. The same command, with no train.stop_after, carries on."]
+    if interruption:
+        lines = [f"Stopped after step {progress.step}, by {interruption}. The same command carries on."]
     if was_ended:
         lines = [f"A callback stopped the run after step {progress.step}."]
     if progress.tokens >= job.phases[-1].end:
         lines = [f"Finished: {progress.step:,} steps, {progress.tokens:,} tokens."]
+    if skipped := progress.step - progress.updates:
+        streak = progress.callbacks.get("SkipStreak", {}).get("steps", 0)
+        lines.append(f"  Skipped steps: {skipped:,}" + f", among them the last {streak}" * (streak > 1))
+    lines += [
+        f"  {key.removeprefix('task/')}: {value:.4f}"
+        for key, value in last.items()
+        if key.startswith("task/") and value is not None
+    ]
     if last.get("val_loss") is not None:
         lines.append(f"  Validation loss: {last['val_loss']:.4f} nats a token")
     if "max_expert_load_20" in last:

@@ -1,6 +1,7 @@
 """Builds what the loop is given, on one rank and for one phase."""
 
 from collections.abc import Callable
+from typing import Any
 
 from k3mega.base.console import is_first_rank, say
 from k3mega.batch.loader import Loader
@@ -14,9 +15,13 @@ from k3mega.checkpoint.weights import load_weights
 from k3mega.config.curriculum import Phase
 from k3mega.data.datasets import Dataset
 from k3mega.data.mixture import Mixture
+from k3mega.data.seen import name_text
+from k3mega.evaluate.harness.run import Harness
+from k3mega.job.benchmarks import tokenizer_of_run
 from k3mega.job.kernel_checks.cases import Cases
 from k3mega.job.kernel_checks.run import check_kernels_before_training
 from k3mega.job.plugins import Plugin
+from k3mega.job.starting_point import all_seen
 from k3mega.job.training import Job
 from k3mega.job.warm_up import warm_up
 from k3mega.model.init import initialise
@@ -29,6 +34,7 @@ from k3mega.runtime.process import has_gpu
 from k3mega.tracking.memory import MemoryGauge
 from k3mega.tracking.mlflow_sync import MlflowSync
 from k3mega.train.callback import Callback
+from k3mega.train.callbacks.benchmarks import Benchmarks
 from k3mega.train.callbacks.checkpoints import Checkpoints
 from k3mega.train.callbacks.clock import Clock
 from k3mega.train.callbacks.data_log import DataLog
@@ -55,6 +61,15 @@ def build_trainer(
 ) -> Trainer:
     config, checkpoint = job.config, job.checkpoint_of(progress)
     source = _source(job, datasets, progress)
+    texts = {dataset.name: name_text(dataset, config.data, all_seen(progress)) for dataset in datasets}
+    if isinstance(source, Mixture):
+        _announce_sources(source, phase, texts)
+    # Before the model is built, so that a mistake in a task shows at once.
+    harness = (
+        Harness(config.eval, tokenizer_of_run(progress.tokenizer, job.folder).as_exported)
+        if config.eval.tasks
+        else None
+    )
     objective = job.plugins.objective.build() if job.plugins.objective else NextToken()
     gauge = MemoryGauge(config, phase)
 
@@ -86,17 +101,24 @@ def build_trainer(
         loader=Loader(source, config, phase, groups, model.device),
         objective=objective,
         saver=Saver(job.store, config.checkpoint.keep, open_checkpoint(checkpoint).seconds if checkpoint else 0.0),
-        callbacks=_callbacks(job, source, phase, gauge),
+        callbacks=_callbacks(job, source, phase, gauge, texts, harness),
     )
 
 
 def _source(job: Job, datasets: list[Dataset], progress: Progress) -> BatchSource:
     source = job.plugins.source.build() if job.plugins.source else Mixture(job.config, datasets, job.phases)
     source.restore(progress.data)
-    if isinstance(source, Mixture) and progress.step == 0:
-        for name, split in source.splits.items():
-            say(f"Source {name}: {split.describe()}.")
     return source
+
+
+def _announce_sources(mixture: Mixture, phase: Phase, texts: dict[str, dict[str, Any]]) -> None:
+    for name, stream in mixture.streams.items():
+        text, cursor = texts[name], stream.cursor
+        place = f" It stands {cursor.tokens:,} tokens into epoch {cursor.epoch}." * bool(cursor.tokens or cursor.epoch)
+        say(
+            f"Source {name}: {stream.split.describe(text['held_out'])}. It is {text['text']}, with fingerprint "
+            f"{text['fingerprint']} and weight {phase.weights[name]:.4g}.{place}"
+        )
 
 
 def _ready_the_kernels(model: RankModel, seq_len: int, check: bool, made_progress: Callable[[], None]) -> None:
@@ -115,7 +137,14 @@ def _users_callback(plugin: Plugin[Callback]) -> Callback:
     return callback
 
 
-def _callbacks(job: Job, source: BatchSource, phase: Phase, gauge: MemoryGauge) -> list[Callback]:
+def _callbacks(
+    job: Job,
+    source: BatchSource,
+    phase: Phase,
+    gauge: MemoryGauge,
+    texts: dict[str, dict[str, Any]],
+    harness: Harness | None,
+) -> list[Callback]:
     """The user's see every measurement, and what they add or ask for still reaches this step's records.
 
     Metrics reach the disk before the checkpoint does, so that a crash leaves no gap in them.
@@ -124,7 +153,10 @@ def _callbacks(job: Job, source: BatchSource, phase: Phase, gauge: MemoryGauge) 
     if isinstance(source, Mixture):
         measuring.append(Epochs(list(source.splits)))
     if held_out := source.held_out(phase.name):
-        measuring.append(Validation(held_out))
+        own = {"text": job.plugins.names()["source"], "held_out": True}
+        measuring.append(Validation(held_out, texts or {text.name: own for text in held_out}))
+    if harness:
+        measuring.append(Benchmarks(harness))
     users = [_users_callback(each) for each in job.plugins.callbacks if is_first_rank() or not each.first_rank_only]
     recording: list[Callback] = [MetricsFile(), DataLog(), Display()]
     if job.config.logging.mlflow and is_first_rank():

@@ -1,14 +1,18 @@
 """A whole run: one phase after another, each starting from the checkpoint that the last one left."""
 
 import gc
-from contextlib import ExitStack, nullcontext
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from k3mega.base.console import is_first_rank, say
+from k3mega.base.console import is_first_rank, logging_to, note, say
+from k3mega.base.errors import DivergedError, PeerError, ReportedError, UserError
 from k3mega.checkpoint.progress import Progress
 from k3mega.checkpoint.verify import fall_back_to_whole, require_whole
 from k3mega.config.counts import active_parameters, total_parameters
@@ -16,26 +20,30 @@ from k3mega.config.curriculum import Phase
 from k3mega.config.layout import launched_ranks
 from k3mega.config.stages import describe_stages
 from k3mega.data.datasets import Dataset
+from k3mega.job.branch import describe_branch
 from k3mega.job.folder import hold_folder, open_run, record_outcome, summary
 from k3mega.job.parts import build_trainer
 from k3mega.job.training import Job
 from k3mega.parallel.groups import process_groups
 from k3mega.plan.fit import refuse_what_cannot_fit
 from k3mega.runtime.backend import choose_backend
-from k3mega.runtime.blame import watched
+from k3mega.runtime.blame import host, watched
 from k3mega.runtime.deepep import check_deepep
 from k3mega.runtime.launch import check_ranks, launch, on_first_rank
 from k3mega.runtime.process import has_gpu
-from k3mega.runtime.signals import STOP_SIGNALS, catch, stop_was_requested
+from k3mega.runtime.signals import STOP_SIGNALS, catch, stop_signal, stop_was_requested
 from k3mega.runtime.timeouts import patience
+from k3mega.runtime.versions import commit, package_versions
 from k3mega.tracking.memory import as_it_runs
 from k3mega.train.loop import Trainer
+
+_LOG = "train.log"
 
 
 class Ending(NamedTuple):
     progress: Progress
-    is_interrupted: bool = False
-    """By a signal or the deadline."""
+    interruption: str | None = None
+    """A signal or the deadline."""
     was_ended: bool = False
     """By a callback."""
 
@@ -54,7 +62,7 @@ def _announce(trainer: Trainer) -> None:
 def train_phase(job: Job, datasets: list[Dataset], phase: Phase, progress: Progress) -> Ending:
     """Runs on every rank."""
     catch(*STOP_SIGNALS)
-    with watched(job.folder, job.config.train.hang_seconds) as watchdog:
+    with logging_to(job.folder / _LOG), watched(job.folder, job.config.train.hang_seconds) as watchdog:
         # The previous phase may have run in this process, and its model is full of reference cycles.
         gc.collect()
         torch.cuda.empty_cache()
@@ -68,7 +76,7 @@ def train_phase(job: Job, datasets: list[Dataset], phase: Phase, progress: Progr
             _announce(trainer)
             with trainer.saver:
                 trainer.run(watchdog.feed)
-    return Ending(trainer.progress, trainer.is_interrupted, trainer.stop_requested)
+    return Ending(trainer.progress, trainer.interruption, trainer.stop_requested)
 
 
 def check_machine(job: Job) -> None:
@@ -84,11 +92,27 @@ def check_machine(job: Job) -> None:
 def _train(job: Job, datasets: list[Dataset], progress: Progress, isolate: bool) -> Ending:
     catch(*STOP_SIGNALS)
     ending = Ending(progress)
-    while not (ending.is_interrupted or ending.was_ended) and (phase := job.next_phase(ending.progress)):
+    while not (ending.interruption or ending.was_ended) and (phase := job.next_phase(ending.progress)):
         ending = launch(partial(train_phase, job, datasets, phase, ending.progress), phase.layout.ranks, isolate)
         if stop_was_requested() and launched_ranks() is None:  # ranks that start now would not know of it
-            ending = Ending(ending.progress, True, ending.was_ended)
+            ending = ending._replace(interruption=signal.Signals(stop_signal()).name)
     return ending
+
+
+@contextmanager
+def _logged(job: Job) -> Iterator[None]:
+    """`train.log` gets all that is said, and also how a failed job ended."""
+    with logging_to(job.folder / _LOG):
+        slurm = f", as SLURM job {number}" if (number := os.environ.get("SLURM_JOB_ID")) else ""
+        note(f"Started on {host()}{slurm}, with k3mega {commit() or package_versions().get('k3mega')}.")
+        try:
+            yield
+        except BaseException as error:
+            cause = str(error) if isinstance(error, ReportedError) else f"{type(error).__name__}: {error}"
+            note(
+                f"Failed on {host()}: {cause}", on_any_rank=not isinstance(error, PeerError | UserError | DivergedError)
+            )
+            raise
 
 
 def carry_out(job: Job, isolate: bool) -> bool:
@@ -97,11 +121,12 @@ def carry_out(job: Job, isolate: bool) -> bool:
     With `isolate`, even a lone rank gets a process of its own, which takes its memory with it when the phase ends.
     """
     model = job.config.model
-    say(f"Run {job.folder}: {total_parameters(model):,} parameters, {active_parameters(model):,} active.")
-    for notice in job.notices:
-        say(notice)
     with ExitStack() as stack:
         on_first_rank(lambda: stack.enter_context(hold_folder(job)))
+        stack.enter_context(_logged(job))
+        say(f"Run {job.folder}: {total_parameters(model):,} parameters, {active_parameters(model):,} active.")
+        for notice in (*job.notices, *describe_branch(job.config, job.phases)):
+            say(notice)
         # A launcher's ranks already wait for each other here.
         with watched(job.folder, patience()) if (launched_ranks() or 1) > 1 else nullcontext():
             fall_back_to_whole(job.store)
@@ -113,8 +138,8 @@ def carry_out(job: Job, isolate: bool) -> bool:
         ending = _train(job, datasets, progress, isolate)
         if is_first_rank():
             record_outcome(job, ending.progress, ending.was_ended)
-            say(summary(job, ending.progress, ending.was_ended))
-    return ending.is_interrupted
+            say(summary(job, ending.progress, ending.was_ended, ending.interruption))
+    return ending.interruption is not None
 
 
 def carry_out_in_a_program(job: Job) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from k3mega.base.errors import UserError
-from k3mega.checkpoint.store import CheckpointStore
+from k3mega.checkpoint.store import CheckpointStore, open_checkpoint
 from k3mega.checkpoint.stored_model import StoredModel, find_model
 from k3mega.config.compose import compose, key_of
 from k3mega.config.fp8 import check_fp8_shapes
@@ -15,6 +15,8 @@ from k3mega.config.schema import Config
 from k3mega.config.stored import CONFIG, is_run_folder, stored_config
 from k3mega.config.tree import as_tree
 from k3mega.data.cursor_log import record_before
+from k3mega.data.reading.inputs import is_url
+from k3mega.job.branch import beginning_from, carrying_on
 
 
 def _to_carry_on(folder: Path) -> Config:
@@ -29,7 +31,7 @@ def _to_carry_on(folder: Path) -> Config:
     # A relative path may have been given in another working folder. The cursors have it whole.
     whole = record.config.data.paths if (record := record_before(folder, step + 1)) else {}
     for name, holder in (tree["data"]["sources"] or {"main": tree["data"]}).items():
-        path = holder["path"] and Path(holder["path"]).expanduser()
+        path = holder["path"] and not is_url(holder["path"]) and Path(holder["path"]).expanduser()
         if path and not path.exists() and not glob.glob(f"{path}*", recursive=True):  # noqa: PTH207
             holder["path"] = whole.get(name) or holder["path"]
     return Config.model_validate(tree)
@@ -56,9 +58,15 @@ def load_config(overrides: Sequence[str], resume: Path | None = None) -> tuple[C
         except UserError as error:
             raise UserError(f"init.from: {error}") from None
         architecture = stored.architecture
-    if config.model == architecture:  # the parent's own overrides, `model=` among them
-        return config, folder, stored
-    return compose(overrides, architecture, earlier), folder, stored
+    if config.model != architecture:  # if they are equal, the parent's own overrides may name a `model=`
+        config = compose(overrides, architecture, earlier)
+    if config.init.branch and checkpoint:
+        config = carrying_on(config, checkpoint)
+    elif config.init.branch and stored:
+        if not stored.is_checkpoint:
+            raise UserError(f"init.branch=true needs a checkpoint, and {stored.folder} has only weights. Remove it.")
+        config = beginning_from(config, open_checkpoint(stored.folder))
+    return config, folder, stored
 
 
 def with_lossy_options_among(config: Config, allowed: Sequence[str]) -> Config:

@@ -2,49 +2,104 @@
 
 from k3mega.base.console import say
 from k3mega.base.errors import UserError
+from k3mega.checkpoint.history import history_of, settings_of
 from k3mega.checkpoint.progress import Progress
+from k3mega.checkpoint.store import Checkpoint
 from k3mega.checkpoint.stored_tokenizer import check_stored_tokenizer
-from k3mega.data.datasets import Dataset, check_resumable, check_vocabulary, shared_tokenizer
+from k3mega.config.schema import Config
+from k3mega.data.cursor_log import with_whole_paths
+from k3mega.data.datasets import LEAST_TOKENS, Dataset, check_vocabulary, shared_tokenizer, too_few_tokens
 from k3mega.data.manifest import TokenizerRecord
+from k3mega.data.places import carry_over, seen_text
+from k3mega.data.seen import SeenText, trained_on
 from k3mega.data.tokenizer import load_tokenizer
+from k3mega.job.changes import NextStep, announce
 from k3mega.job.training import Job
 
 
-def _tokenizer(job: Job, datasets: list[Dataset]) -> TokenizerRecord | None:
-    data = job.config.data
+def checked_tokenizer(job: Job, datasets: list[Dataset], unprepared: tuple[str, ...] = ()) -> TokenizerRecord | None:
+    """The data's. It and the data must fit the model, and what that has been trained with."""
+    data, checkpoint = job.config.data, job.latest_checkpoint()
+    check_vocabulary(datasets, job.config.model.vocab_size)
+    for dataset in datasets:
+        if not data.mock and (tokens := sum(pair.tokens for pair in dataset.pairs)) < LEAST_TOKENS:
+            raise too_few_tokens(dataset.name, tokens)
+    tokenizer = shared_tokenizer(data, datasets, unprepared)
     if job.plugins.source and data.tokenizer:
-        return TokenizerRecord.model_validate(load_tokenizer(data.tokenizer), from_attributes=True)
-    return shared_tokenizer(data, datasets)
+        tokenizer = TokenizerRecord.model_validate(load_tokenizer(data.tokenizer), from_attributes=True)
+    if tokenizer and job.initial_weights and not checkpoint:
+        check_stored_tokenizer(job.initial_weights, tokenizer)
+    if tokenizer and checkpoint and (own := checkpoint.state["tokenizer"]) and own["identity"] != tokenizer.identity:
+        raise UserError(
+            f"{checkpoint.path} was trained with the tokenizer {own['name']}, and the data has "
+            f"{tokenizer.name}. Prepare it with the same tokenizer, or choose another run.dir."
+        )
+    return tokenizer
+
+
+def _forget_spikes(progress: Progress) -> None:
+    """The old losses say nothing of spikes in the new ones."""
+    progress.recent = {}
+    progress.callbacks.pop("SkipStreak", None)
 
 
 def _begin_branch(job: Job, progress: Progress) -> None:
     names = job.plugins.names()
     if progress.source != names["source"]:
         say("The branch has another source than its parent, so its data starts from the beginning.")
+        progress.seen_before += [] if progress.source else [text.model_dump() for text in seen_text(progress.data)]
         progress.data = {}
     if (progress.source, progress.objective) != (names["source"], names["objective"]):
-        progress.recent = {}  # the old losses say nothing of spikes in the new ones
+        _forget_spikes(progress)
     progress.source, progress.objective = names["source"], names["objective"]
     progress.quantise = list(job.config.quantise)
 
 
-def starting_progress(job: Job, datasets: list[Dataset]) -> Progress:
-    """Also checks the data against the model, and against what the run has trained on so far."""
-    check_vocabulary(datasets, job.config.model.vocab_size)
-    tokenizer = _tokenizer(job, datasets)
-    checkpoint = job.latest_checkpoint()
-    if checkpoint is None:
-        if tokenizer and job.initial_weights:
-            check_stored_tokenizer(job.initial_weights, tokenizer)
-        record = tokenizer.model_dump() if tokenizer else None
-        return Progress(job.config.optim.name, record, quantise=list(job.config.quantise), **job.plugins.names())
+def _carrying_on(job: Job, checkpoint: Checkpoint) -> Progress:
     progress = Progress(**checkpoint.state)
     if job.initial_weights:
         _begin_branch(job, progress)
-    if tokenizer and progress.tokenizer and progress.tokenizer["identity"] != tokenizer.identity:
-        raise UserError(
-            f"{checkpoint.path} was trained with the tokenizer {progress.tokenizer['name']}, and the data has "
-            f"{tokenizer.name}. Prepare it with the same tokenizer, or choose another run.dir."
-        )
-    check_resumable(job.config, datasets, progress.data)
+    before, now = settings_of(checkpoint), Config.model_validate(with_whole_paths(job.config))
+    if before is None:
+        say(f"Warning: {checkpoint.path} does not say how it was trained, so changed settings cannot be shown.")
+        _forget_spikes(progress)
+        return progress
+    for notice in announce(before, now, progress.tokens, begins_branch=job.initial_weights is not None):
+        say(notice)
+    old, new = (NextStep.of(config, progress.tokens) for config in (before, now))
+    if (old.data, before.source, before.objective) != (new.data, now.source, now.objective):
+        _forget_spikes(progress)
     return progress
+
+
+def all_seen(progress: Progress) -> list[SeenText]:
+    return [*map(SeenText.model_validate, progress.seen_before), *([] if progress.source else seen_text(progress.data))]
+
+
+def starting_progress(job: Job, datasets: list[Dataset]) -> Progress:
+    """Says what has changed since the checkpoint, and refuses what must not."""
+    config, tokenizer = job.config, checked_tokenizer(job, datasets)
+    if checkpoint := job.latest_checkpoint():
+        progress = _carrying_on(job, checkpoint)
+    else:
+        progress = Progress(config.optim.name, None, quantise=list(config.quantise), **job.plugins.names())
+        if job.initial_weights:
+            progress.seen_before = [text.model_dump() for text in history_of(job.initial_weights).seen]
+    progress.tokenizer = progress.tokenizer or (tokenizer.model_dump() if tokenizer else None)
+    progress.settings = with_whole_paths(config)
+    if job.plugins.source:
+        return progress
+    progress.data, notices = carry_over(config, datasets, progress.data, job.kept().manifests().values())
+    for notice in notices:
+        say(notice)
+    for dataset in datasets:
+        if cause := trained_on(dataset, config.data, all_seen(progress)):
+            say(
+                f"Warning: Text of the source {dataset.name} may be repeated, and validated on after training: {cause}."
+            )
+    return progress
+
+
+def announce_changes(job: Job) -> None:
+    if checkpoint := job.latest_checkpoint():
+        _carrying_on(job, checkpoint)

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from k3mega.base.errors import UserError
+from k3mega.checkpoint.history import run_of
 from k3mega.checkpoint.progress import Progress
 from k3mega.checkpoint.store import Checkpoint, CheckpointStore, open_checkpoint
 from k3mega.checkpoint.stored_model import StoredModel
@@ -14,7 +15,10 @@ from k3mega.config.curriculum import Phase, resolve_phases
 from k3mega.config.layout import launched_ranks
 from k3mega.config.schema import Config
 from k3mega.config.tree import describe_changes, differences
-from k3mega.data.datasets import locate
+from k3mega.data.locate import Kept, check_paths
+from k3mega.data.places import Places, fingerprints
+from k3mega.job.benchmarks import require_harness
+from k3mega.job.branch import check_branch
 from k3mega.job.plugins import Plugins, find_plugins, with_module_dirs
 from k3mega.job.settings import load_config, with_lossy_options_among
 from k3mega.tracking.mlflow_sync import sweep_of
@@ -48,6 +52,19 @@ class Job:
         parent = self.initial_weights if self.config.init.branch else None
         return self.store.newest() or (open_checkpoint(parent.folder) if parent else None)
 
+    def places(self) -> Places:
+        """Where the run stands in its sources. A source of the user's own has a state of its own kind instead."""
+        checkpoint = self.latest_checkpoint()
+        return checkpoint.state["data"] if checkpoint and not checkpoint.state.get("source") else {}
+
+    @property
+    def parent_run(self) -> Path | None:
+        """Until the branch has a checkpoint of its own."""
+        return run_of(self.initial_weights.folder) if self.initial_weights and self.config.init.branch else None
+
+    def kept(self) -> Kept:
+        return Kept(fingerprints(self.places()), tuple(filter(None, (self.folder, self.parent_run))))
+
     def next_phase(self, progress: Progress) -> Phase | None:
         """None if there is nothing left to do."""
         stop = self.config.train.stop_after
@@ -78,14 +95,15 @@ def load_job(
     config, folder, stored = load_config(overrides, resume)
     if config.run.needs_dir and config.run.dir is None:
         raise UserError(f"recipe={config.name} needs a folder that every node can reach. Add run.dir=PATH.")
-    if config.init.branch and stored and not stored.is_checkpoint:
-        raise UserError(f"init.branch=true needs a checkpoint, and {stored.folder} has only weights. Remove it.")
     config, notices = _lossy_options_in_force(config, folder)
     phases = resolve_phases(config, ranks or launched_ranks())
+    if config.init.branch and stored:
+        check_branch(config, phases)
     config = with_module_dirs(config, search_path(overrides).folders)
     sweep = sweep_of(folder) if resume else sweep
     job = Job(config, folder, phases, stored, sweep, notices, find_plugins(config, given or Plugins()))
     _check_data(job)
+    require_harness(config.eval)
     if config.eval.seq_len is not None:
         raise UserError("eval.seq_len is for `k3mega eval`. Training validates at each phase's length. Remove it.")
     if checkpoint := job.latest_checkpoint():
@@ -105,7 +123,7 @@ def _check_data(job: Job) -> None:
     if config.run.needs_dir and not (names_data or source):
         raise UserError(f"recipe={config.name} needs data. Add data.path=PATH, or data.mock=true for random tokens.")
     if not source:
-        locate(config.data, job.folder)
+        check_paths(config.data, job.folder, job.kept())
     if config.data.loader == "dali" and not (find_spec("nvidia") and find_spec("nvidia.dali")):
         raise UserError("data.loader=dali needs NVIDIA DALI. Install k3mega's `dali` extra, or use data.loader=torch.")
 

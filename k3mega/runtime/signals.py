@@ -48,3 +48,8 @@ def borrowed() -> Iterator[None]:
 
 def stop_was_requested() -> bool:
     return bool(_received)
+
+
+def stop_signal() -> int:
+    """0 if there was none."""
+    return max(_received, default=0)

@@ -12,6 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from k3mega.base.console import note
 from k3mega.base.errors import HangError
 from k3mega.runtime.timeouts import bounded
 
@@ -32,6 +33,7 @@ def clear_stacks(run_dir: Path) -> None:
 
 def _complain(message: str) -> None:
     print(f"k3mega: error: {message}", file=sys.stderr, flush=True)
+    note(message, on_any_rank=True)
 
 
 class Watchdog:

@@ -1,5 +1,6 @@
 """How a line of `metrics.jsonl` looks in MLflow, which makes a section of the part of a name before the slash."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,4 +31,5 @@ def chart_points(metrics: dict[str, Any]) -> Iterator[tuple[str, float]]:
             yield from ((f"depth/{_BY_DEPTH[key]}_layer_{n:02d}", value[n]) for n in layers if value[n] is not None)
         elif key != "step" and isinstance(value, int | float):
             section = _SECTION_OF.get(key.partition("/")[0])
-            yield f"{section}/{key.replace('/', '_')}" if section else key, float(value)
+            name = f"{section}/{key.replace('/', '_')}" if section else key
+            yield re.sub(r"[^\w./ -]", "_", name), float(value)  # MLflow refuses a whole batch for one other letter

@@ -92,6 +92,13 @@ def _log_report(client: Any, run_id: str, report: eval_report.Report, folder: st
         client.log_figure(run_id, figure, f"{folder}/{name}.png")
 
 
+def _lineage(config: Config) -> dict[str, str]:
+    tags = {f"source.{name}": config.data.text_of(name) for name in config.data.paths if not config.source}
+    if checkpoint := config.init.parent.checkpoint:
+        tags |= {"parent.checkpoint": checkpoint, "parent.step": str(config.init.parent.step)}
+    return tags
+
+
 class MlflowSync:
     """`mlflow.json` keeps the run's id and the last step sent, for each tracking URI."""
 
@@ -158,10 +165,11 @@ class MlflowSync:
     def send_evaluation(self, name: str, report: eval_report.Report) -> None:
         """As an MLflow run of its own, beside the training run."""
         client = self._open()
-        run_id = client.create_run(self._experiment(client), run_name=name).info.run_id
-        for row in report["sources"]:
-            client.log_metric(run_id, f"loss/val_loss_{row['source']}", row["loss"], step=report["step"])
-        client.log_metric(run_id, "loss/val_loss", report["loss"], step=report["step"])
+        tags = {f"source.{row['source']}": row["text"] for row in report["sources"]} | {"model": report["model"]}
+        run_id = client.create_run(self._experiment(client), tags=tags, run_name=name).info.run_id
+        losses = {f"val_loss/{row['source']}": row["loss"] for row in report["sources"]} | {"val_loss": report["loss"]}
+        for key, value in chart_points(losses | eval_report.task_metrics(report["tasks"])):
+            client.log_metric(run_id, key, value, step=report["step"])
         _log_report(client, run_id, report, "eval")
         client.set_terminated(run_id)
         if self._database:
@@ -194,6 +202,7 @@ class MlflowSync:
         run, tags = self._runs[self._key], {f"version.{name}": n for name, n in versions.package_versions().items()}
         if commit := versions.commit():
             tags["mlflow.source.git.commit"] = tags["version.commit"] = commit
+        tags |= _lineage(self._config)
         client.log_batch(run["id"], tags=[RunTag(*tag) for tag in tags.items()])
         client.log_text(run["id"], as_yaml(self._config), f"config/from_step_{first_step:08d}.yaml")
         return client

@@ -52,13 +52,13 @@ class Trainer:
     save_requested: bool = False
     stop_requested: bool = False
     """By a callback, which ends the run."""
-    is_interrupted: bool = False
-    """By a signal or the deadline, after which the run is to be started again."""
+    interruption: str | None = None
+    """A signal or the deadline, after which the run is to be started again."""
     step_is_diagnosed: bool = False
     waited_for_data_s: float = 0.0
 
     def run(self, made_progress: Callable[[], None] = lambda: None) -> None:
-        self._peak_flops = peak_flops()
+        self._peak_flops, self.made_progress = peak_flops(), made_progress
         with ExitStack() as stack:
             for callback in self.callbacks:
                 own = vars(callback).get("state", {})
@@ -66,10 +66,10 @@ class Trainer:
                 callback.start()
                 stack.callback(callback.close)
             batches = stack.enter_context(closing(self.loader.batches(self.progress.tokens)))
-            while self._run_step(batches, made_progress):
+            while self._run_step(batches):
                 self.save_requested = False
 
-    def _run_step(self, batches: Iterator[RankBatch], made_progress: Callable[[], None]) -> bool:
+    def _run_step(self, batches: Iterator[RankBatch]) -> bool:
         """Returns whether another is to follow."""
         every, step, tokens = self.config.logging.diagnostics_every, self.progress.step + 1, self.progress.tokens
         ends_phase = tokens + self.phase.batch_tokens(tokens) >= self.phase.end
@@ -82,15 +82,15 @@ class Trainer:
         metrics = self.step(batch)
         metrics |= self._speed(batch, now() - started)
         for callback in self.callbacks:
-            made_progress()  # a step, an evaluation and a save may each take long
+            self.made_progress()  # a step, an evaluation and a save may each take long
             callback.after_step(metrics)
             self._keep_state(callback)
-        made_progress()
+        self.made_progress()
         return not self.is_last_step
 
     def step(self, batch: RankBatch) -> Metrics:
         progress = self.progress
-        lr = learning_rate(self.config.optim, progress.tokens + batch.totals.tokens, self.phases[-1].end)
+        lr = learning_rate(self.config, progress.tokens + batch.totals.tokens, self.phases[-1].end)
         limits = spikes.limits(self.config, progress, self.phase.name, self.objective)
         result = train_step(self.model, self.optimiser, batch, lr, self.objective, limits, self._before_update)
         if not result.skipped:
@@ -131,7 +131,7 @@ class Trainer:
     @property
     def is_last_step(self) -> bool:
         """Of this call to `run`."""
-        must_stop = self.stop_requested or self.is_interrupted or self.progress.step == self.config.train.stop_after
+        must_stop = self.stop_requested or bool(self.interruption) or self.progress.step == self.config.train.stop_after
         return self.phase_is_over or must_stop
 
     @property

@@ -29,7 +29,8 @@ def test_every_link_in_the_docs_leads_somewhere():
 
 def documented_lines():
     """Of the docs' shell blocks and the examples in `--help`, with braces expanded."""
-    blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)]
+    pages = [page for page in PAGES if page.name != "campaign.md"]  # a test of its own runs that one
+    blocks = [block for page in pages for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)]
     lines = [line for block in blocks for line in block.replace("\\\n", "").splitlines()]
     for module in REPOSITORY.glob("k3mega/cli/*.py"):
         lines += re.findall(r"^  (k3mega .*?)(?:  |$)", module.read_text(), re.MULTILINE)

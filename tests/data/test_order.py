@@ -10,7 +10,7 @@ import pytest
 
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases, steps_left
-from k3mega.data.datasets import prepare_datasets
+from k3mega.data.locate import prepare_datasets
 from k3mega.data.mixture import Mixture
 from k3mega.data.shuffle import shuffled
 from tests.support.text import prepare_documents

@@ -7,14 +7,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow
 import pytest
+import torch
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 from pyarrow import parquet
 
-from k3mega.data import prepare, readers
+from k3mega.data import prepare
 from k3mega.data.manifest import read_manifest
+from k3mega.data.reading import records
 from k3mega.data.shard_writer import write_index
 from tests.support.models import small_run
-from tests.support.program import k3mega, metrics, refused
+from tests.support.program import k3mega, metrics, refused, refused_at_once
 from tests.support.text import short_documents, write_jsonl
 
 DOCUMENTS = ["café\n  two lines", "你好\u2028 on one line", "x"]
@@ -69,7 +71,7 @@ def test_parquet_globs_and_another_field():
         (b'{"content": "a"}', "no field 'text'; --field can name one of content"),
         (b'{"text": null}', "holds null"),
         (b"[1]", "not an object"),
-        (b'{"text": "caf\xe9"}', "neither UTF-8 nor UTF-16"),
+        (b'{"text": "caf\xe9"}', "not valid UTF-8"),
         (b'{"text": "\\ud83d"}', "half of a surrogate pair"),
     ],
 )
@@ -88,8 +90,8 @@ def test_a_cut_archive_is_refused(way):
 
 
 def test_a_document_over_the_limit_is_refused_or_on_request_split(monkeypatch):
-    monkeypatch.setattr(readers, "MAX_DOCUMENT_CHARS", 100)
-    monkeypatch.setattr(readers, "SPLIT_TEXT_CHARS", 25)
+    monkeypatch.setattr(records, "MAX_DOCUMENT_CHARS", 100)
+    monkeypatch.setattr(records, "SPLIT_TEXT_CHARS", 25)
     Path("a.txt").write_text("nine more\n" * 12)
     write_jsonl(Path("a.jsonl"), ["short", "x" * 100])
     assert "a.jsonl, line 2 is over the limit of 100" in refused("prepare", "a.jsonl", "--out", "out")
@@ -165,3 +167,19 @@ def test_megatrons_own_datasets_train_as_they_are(path, corpus):
     k3mega(*small_run(corpus, "train.stop_after=2", "run.dir=ours"))
     assert [line["data_hash"] for line in metrics()] == [line["data_hash"] for line in metrics("ours")]
     assert "token id 256" in refused(*small_run(path, "model.vocab_size=128", "run.dir=small"))
+
+
+def test_an_empty_pair_is_left_out_and_a_broken_one_gets_its_own_cause(corpus):
+    Path("data").mkdir()
+    megatron_dataset("data/a", [[tokens] for tokens in stored(corpus)], np.int32)
+    megatron_dataset("data/b", [], np.int32)
+    assert "data/b.idx and its .bin hold no tokens" in k3mega(*small_run("data", "train.stop_after=1")).out
+    assert "holds no tokens" in refused_at_once(*small_run("data/b"), "--check", 1)
+
+    builder = IndexedDatasetBuilder("data/b.bin", np.int32)
+    builder.add_document(np.arange(9), [9])
+    builder.add_item(torch.arange(9))
+    builder.finalize("data/b.idx")
+    assert "cover 1 of its 2 sequences" in (message := refused(*small_run("data"))) and "end_document()" in message
+    Path("data/b.idx").write_bytes(Path("data/b.idx").read_bytes()[:-8])
+    assert "data/b.idx is cut short" in refused_at_once(*small_run("data"), "--check", 1)

@@ -5,15 +5,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from k3mega.checkpoint.stored_tokenizer import StoredTokenizer
 from k3mega.config.compose import compose
 from k3mega.data.corpus import Corpus
-from k3mega.data.datasets import prepare_datasets
+from k3mega.data.locate import prepare_datasets
+from k3mega.data.tokenizer import load_tokenizer
 from tests.support.models import SMALL
 from tests.support.program import k3mega, refused
-from tests.support.text import short_documents, write_jsonl
+from tests.support.text import bpe, short_documents, write_jsonl
 
 DOCUMENTS = [*short_documents(200), "It says [EOS] in the middle, and 你好."]
 # The interface of Kimi's tokenizer: tiktoken behind code of its own, and special tokens parsed unless asked not to.
@@ -38,14 +40,6 @@ class KimiLikeTokenizer(PreTrainedTokenizer):
     def save_vocabulary(self, folder, filename_prefix=None):
         return ()
 """
-
-
-def bpe(folder, size=400):
-    trained = ByteLevelBPETokenizer()
-    trained.train_from_iterator(DOCUMENTS, size, special_tokens=["[EOS]"], show_progress=False)
-    trained.enable_truncation(8)  # as some published tokenizers have it
-    PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, eos_token="[EOS]").save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(autouse=True)
@@ -83,3 +77,69 @@ def test_a_tokenizer_with_code_of_its_own_runs_only_when_trusted():
     assert "--trust-remote-code" in refused(*command) and not Path("ran").exists()
     k3mega(*command, "--trust-remote-code")
     assert_round_trip(AutoTokenizer.from_pretrained("out/tokenizer", trust_remote_code=True))
+
+
+SPELT = "was <s>9</s> now 7, <pad> a</s>a"
+SPECIALS = ["<pad>", "</s>", "<unk>", "<s>"]
+
+
+def of_kind(kind):
+    """Each can match the special tokens through its ordinary vocabulary, and puts `<s>` before a text."""
+    letters = sorted(set(SPELT + "".join(DOCUMENTS)) - {" "} | {"▁"})
+    pieces = [*SPECIALS, *letters, "</", "s>"]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(
+        {
+            "Unigram": lambda: models.Unigram([(piece, -9.0 * (piece not in SPECIALS)) for piece in pieces], 2),
+            "BPE": lambda: models.BPE(vocabulary, [("<", "/"), ("s", ">"), ("</", "s>")], unk_token="<unk>"),
+            "WordLevel": lambda: models.WordLevel(vocabulary, "<unk>"),
+        }[kind]()
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit() if kind == "WordLevel" else pre_tokenizers.Metaspace()
+    tokenizer.decoder = decoders.Metaspace()
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 3)])
+    named = dict(zip(("pad_token", "eos_token", "unk_token", "bos_token"), SPECIALS, strict=True))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **named).save_pretrained(kind)
+    return kind
+
+
+@pytest.mark.parametrize("kind", ["Unigram", "BPE", "WordLevel"])
+def test_text_stays_text_with_every_kind_of_model(kind):
+    ours, theirs = load_tokenizer(of_kind(kind)), AutoTokenizer.from_pretrained(kind)
+    (ids,) = ours.encode([SPELT])
+    assert not {0, 1, 3} & set(ids) and (kind == "WordLevel" or ours.decode(ids) == SPELT)
+    assert ours.encode(DOCUMENTS) == theirs(DOCUMENTS, add_special_tokens=False)["input_ids"]
+
+
+def assert_the_export_gives_the_ids_of_training(name):
+    ours = load_tokenizer(str(name))
+    ours.save(Path("of_the_run"))
+    assert AutoTokenizer.from_pretrained("of_the_run")("a b")["input_ids"] != ours.encode(["a b"])[0]
+    Path("exported").mkdir()
+    StoredTokenizer.of_training(Path("of_the_run"), ours.end_of_document).save(Path("exported"))
+    exported = AutoTokenizer.from_pretrained("exported")
+    assert exported(DOCUMENTS[:-1])["input_ids"] == ours.encode(DOCUMENTS[:-1])
+    assert exported.eos_token_id == ours.end_of_document or exported.sep_token_id == ours.end_of_document
+    assert load_tokenizer("exported").identity == ours.identity
+
+
+def test_an_export_adds_no_token_that_training_never_saw():
+    assert_the_export_gives_the_ids_of_training(of_kind("BPE"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google-t5/t5-small",
+        pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.long),
+        "google-bert/bert-base-cased",
+    ],
+)
+def test_published_tokenizers(name):
+    """It downloads them."""
+    ours, theirs = load_tokenizer(name), AutoTokenizer.from_pretrained(name)
+    (ids,) = ours.encode([f"{SPELT} {' '.join(theirs.all_special_tokens)}"])
+    assert not set(theirs.all_special_ids) - {theirs.unk_token_id} & set(ids)
+    assert ours.encode(DOCUMENTS) == theirs(DOCUMENTS, add_special_tokens=False)["input_ids"]
+    assert_the_export_gives_the_ids_of_training(name)

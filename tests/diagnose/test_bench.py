@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from k3mega.diagnose import bench_kda, bench_kernels, bench_step, timing
+from k3mega.diagnose import bench_kda, bench_kernels, bench_step, bench_tasks, timing
 from k3mega.diagnose.contest import Contest, race
 from tests.support.models import SMALL
 from tests.support.program import k3mega
@@ -59,3 +59,11 @@ def test_each_kernel_computes_what_its_peer_does(name, monkeypatch):
     found = result(name)
     assert found["largest_relative_difference"] < 1e-4
     assert found.get("share_of_matrix_ceiling") or found["share_of_copy_ceiling"] > 0
+
+
+@pytest.mark.slow
+def test_the_tasks_benchmark_gets_the_same_scores_on_both_sides(monkeypatch):
+    smaller = [setting for setting in SMALL if not any(word in setting for word in ("attn_res", "latent", "q_rank"))]
+    monkeypatch.setattr(bench_tasks, "SETTINGS", [*bench_tasks.SETTINGS, *smaller, "model.layers=2"])
+    monkeypatch.setattr(bench_tasks, "QUESTIONS", 3)
+    assert result("tasks")["largest_relative_difference"] < 1e-4

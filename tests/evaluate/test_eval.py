@@ -10,7 +10,7 @@ from mlflow import MlflowClient
 from k3mega.batch.source import HeldOut
 from k3mega.config.compose import compose
 from k3mega.config.schema import EvalConfig
-from k3mega.data.datasets import prepare_datasets
+from k3mega.data.locate import prepare_datasets
 from k3mega.data.split import open_split
 from k3mega.evaluate import retrieval
 from k3mega.evaluate.logits import score
@@ -49,7 +49,9 @@ def test_the_figures_follow_from_the_logits_of_each_document_alone(parallel, cor
     probes[0] = on_ranks(answer, model)
     monkeypatch.setattr(retrieval, "make_probe", lambda _, __, depth, sample: probes[2 * (depth is None) + sample])
     report = on_ranks(
-        lambda built: evaluate(built, [HeldOut("main", 1, split.held_out_rows)], 128, settings), model, **parallel
+        lambda built: evaluate(built, [HeldOut("main", 1, split.held_out_rows)], {"main": {}}, 128, settings),
+        model,
+        **parallel,
     )
 
     def losses(logits, ids):
@@ -68,23 +70,27 @@ def test_the_figures_follow_from_the_logits_of_each_document_alone(parallel, cor
         assert (row["loss"], row["tokens"]) == (pytest.approx(bucket.mean().item(), abs=1e-4), len(bucket))
 
 
+def assert_plotted(run_dir, folder):
+    client = MlflowClient(f"sqlite:///{Path(run_dir, 'mlflow.db').resolve()}")
+    (run,) = client.search_runs([client.get_experiment_by_name("k3mega").experiment_id])
+    expected = {"tables.txt", "loss_by_position.png", "loss_by_source.png", "retrieval.png", "retrieval_loss.png"}
+    assert {Path(each.path).name for each in client.list_artifacts(run.info.run_id, folder)} == expected
+
+
 @pytest.mark.slow
 def test_eval_repeats_the_runs_own_figures_and_plots_them(corpus, tmp_path):
     other = prepare_documents(short_documents(100, seed=1), tmp_path / "other")
     mixed = [f"data.sources.web.path={corpus}", f"data.sources.code.path={other}", "data.sources.web.weight=3"]
     mixed.append("data.max_document_tokens=100")
     k3mega(*small_run(corpus, "data.path=null", *mixed, "model.layers=2", "logging.mlflow=true", "run.dir=first"))
+    assert_plotted("first", "eval/step_00000008")
     shutil.move("first", "run")
     out = k3mega("eval", "run").out
     last, report = metrics()[-1], json.loads(Path("run/eval/step_00000008_eval_1.json").read_text())
     assert report["loss"] == pytest.approx(0.75 * last["val_loss/web"] + 0.25 * last["val_loss/code"], abs=1e-5)
     assert f"{last['val_loss/code']:.4f}" in out and "no key" in out and not Path("first").exists()
 
-    client = MlflowClient(f"sqlite:///{Path('run/mlflow.db').resolve()}")
-    evaluation, training = client.search_runs([client.get_experiment_by_name("k3mega").experiment_id])
-    expected = {"tables.txt", "loss_by_position.png", "loss_by_source.png", "retrieval.png", "retrieval_loss.png"}
-    for run, folder in ((evaluation, "eval"), (training, "eval/step_00000008")):
-        assert {Path(each.path).name for each in client.list_artifacts(run.info.run_id, folder)} == expected
+    assert_plotted("run", "eval")
     assert "cut into documents of 100 tokens" in k3mega("eval", "run", f"data.path={other}", "logging.mlflow=false").out
     assert "Add eval.seq_len=256" in refused("eval", "run", "eval.retrieval_lengths=[256]")
 

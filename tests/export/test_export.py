@@ -9,6 +9,7 @@ import re
 import resource
 import shutil
 import signal
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, KimiLinearForCausalLM
 
 from k3mega.base.files import locked
+from k3mega.checkpoint.progress import Progress
 from k3mega.checkpoint.store import Checkpoint, CheckpointStore
 from k3mega.config.compose import compose
 from k3mega.config.weights import released_weights
@@ -213,7 +215,7 @@ def test_only_a_true_kimi_linear_goes_to_stock_transformers(change, is_stock):
 def test_what_the_format_cannot_express_is_refused_by_name(change, flags):
     store, model = CheckpointStore(Path("run")), small_model(change)
     store.begin(1)
-    store.commit(1, Checkpoint(store.path(1), model, {"tokenizer": None}, {}, False), keep=1)
+    store.commit(1, Checkpoint(store.path(1), model, asdict(Progress("muon", None)), {}, False), keep=1)
     assert f"model.{change}" in refused("export", "run", "out", *flags) and list(Path().iterdir()) == [Path("run")]
 
 
@@ -282,7 +284,7 @@ def test_a_checkpoint_carries_its_tokenizer(monkeypatch):
     more = [each for each in small_run("in.jsonl", "train.stop_after=1") if not each.startswith("model.")]
     for source, own in (("checkpoint", "bpe"), ("out", "out")):
         assert f"tokenizer {own}, and the data has bytes" in refused(*more, f"init.from={source}")
-    assert "the data has bytes" in refused("eval", "out", "data.path=in.jsonl")
+    assert "the data has bytes" in refused("eval", "out", "data.path=in.jsonl", "data.tokenizer=bytes")
     k3mega(*more, "init.from=out", "data.tokenizer=out")
     for content in ("", "{}"):
         Path("out/tokenizer.json").write_text(content)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from packaging.requirements import Requirement
 from safetensors.torch import save_file
 
 from k3mega.checkpoint.metadata import WEIGHTS
+from k3mega.checkpoint.progress import Progress
 from k3mega.checkpoint.store import Checkpoint, CheckpointStore, checksums
 from k3mega.checkpoint.writer import save_tensors
 from k3mega.config.compose import compose
@@ -99,7 +101,7 @@ def save_large_checkpoint(model):
     store.begin(1)
     save_tensors(store.staging(1), boxes, dist.group.WORLD)
     files = checksums([*store.staging(1).glob("*.distcp"), store.staging(1) / ".metadata"])
-    store.commit(1, Checkpoint(store.path(1), model, {"tokenizer": None, "tokens": 0}, files, False), keep=1)
+    store.commit(1, Checkpoint(store.path(1), model, asdict(Progress("muon", None)), files, False), keep=1)
 
 
 @pytest.mark.timeout(1800)

@@ -57,7 +57,9 @@ def test_the_default_data_trains_and_the_run_says_where_it_is():
     assert all(line.keys() >= FIELDS for line in lines)
     assert ["val_loss" in line for line in lines] == [False, False, True, True]
     assert lines[0]["loss"] == pytest.approx(math.log(272), abs=0.1) and lines[-1]["val_loss"] < lines[0]["loss"] - 0.1
-    assert re.search(r"^step 2/4 \| loss \d\.\d+ \| [\d,]+ tokens/s \| MFU \d+% \| 0:00:\d\d left$", out, re.MULTILINE)
+    assert re.search(
+        r"^step 2/4 \| loss \d\.\d+ \| lr 0\.00\d+ \| [\d,]+ tokens/s \| MFU \d+% \| 0:00:\d\d left$", out, re.MULTILINE
+    )
     assert "\x1b" not in out and str(folder.resolve()) in out and "mlflow ui --backend-store-uri sqlite:///" in out
     assert {"config.yaml", "checkpoints", "train.log", "mlflow.db"} <= {path.name for path in folder.iterdir()}
 

@@ -31,7 +31,7 @@ def test_a_sweep_skips_resumes_and_is_grouped_in_mlflow(corpus):
     runs = {
         run.info.run_name: run for run in client.search_runs([client.get_experiment_by_name("k3mega").experiment_id])
     }
-    parent = runs.pop("run").info.run_id
+    parent = runs.pop("moved").info.run_id
     assert set(runs) == {f"ablation={name},seed={n}" for name in ("none", "swiglu+no_attn_res") for n in (1, 2)}
     for name, run in runs.items():
         assert run.data.tags["mlflow.parentRunId"] == parent and run.info.status == "FINISHED"

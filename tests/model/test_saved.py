@@ -120,7 +120,7 @@ def test_a_run_that_began_without_a_lossy_option_goes_on_without_it(corpus, monk
     k3mega(*arguments)
     resumed = load_job(lossy)
     assert resumed.config.quantise == () and "the run began without it" in resumed.notices[0]
-    assert load_job([*lossy, "run.dir=branch", "init.from=run", "init.branch=true"]).notices == ()
+    assert load_job([*lossy, "run.dir=branch", "init.from=run", "init.branch=true", "train.stop_after=2"]).notices == ()
 
     # Only a GPU can begin with one.
     checkpoint = resumed.store.newest()

@@ -1,7 +1,7 @@
 import pytest
 
 from k3mega.config.schema import OptimConfig
-from k3mega.optim.schedule import learning_rate
+from k3mega.optim.schedule import scheduled_rate
 
 
 @pytest.mark.parametrize(
@@ -15,4 +15,4 @@ from k3mega.optim.schedule import learning_rate
 )
 def test_rate_by_tokens(settings, expected):
     optim = OptimConfig(**{"lr": 2.0, "warmup": 0.1} | settings)
-    assert {tokens: learning_rate(optim, tokens, 1000) for tokens in expected} == pytest.approx(expected)
+    assert {tokens: scheduled_rate(optim, tokens, 1000) for tokens in expected} == pytest.approx(expected)

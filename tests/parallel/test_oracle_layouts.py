@@ -13,6 +13,7 @@ from k3mega.runtime.launch import launch
 from tests.support.against_plain import assert_matches_plain
 from tests.support.models import random_layout, random_model, random_policies, random_rows
 from tests.support.oracle import K3_SMALL, assert_is_the_oracles, assert_matches_oracle
+from tests.support.seeds import seeds
 
 # By their count of ranks. Those with the same count share a launch.
 ALONE = {
@@ -64,7 +65,7 @@ def test_mixed_layouts_match_moonshots_code(layout):
     assert_matches_oracle(K3_SMALL, *overrides(layout))
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 36))])
+@pytest.mark.parametrize("seed", seeds(quick=3, slow=18, long=36))
 def test_random_layouts_and_shapes_match_the_plain_reference(seed):
     rng = random.Random(seed)
     layout = random_layout(rng)

@@ -8,6 +8,7 @@ import torch
 from k3mega.config.tree import as_override
 from tests.support.models import random_layout, random_policies, small_run
 from tests.support.oracle import assert_close
+from tests.support.seeds import seeds
 from tests.support.training import trace_training
 
 STEPS = 4
@@ -86,8 +87,7 @@ def test_sharded_adamw_updates_match_one_rank(corpus, one_rank):
     assert_same_training(trace_training(arguments, STEPS, one_rank["adamw"].routing), one_rank["adamw"])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", seeds(quick=0, slow=4, long=8))
 def test_random_layouts_match_one_rank(seed, corpus, one_rank):
     rng = random.Random(seed)
     # What the small model and its batch of eight sequences allow.

@@ -10,7 +10,7 @@ import signal
 import sys
 import tempfile
 import time
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -70,12 +70,18 @@ def in_a_process(function):
 
 def refused_at_once(*arguments):
     """As `refused`, for a mistake that is found before any rank starts, and so needs no process of its own."""
+    outcome = at_once(*arguments)
+    assert outcome.code == 2 and "Traceback" not in outcome.err, outcome.out + outcome.err
+    return outcome.err
+
+
+def at_once(*arguments):
+    """The output of a command that starts no rank and imports no model, and so needs no process of its own."""
     handler = signal.getsignal(signal.SIGUSR1)
-    with redirect_stderr(io.StringIO()) as err:
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
         code = main([str(argument) for argument in arguments])
     signal.signal(signal.SIGUSR1, handler)
-    assert code == 2 and "Traceback" not in err.getvalue(), err.getvalue()
-    return err.getvalue()
+    return Outcome(code, out.getvalue(), err.getvalue())
 
 
 def refused(*arguments):

@@ -3,9 +3,9 @@
 import json
 import random
 
-from k3mega.data.inputs import standard_library
 from k3mega.data.prepare import prepare
-from k3mega.data.readers import ReadOptions
+from k3mega.data.reading.inputs import InputFile, standard_library
+from k3mega.data.reading.options import ReadOptions
 from k3mega.data.tokenizer import ByteTokenizer
 
 
@@ -23,5 +23,22 @@ def write_jsonl(path, documents):
 
 def prepare_documents(documents, folder):
     folder.mkdir(exist_ok=True)
-    prepare([write_jsonl(folder / "input.jsonl", documents)], folder / "prepared", ByteTokenizer(), ReadOptions(), 1)
+    prepare(
+        [InputFile.at(write_jsonl(folder / "input.jsonl", documents))],
+        folder / "prepared",
+        ByteTokenizer(),
+        ReadOptions(),
+        1,
+    )
     return folder / "prepared"
+
+
+def bpe(folder, size=400):
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    trained = ByteLevelBPETokenizer()
+    trained.train_from_iterator(short_documents(200), size, special_tokens=["[EOS]"], show_progress=False)
+    trained.enable_truncation(8)  # as some published tokenizers have it
+    PreTrainedTokenizerFast(tokenizer_object=trained._tokenizer, eos_token="[EOS]").save_pretrained(folder)
+    return folder

@@ -1,34 +1,97 @@
-"""Finds the files that the user means."""
+"""Finds the files that the user means, here or behind an fsspec URL."""
 
 import glob
 import os
+import re
 import sysconfig
+import zlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
 
-from k3mega.base.errors import UserError
+from k3mega.base.errors import UserError, first_line
 
 _NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "__pycache__"}
+_REMOTE_BLOCK_BYTES = 1 << 22
 
 
-def find_files(inputs: Sequence[str], output: Path | None = None) -> list[Path]:
+@dataclass(frozen=True)
+class InputFile:
+    shown: str
+    """Its path or URL as the user gave it. Its name says more than that of a link's target."""
+    location: str
+    """The same, whole and with links followed."""
+    size: int
+    modified_ns: int
+    """For a URL, a number that changes with the content."""
+    was_named: bool = True
+    """As against found in a folder or by a glob."""
+
+    @classmethod
+    def at(cls, path: Path, was_named: bool = True) -> "InputFile":
+        status = path.stat()
+        return cls(str(path), str(path.resolve()), status.st_size, status.st_mtime_ns, was_named)
+
+    def __str__(self) -> str:
+        return self.shown
+
+    @property
+    def name(self) -> str:
+        return self.shown.rpartition("/")[2]
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        if not is_url(self.location):
+            with Path(self.location).open("rb") as file:
+                yield file
+            return
+        store, path = _store_of(self.location)
+        with store.open(path, "rb", block_size=_REMOTE_BLOCK_BYTES) as file:
+            yield file
+
+
+def is_url(name: str) -> bool:
+    return bool(re.match(r"[a-z][a-z0-9+]+://", name))
+
+
+def whole_path(name: str) -> str:
+    """One that means the same in any working folder."""
+    return name if is_url(name) else str(Path(name).expanduser().absolute())
+
+
+def find_files(inputs: Sequence[str], output: Path | None = None) -> list[InputFile]:
     """Files, folders and globs, in a fixed order and each once. Hidden files and `output` are left out."""
-    found: dict[Path, Path] = {}
+    found: dict[str, InputFile] = {}
     for name in inputs:
-        path = Path(name).expanduser()
-        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        if not matches:
-            raise UserError(f"{name} does not exist, and matches no file. Check the path.")
-        files = [file for match in matches for file in _walk(match)]
-        if output is not None:
-            files = [file for file in files if not file.resolve().is_relative_to(output.resolve())]
-        if not files:
-            raise UserError(f"{name} holds no files. Give text, JSON Lines or Parquet files.")
+        if not (files := _remote_files(name) if is_url(name) else _local_files(name, output)):
+            raise UserError(f"{name} holds no files. Give text, JSON Lines, CSV, Parquet or Arrow files.")
         for file in files:
-            if not file.is_file():
-                raise UserError(f"{file} is not a regular file, or is a broken link. Remove it, or name the others.")
-            found.setdefault(file.resolve(), file)
+            found.setdefault(file.location, file)
     return list(found.values())
+
+
+def _missing(name: str) -> UserError:
+    return UserError(f"{name} does not exist, and matches no file. Check the path.")
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__pycache__"
+
+
+def _local_files(name: str, output: Path | None) -> list[InputFile]:
+    path = Path(name).expanduser()
+    matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not matches:
+        raise _missing(name)
+    files = [file for match in matches for file in _walk(match)]
+    if output is not None:
+        files = [file for file in files if not file.resolve().is_relative_to(output.resolve())]
+    for file in files:
+        if not file.is_file():
+            raise UserError(f"{file} is not a regular file, or is a broken link. Remove it, or name the others.")
+    return [InputFile.at(file, was_named=file == path) for file in files]
 
 
 def _walk(path: Path) -> Iterator[Path]:
@@ -36,8 +99,51 @@ def _walk(path: Path) -> Iterator[Path]:
         yield path
         return
     for folder, subfolders, names in os.walk(path, followlinks=True):
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name != "__pycache__")
-        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+        subfolders[:] = sorted(name for name in subfolders if not _is_hidden(name))
+        yield from (Path(folder, name) for name in sorted(names) if not _is_hidden(name))
+
+
+def _store_of(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    try:
+        return fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise UserError(f"{url} cannot be opened: {first_line(error)}") from None
+
+
+def _remote_files(url: str) -> list[InputFile]:
+    """In the order that a copy on disk would have, so that both give the same tokens."""
+    store, path = _store_of(url)
+    try:
+        is_glob = "*" in path or "[" in path
+        matches = store.glob(path, detail=True) if is_glob else {path: store.info(path)}
+        found = []
+        for match, details in sorted(matches.items(), key=lambda item: PurePosixPath(item[0])):
+            if details["type"] == "file":
+                found += [(match, details)] * (not is_glob or not _is_hidden(PurePosixPath(match).name))
+                continue
+            inside = store.find(match, detail=True)
+            places = {name: PurePosixPath(name).relative_to(match) for name in inside if not name.endswith("/")}
+            in_order = sorted(places, key=lambda name: (places[name].parent.parts, places[name].name))
+            found += [(name, inside[name]) for name in in_order if not any(map(_is_hidden, places[name].parts))]
+    except FileNotFoundError:
+        raise _missing(url) from None
+    except Exception as error:  # each store's library has errors of its own
+        raise UserError(f"{url} cannot be listed: {first_line(error)}. Check the URL and your credentials.") from None
+    if not matches:
+        raise _missing(url)
+    if unsized := [name for name, details in found if details["size"] is None]:
+        raise UserError(f"The server does not say how large {unsized[0]} is. Download it first.")
+    return [
+        InputFile(whole := store.unstrip_protocol(name), whole, details["size"], _version(details), name == path)
+        for name, details in found
+    ]
+
+
+def _version(details: dict[str, Any]) -> int:
+    keys = ("ETag", "etag", "blob_id", "mtime", "last_modified")
+    return zlib.crc32(str(next((details[key] for key in keys if details.get(key)), "")).encode())
 
 
 def standard_library() -> list[Path]:

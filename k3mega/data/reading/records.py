@@ -1,92 +1,125 @@
-"""Streams documents out of text, JSON Lines and Parquet files, however they were saved."""
+"""Streams the records of a file, and takes the text out of each."""
 
-import codecs
-import gzip
+import csv
 import io
 import json
 import re
-import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, BinaryIO, Literal, NamedTuple
 
-from k3mega.base.errors import UserError
+from k3mega.base.errors import UserError, first_line
+from k3mega.data.reading.inputs import InputFile
+from k3mega.data.reading.options import Reading, ReadOptions
+from k3mega.data.reading.streams import CONTROL, decoded, decompressed
 
 MAX_DOCUMENT_CHARS = 64 << 20
 SPLIT_TEXT_CHARS = 1 << 20
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd")
-_GZIP_MAGIC, _ZSTD_MAGIC = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+_SAMPLE_CHARS = 4096
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LEADING_BLANK_LINES = re.compile(r"\A(?:[ \t]*\n)+")
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    field: str = "text"
-    skip_bad: bool = False
-    split_text: bool = False
-
-
 class Record(NamedTuple):
     """Not yet parsed, so that workers can share that work."""
 
-    kind: Literal["text", "json", "row"]
+    kind: Literal["text", "json", "cell", "item", "row"]
+    """A whole text, a line of JSON, a cell of CSV, an item of a JSON array, or a value in a binary table."""
     number: int
-    """The line or row where it starts, from 1."""
+    """The line where it starts, or for the last two kinds its place, from 1."""
     content: Any
+    problem: str | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.content) + 1 if isinstance(self.content, str) else 1
 
 
 class BadRecordError(UserError):
-    def __init__(self, path: Path, kind: str, number: int, problem: str) -> None:
-        super().__init__(path, kind, number, problem)
+    def __init__(self, file: str, kind: str, number: int, problem: str) -> None:
+        super().__init__(file, kind, number, problem)
+
+    @property
+    def cause(self) -> str:
+        _, kind, number, problem = self.args
+        return f"{kind if kind in ('row', 'item') else 'line'} {number}: {problem}"
 
     def __str__(self) -> str:
-        path, kind, number, problem = self.args
-        place = f"{path}, {'row' if kind == 'row' else 'line'} {number}"
-        return f"{place}: {problem}. Mend it, or leave such records out with `k3mega prepare --skip-bad`."
+        return f"{self.args[0]}, {self.cause}. Mend it, or leave such records out with `k3mega prepare --skip-bad`."
 
 
-def read_records(path: Path, options: ReadOptions) -> Iterator[tuple[Record, int]]:
-    """Each record, with how many bytes of the file have been read so far."""
-    name = path.name.lower()
-    suffix = Path(Path(name).stem if name.endswith(_COMPRESSED_SUFFIXES) else name).suffix
+@contextmanager
+def read_errors(file: InputFile) -> Iterator[None]:
     try:
-        with path.open("rb") as raw:
-            if suffix == ".parquet":
-                yield from _rows(raw, path, options.field)
-                return
-            size, text = path.stat().st_size, _decoded(_decompressed(raw))
-            records = _lines(text, path) if suffix in _JSON_SUFFIXES else _whole(text, path, options.split_text)
-            yield from ((record, size if raw.closed else raw.tell()) for record in records)
-    except (OSError, EOFError, zlib.error, ValueError) as error:
-        raise UserError(f"{path} cannot be read: {error}. Restore the file, or leave it out.") from None
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # each decompressor, table reader and store has errors of its own
+        cause = first_line(error).rstrip(".")
+        raise UserError(f"{file} cannot be read: {cause}. Restore the file, or leave it out.") from None
 
 
-def parse(record: Record, path: Path, field: str) -> str:
+def read_records(file: InputFile, reading: Reading, options: ReadOptions) -> Iterator[tuple[Record, int]]:
+    """Each record, with how many bytes of the file have been read so far."""
+    with read_errors(file), file.open() as raw:
+        if reading.format in ("parquet", "arrow") and not reading.compression:
+            yield from _rows(raw, file, reading, options.field)
+            return
+        stream = decompressed(raw)[0]
+        if reading.format in ("parquet", "arrow"):  # their readers seek
+            with tempfile.TemporaryFile() as copy:
+                shutil.copyfileobj(stream, copy)
+                copy.seek(0)
+                yield from _rows(copy, file, reading, options.field)
+            return
+        text = decoded(stream, str(reading.encoding))
+        match reading.format:
+            case "text":
+                records = _whole(text, file, options.split_text)
+            case "jsonl":
+                records = _json_lines(text, file)
+            case "json":
+                records = _json_items(text, file, options.field)
+            case _:
+                records = _cells(text, file, reading, options.field)
+        yield from ((record, file.size if raw.closed else raw.tell()) for record in records)
+
+
+def problem_with_text(text: str, encoding: str) -> tuple[str, int] | None:
+    """And how many lines in it is."""
+    name_it = "If it is text, name its encoding with `k3mega prepare --encoding`"
+    if found := _NOT_TEXT.search(text):
+        problem = "this is binary data" if found[0] == "\0" else f"this is not valid {encoding.upper()}"
+        return f"{problem}. {name_it}", text.count("\n", 0, found.start())
+    if 3 * len(CONTROL.findall(text, 0, _SAMPLE_CHARS)) > min(len(text), _SAMPLE_CHARS):
+        return f"this is mostly control characters. {name_it}", 0
+    return None
+
+
+def parse(record: Record, file: str, encoding: str | None, field: str) -> str:
     """The record's text, which may be empty."""
-    kind, number, content = record
+    kind, number, content, problem = record
 
     def bad(problem: str, lines_in: int = 0) -> BadRecordError:
-        return BadRecordError(path, kind, number + lines_in, problem)
+        return BadRecordError(file, kind, number + lines_in, problem)
 
-    if kind != "row" and (found := _NOT_TEXT.search(content)):
-        problem = "this is binary data, not text" if found[0] == "\0" else "this is neither UTF-8 nor UTF-16"
-        raise bad(problem, content.count("\n", 0, found.start()))
-    if kind == "text":
+    if problem:
+        raise bad(problem)
+    if kind in ("text", "json", "cell") and (found := problem_with_text(content, str(encoding))):
+        raise bad(*found)
+    if kind in ("text", "cell"):
         return content
     if kind == "json":
         try:
             fields = json.loads(content)
         except (ValueError, RecursionError) as error:
             raise bad(f"this is not one JSON object on one line ({getattr(error, 'msg', error)})") from None
-        if not isinstance(fields, dict):
-            raise bad("this is JSON, but not an object")
-        if field not in fields:
-            raise bad(f"there is no field '{field}'; --field can name one of {', '.join(list(fields)[:8])}")
-        content = fields[field]
+        content, problem = _field_of(fields, field)
+        if problem:
+            raise bad(problem)
     if not isinstance(content, str):
         raise bad(f"the field '{field}' holds {'null' if content is None else type(content).__name__}, not text")
     if _SURROGATE.search(content):
@@ -94,50 +127,27 @@ def parse(record: Record, path: Path, field: str) -> str:
     return content
 
 
-def _decompressed(raw: BinaryIO) -> io.BufferedReader:
-    magic = raw.read(4)
-    raw.seek(0)
-    stream: Any = raw
-    if magic.startswith(_GZIP_MAGIC):
-        stream = gzip.GzipFile(fileobj=raw)
-    elif magic == _ZSTD_MAGIC:
-        import pyarrow
-
-        stream = pyarrow.CompressedInputStream(raw, "zstd")
-    return io.BufferedReader(stream)
-
-
-def _decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
-    """Line ends become \\n. Bytes that do not decode become surrogates, which `parse` reports by line."""
-    head = stream.peek(256)[:256]
-    encoding = "utf-8-sig"
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in head:
-        # With no mark, mostly-ASCII UTF-16 shows as zeros in every other byte.
-        for name, letters, zeros in (
-            ("utf-16-le", head[0::2], head[1::2]),
-            ("utf-16-be", head[1::2], head[0::2]),
-        ):
-            if 0 not in letters and zeros.count(0) > len(zeros) / 2:
-                encoding = name
-    return io.TextIOWrapper(stream, encoding, errors="surrogateescape" if encoding == "utf-8-sig" else "surrogatepass")
+def _field_of(fields: Any, field: str) -> tuple[Any, str | None]:
+    """Its value, or else the problem."""
+    if not isinstance(fields, dict):
+        return None, "this is JSON, but not an object"
+    if field not in fields:
+        return None, f"there is no field '{field}'; --field can name one of {', '.join(list(fields)[:8])}"
+    return fields[field], None
 
 
 def _too_large(place: str, fix: str) -> UserError:
     return UserError(f"{place} is over the limit of {MAX_DOCUMENT_CHARS:,} characters for one document. {fix}")
 
 
-def _whole(text: io.TextIOWrapper, path: Path, split: bool) -> Iterator[Record]:
+def _whole(text: io.TextIOWrapper, file: InputFile, split: bool) -> Iterator[Record]:
     """A text file is one document. It loses blank lines at both ends, and ends with one newline."""
     line = 1
     while content := text.read(SPLIT_TEXT_CHARS if split else MAX_DOCUMENT_CHARS + 1):
         if split:
             content += text.readline(SPLIT_TEXT_CHARS)
         elif len(content) > MAX_DOCUMENT_CHARS:
-            raise _too_large(str(path), "`k3mega prepare --split-text` reads it as many documents.")
+            raise _too_large(str(file), "`k3mega prepare --split-text` reads it as many documents.")
         body = _LEADING_BLANK_LINES.sub("", content)
         first = line + content.count("\n", 0, len(content) - len(body))
         last_line_end = body.find("\n", len(body.rstrip()))
@@ -146,28 +156,78 @@ def _whole(text: io.TextIOWrapper, path: Path, split: bool) -> Iterator[Record]:
         line += content.count("\n")
 
 
-def _lines(text: io.TextIOWrapper, path: Path) -> Iterator[Record]:
+def _within_the_limit(value: Any, place: str) -> Any:
+    if isinstance(value, str) and len(value) > MAX_DOCUMENT_CHARS:
+        raise _too_large(place, "Split that record.")
+    return value
+
+
+def _lines(text: io.TextIOWrapper, file: InputFile) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_DOCUMENT_CHARS + 1), ""), 1):
         if len(line) > MAX_DOCUMENT_CHARS:
-            raise _too_large(f"{path}, line {number}", "Split that record.")
+            raise _too_large(f"{file}, line {number}", "Split that record.")
+        yield line
+
+
+def _json_lines(text: io.TextIOWrapper, file: InputFile) -> Iterator[Record]:
+    for number, line in enumerate(_lines(text, file), 1):
         # Files joined end to end keep a byte-order mark at each joint.
         if line := line.lstrip("\ufeff").strip():
             yield Record("json", number, line)
 
 
-def _rows(raw: BinaryIO, path: Path, field: str) -> Iterator[tuple[Record, int]]:
-    from pyarrow import parquet
+def _json_items(text: io.TextIOWrapper, file: InputFile, field: str) -> Iterator[Record]:
+    """Of an array, or of objects that each take several lines."""
+    import ijson
 
-    table = parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-    if field not in table.schema_arrow.names:
-        raise UserError(
-            f"{path} has no column '{field}'. --field can name one of {', '.join(table.schema_arrow.names)}."
-        )
-    size, rows = path.stat().st_size, table.metadata.num_rows
-    batches = table.iter_batches(batch_size=256, columns=[field], use_threads=False)
-    for number, value in enumerate((value for batch in batches for value in batch.column(0).to_pylist()), 1):
+    # A first piece of its own shows which, and the parser then takes UTF-8.
+    start = text.read(_SAMPLE_CHARS)
+    pieces = (piece.encode() for source in ([start], iter(lambda: text.read(1 << 16), "")) for piece in source)
+    prefix = "item" if start.lstrip().startswith("[") else ""
+    for number, item in enumerate(ijson.items(ijson.from_iter(pieces), prefix, multiple_values=True), 1):
+        value, problem = (item, None) if isinstance(item, str) else _field_of(item, field)
+        yield Record("item", number, _within_the_limit(value, f"{file}, item {number}"), problem)
+
+
+def _cells(text: io.TextIOWrapper, file: InputFile, reading: Reading, field: str) -> Iterator[Record]:
+    csv.field_size_limit(MAX_DOCUMENT_CHARS)
+    quoting: Any = csv.QUOTE_NONE if reading.format == "tsv" else csv.QUOTE_MINIMAL
+    rows = csv.reader(_lines(text, file), delimiter=str(reading.delimiter), quoting=quoting, strict=True)
+    header: list[str] = []
+    line = 1
+    try:
+        for row in rows:
+            names = [cell.strip("\ufeff \t") for cell in row]
+            if any(names) and not header:
+                header = names
+            elif any(names) and len(row) != len(header):
+                problem = f"this row has {len(row)} cells, and the header {len(header)}"
+                yield Record("cell", line, "".join(row), problem)
+            elif any(names) and names != header:  # files joined end to end repeat it
+                yield Record("cell", line, row[header.index(field)])
+            line = rows.line_num + 1
+    except csv.Error as error:  # where the next row starts is then unknown, so it cannot be skipped
+        literal = " If its quotes are part of the text, add --format tsv." * (reading.delimiter == "\t")
+        raise UserError(f"{file}, line {line}: this row's quotes are broken ({error}). Mend it.{literal}") from None
+
+
+def _rows(raw: BinaryIO, file: InputFile, reading: Reading, field: str) -> Iterator[tuple[Record, int]]:
+    from pyarrow import ipc, parquet
+
+    batches: Iterable[Any]
+    if reading.format == "parquet":
+        table = parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+        names = table.schema_arrow.names
+        batches = table.iter_batches(batch_size=256, columns=[field], use_threads=False)
+    else:
+        is_a_stream = raw.read(6) != b"ARROW1"
+        raw.seek(0)
+        table = ipc.open_stream(raw) if is_a_stream else ipc.open_file(raw)
+        names = table.schema.names
+        batches = table if is_a_stream else map(table.get_batch, range(table.num_record_batches))
+    if field not in names:
+        raise UserError(f"{file} has no column '{field}'. --field can name one of {', '.join(names)}.")
+    for number, value in enumerate((value for batch in batches for value in batch.column(field).to_pylist()), 1):
         if isinstance(value, bytes):
             value = value.decode(errors="surrogateescape")
-        if isinstance(value, str) and len(value) > MAX_DOCUMENT_CHARS:
-            raise _too_large(f"{path}, row {number}", "Split that record.")
-        yield Record("row", number, value), size * number // rows
+        yield Record("row", number, _within_the_limit(value, f"{file}, row {number}")), min(raw.tell(), file.size)

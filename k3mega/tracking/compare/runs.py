@@ -67,11 +67,16 @@ class Run:
 
     @cached_property
     def evaluation(self) -> eval_report.Report | None:
-        def age(path: Path) -> list[int]:
-            return [int(word) for word in path.stem.split("_") if word.isdigit()]
+        return next((report for report in reversed(reports_in(self.folder)) if report["loss"] is not None), None)
 
-        newest = max((self.folder / eval_report.FOLDER).glob("step_*.json"), key=age, default=None)
-        return read_json(newest) if newest else None
+
+def reports_in(folder: Path) -> list[eval_report.Report]:
+    """Oldest first."""
+
+    def age(path: Path) -> list[int]:
+        return [int(word) for word in path.stem.split("_") if word.isdigit()]
+
+    return list(map(read_json, sorted((folder / eval_report.FOLDER).glob("step_*.json"), key=age)))
 
 
 @dataclass(frozen=True)
@@ -80,10 +85,10 @@ class Variant:
     runs: list[Run]
 
 
-def _run_folders(top: Path) -> Iterator[Path]:
+def _result_folders(top: Path) -> Iterator[Path]:
     for folder, inner, _ in os.walk(top):
         inner[:] = sorted(name for name in inner if not name.startswith("."))
-        if is_run_folder(Path(folder)):
+        if is_run_folder(Path(folder)) or any(Path(folder, eval_report.FOLDER).glob("step_*.json")):
             yield Path(folder)
             # A sweep may lie inside a run, but not among these.
             inner[:] = [name for name in inner if name not in ("checkpoints", "data", "mlflow-artifacts")]
@@ -104,20 +109,22 @@ def _read_run(folder: Path) -> Run:
     return Run(folder, stored_config(folder), lines)
 
 
-def find_runs(tops: list[Path]) -> list[Run]:
+def find_results(tops: list[Path]) -> tuple[list[Run], list[Path]]:
+    """The runs, and the folders that hold only evaluations."""
     folders: dict[Path, Path] = {}
     for top in tops:
-        if not (found := list(_run_folders(top))):
+        if not (found := list(_result_folders(top))):
             cause = "holds no run of k3mega" if top.is_dir() else "is not a folder"
             raise UserError(f"{top} {cause}. Give the run.dir of a run or a sweep.")
         folders |= {folder.resolve(): folder for folder in found}
-    runs = list(map(_read_run, folders.values()))
+    runs = [_read_run(folder) for folder in folders.values() if is_run_folder(folder)]
+    evaluations = [folder for folder in folders.values() if not is_run_folder(folder)]
     for run in runs:
         if not run.lines:
             print(f"Warning: {run.folder} has taken no step, and is left out.", file=sys.stderr)
-    if not any(run.lines for run in runs):
+    if not evaluations and not any(run.lines for run in runs):
         raise UserError("No run has taken a step yet, so there is nothing to compare.")
-    return [run for run in runs if run.lines]
+    return [run for run in runs if run.lines], evaluations
 
 
 def _differences(run: Run, everyone: list[Run]) -> dict[str, Any]:
@@ -142,7 +149,8 @@ def _label(group: list[Run], everyone: list[Run]) -> str:
     differences = _differences(run, everyone)
     words = ["+".join(run.config.ablation)] * bool(run.config.ablation)
     words += [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in differences.items()]
-    if len(words) > 6:  # another recipe altogether
+    # Another recipe altogether, or a campaign, whose folders say more than its settings.
+    if len(words) > 6 or any(other.config.init.cooldown_tokens for other in everyone):
         words = [_place(group, everyone)]
     return " ".join(words or ["baseline"]) + run.ending
 

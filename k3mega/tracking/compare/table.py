@@ -11,7 +11,7 @@ from k3mega.tracking.compare.runs import EVAL, Run, Variant
 Spread = dict[str, float | None] | None
 
 
-def _spread(values: Iterable[float | None]) -> Spread:
+def spread(values: Iterable[float | None]) -> Spread:
     """None unless every seed has a value: a mean that quietly left out a loss that was not finite would flatter."""
     found = list(values)
     numbers = [value for value in found if value is not None]
@@ -32,8 +32,8 @@ def _validation_loss(run: Run) -> float | None:
 
 def _late_loss(run: Run) -> float | None:
     """Of the last tenth of the steps."""
-    spread = _spread(line["loss"] for line in run.lines[-max(1, len(run.lines) // 10) :])
-    return spread["mean"] if spread else None
+    late = spread(line["loss"] for line in run.lines[-max(1, len(run.lines) // 10) :])
+    return late["mean"] if late else None
 
 
 def _against(variant: Variant, first: Variant) -> Spread:
@@ -42,7 +42,7 @@ def _against(variant: Variant, first: Variant) -> Spread:
         return None
     theirs = {run.config.seed: _validation_loss(run) for run in first.runs}
     pairs = [(_validation_loss(run), theirs[run.config.seed]) for run in variant.runs if run.config.seed in theirs]
-    return _spread(None if ours is None or other is None else ours - other for ours, other in pairs)
+    return spread(None if ours is None or other is None else ours - other for ours, other in pairs)
 
 
 def tabulate(variants: list[Variant], metrics: list[str]) -> list[dict[str, Any]]:
@@ -57,10 +57,10 @@ def tabulate(variants: list[Variant], metrics: list[str]) -> list[dict[str, Any]
                 "folders": [str(run.folder) for run in runs],
                 "seeds": [run.config.seed for run in runs],
                 "tokens": runs[0].lines[-1]["tokens"],
-                "val_loss": _spread(map(_validation_loss, runs)),
+                "val_loss": spread(map(_validation_loss, runs)),
                 "val_loss_minus_first": _against(variant, variants[0]),
-                "train_loss": _spread(map(_late_loss, runs)),
-                "metrics": {name: _spread(_last(run, name) for run in runs) for name in extra},
+                "train_loss": spread(map(_late_loss, runs)),
+                "metrics": {name: spread(_last(run, name) for run in runs) for name in extra},
                 "parameters": {"total": total_parameters(model), "active": active_parameters(model)},
                 "flops_per_token": flops_per_token(model, document),
                 "tokens_per_s": statistics.median(line["tokens_per_s"] for run in runs for line in run.lines),
@@ -69,10 +69,10 @@ def tabulate(variants: list[Variant], metrics: list[str]) -> list[dict[str, Any]
     return rows
 
 
-def _cell(spread: Spread, form: str = ".4f") -> str:
-    if spread is None:
+def cell(values: Spread, form: str = ".4f") -> str:
+    if values is None:
         return ""
-    return f"{spread['mean']:{form}}" + ("" if spread["sd"] is None else f" ± {spread['sd']:{form.lstrip('+')}}")
+    return f"{values['mean']:{form}}" + ("" if values["sd"] is None else f" ± {values['sd']:{form.lstrip('+')}}")
 
 
 def _count(value: float) -> str:
@@ -82,17 +82,20 @@ def _count(value: float) -> str:
     return f"{value / scale:.4g}{letter}"
 
 
+def _as_text(words: str) -> str:
+    return words.replace("|", "\\|").replace("\n", " ")
+
+
 def as_text(rows: list[dict[str, Any]]) -> str:
-    """Markdown, which also reads well in a terminal."""
     cells = [
         {
             "Run": row["run"],
             "Seeds": str(len(row["seeds"])),
             "Tokens": _count(row["tokens"]),
-            "Validation loss": _cell(row["val_loss"]),
-            "Minus the first": _cell(row["val_loss_minus_first"], "+.4f"),
-            "Training loss": _cell(row["train_loss"]),
-            **{name: _cell(spread, ".4g") for name, spread in row["metrics"].items()},
+            "Validation loss": cell(row["val_loss"]),
+            "Minus the first": cell(row["val_loss_minus_first"], "+.4f"),
+            "Training loss": cell(row["train_loss"]),
+            **{name: cell(values, ".4g") for name, values in row["metrics"].items()},
             "Parameters": _count(row["parameters"]["total"]),
             "Active": _count(row["parameters"]["active"]),
             "FLOPs/token": _count(row["flops_per_token"]),
@@ -100,6 +103,12 @@ def as_text(rows: list[dict[str, Any]]) -> str:
         }
         for row in rows
     ]
+    return markdown(cells)
+
+
+def markdown(cells: list[dict[str, str]]) -> str:
+    """It also reads well in a terminal."""
+    cells = [{_as_text(column): _as_text(text) for column, text in row.items()} for row in cells]
     widths = {column: max(len(column), *(len(row[column]) for row in cells)) for column in cells[0]}
     lines = [{column: column for column in widths}, {column: "-" * width for column, width in widths.items()}, *cells]
     return "\n".join(

@@ -1,11 +1,12 @@
 """Decides, for all ranks together, when a signal, a callback or the time of day calls for a save or a stop."""
 
+import signal
 import time
 
 import torch
 import torch.distributed as dist
 
-from k3mega.runtime.signals import stop_was_requested
+from k3mega.runtime.signals import stop_signal
 from k3mega.train.callback import Metrics
 from k3mega.train.loop import BuiltIn
 
@@ -29,7 +30,7 @@ class Clock(BuiltIn):
         self._step_ended, self._steps = now, self._steps + 1
         # One more step, the save that may still be running, and the last save.
         lead = 2 * self._longest_step + 3 * trainer.saver.whole_seconds + MARGIN_SECONDS
-        interrupt = stop_was_requested() or (deadline is not None and time.time() + lead > deadline)
+        is_late = deadline is not None and time.time() + lead > deadline
         save = trainer.save_requested or (minutes is not None and now - self._saved > 60 * minutes)
         if deadline is not None or minutes is not None:
             # The first shows how long a save takes. The second guards against a failure in the phase's evaluation.
@@ -37,8 +38,11 @@ class Clock(BuiltIn):
             save |= metrics["step"] == 1 or (tokens < phase.end <= tokens + phase.batch_tokens(tokens))
 
         # Signals and clocks differ between ranks, and all must act after the same step.
-        anyone = torch.tensor([interrupt, trainer.stop_requested, save], dtype=torch.int32, device=trainer.model.device)
+        wishes = [stop_signal(), is_late, trainer.stop_requested, save]
+        anyone = torch.tensor(wishes, dtype=torch.int32, device=trainer.model.device)
         dist.all_reduce(anyone, dist.ReduceOp.MAX)
-        trainer.is_interrupted, trainer.stop_requested, trainer.save_requested = map(bool, anyone.tolist())
+        number, is_late, stop, save = anyone.tolist()
+        trainer.stop_requested, trainer.save_requested = bool(stop), bool(save)
+        trainer.interruption = signal.Signals(number).name if number else "train.deadline" if is_late else None
         if trainer.checkpoint_is_due:
             self._saved = now

@@ -4,7 +4,7 @@ import sys
 import time
 from collections import deque
 
-from k3mega.base.console import duration, live_bar, say
+from k3mega.base.console import duration, live_bar, note, say
 from k3mega.config.curriculum import steps_left
 from k3mega.train.callback import Metrics
 from k3mega.train.loop import BuiltIn
@@ -18,7 +18,6 @@ class Display(BuiltIn):
         progress = trainer.progress
         self._total = progress.step + steps_left(trainer.phases, progress.tokens)
         self._recent = deque([(time.monotonic(), progress.tokens)], maxlen=50)
-        self._log = (trainer.folder / "train.log").open("a", buffering=1)
         self._bar = live_bar() if sys.stdout.isatty() else None
         if self._bar:
             self._task = self._bar.add_task("Training", total=self._total, completed=progress.step, detail="")
@@ -33,7 +32,7 @@ class Display(BuiltIn):
         line = f"loss {metrics['loss']:.4f}"
         if "objective/loss" in metrics:
             line += f" | objective {metrics['objective/loss']:.4f}"
-        line += f" | {speed:,.0f} tokens/s | MFU {metrics['mfu']:.0%} | {left} left"
+        line += f" | lr {metrics['lr']:.3g} | {speed:,.0f} tokens/s | MFU {metrics['mfu']:.0%} | {left} left"
         if self._bar:
             self._bar.update(
                 self._task,
@@ -50,11 +49,8 @@ class Display(BuiltIn):
             line += f" | skipped, with gradient norm {metrics['grad_norm']:.3g}"
         notable = "val_loss" in metrics or metrics["skipped"] or trainer.is_last_step
         if notable or step % trainer.config.logging.every == 0 or len(self._recent) == 2:
-            self._log.write(f"{time.strftime('%F %T')} {line}\n")
-            if notable or not self._bar:
-                say(line)
+            (say if notable or not self._bar else note)(line)
 
     def close(self) -> None:
-        self._log.close()
         if self._bar:
             self._bar.stop()

@@ -1,6 +1,6 @@
 """Says once in each phase, and after each resume, how the planner's memory compares with the real."""
 
-from k3mega.base.console import is_first_rank, say
+from k3mega.base.console import say
 from k3mega.tracking.memory import MemoryGauge
 from k3mega.train.callback import Metrics
 from k3mega.train.loop import BuiltIn
@@ -18,8 +18,4 @@ class PeakMemory(BuiltIn):
     def after_step(self, metrics: Metrics) -> None:
         self._steps += 1
         if self._steps == 2 or (self._steps == 1 and self.run.is_last_step):
-            line = self._gauge.report(self.run.phase.batch_tokens(self._seen))
-            say(line)
-            if is_first_rank():
-                with (self.run.folder / "train.log").open("a") as log:
-                    log.write(f"{line}\n")
+            say(self._gauge.report(self.run.phase.batch_tokens(self._seen)))

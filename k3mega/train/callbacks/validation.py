@@ -1,5 +1,7 @@
 """Loss on held-out documents now and then, and the whole evaluation at the end of each phase."""
 
+from typing import Any
+
 from k3mega.base.console import is_first_rank
 from k3mega.batch.source import HeldOut
 from k3mega.evaluate import report as eval_report
@@ -9,8 +11,8 @@ from k3mega.train.loop import BuiltIn
 
 
 class Validation(BuiltIn):
-    def __init__(self, held_out: list[HeldOut]) -> None:
-        self._held_out = held_out
+    def __init__(self, held_out: list[HeldOut], texts: dict[str, dict[str, Any]]) -> None:
+        self._held_out, self._texts = held_out, texts
 
     def after_step(self, metrics: Metrics) -> None:
         trainer, settings, step = self.run, self.run.config.eval, metrics["step"]
@@ -20,7 +22,7 @@ class Validation(BuiltIn):
             settings = settings.model_copy(update={"retrieval_samples": 0})
         else:
             trainer.saver.wait()
-        report = evaluate(trainer.model, self._held_out, trainer.phase.seq_len, settings)
+        report = evaluate(trainer.model, self._held_out, self._texts, trainer.phase.seq_len, settings)
         metrics["val_loss"] = report["loss"]
         if len(self._held_out) > 1:
             metrics.update({f"val_loss/{row['source']}": row["loss"] for row in report["sources"]})

@@ -1,0 +1,83 @@
+"""How a SOURCE was trained and validated, as far as it says. It does not import torch."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from k3mega.base.errors import UserError
+from k3mega.base.files import read_json
+from k3mega.checkpoint.store import Checkpoint, open_checkpoint
+from k3mega.checkpoint.stored_model import StoredModel
+from k3mega.config.curriculum import phase_that_ended, phases_in_any_layout
+from k3mega.config.schema import Config
+from k3mega.data.cursor_log import record_before
+from k3mega.data.places import seen_text
+from k3mega.data.seen import SeenText
+
+EXPORT_RECORD = "k3mega-export.json"
+
+
+class ValidationRecord(BaseModel):
+    validation_fraction: float
+    max_document_tokens: int | None
+    seq_len: int | None = None
+    tokens: int | None = None
+    weights: dict[str, float] = {}
+
+
+class History(BaseModel):
+    """An export keeps it, so it holds no paths."""
+
+    step: int = 0
+    tokens: int | None = None
+    seen: list[SeenText] = []
+    validation: ValidationRecord | None = None
+
+
+def run_of(checkpoint: Path) -> Path:
+    return checkpoint.parent.parent
+
+
+def settings_of(checkpoint: Checkpoint) -> Config | None:
+    """Those of its last step. An older checkpoint has them only among its run's cursors."""
+    if settings := checkpoint.state.get("settings"):
+        return Config.model_validate(settings)
+    record = record_before(run_of(checkpoint.path), checkpoint.state["step"])
+    return record.config if record else None
+
+
+def history_of(stored: StoredModel) -> History:
+    if stored.is_checkpoint:
+        return _of_checkpoint(open_checkpoint(stored.folder))
+    stored.fetch((EXPORT_RECORD,))
+    if not (record := stored.folder / EXPORT_RECORD).is_file():
+        return History()
+    try:
+        return History.model_validate(read_json(record).get("history", {}))
+    except ValidationError:
+        raise UserError(f"{record} is damaged. Restore it, or delete it.") from None
+
+
+def _of_checkpoint(checkpoint: Checkpoint) -> History:
+    state, validation = checkpoint.state, None
+    own = [] if state.get("source") else seen_text(state["data"])
+    if config := settings_of(checkpoint):
+        phase = phase_that_ended(phases_in_any_layout(config), state["tokens"])
+        how = {"seq_len": phase.seq_len, "tokens": config.eval.tokens, "weights": phase.weights}
+        validation = ValidationRecord.model_validate(dict(config.data) | how)
+    elif own:
+        validation = ValidationRecord(**dict(own[-1]))
+    seen = [*map(SeenText.model_validate, state.get("seen_before", [])), *own]
+    return History(step=state["step"], tokens=state["tokens"], seen=seen, validation=validation)
+
+
+def merged(histories: list[History]) -> History:
+    """Of an average. It is validated as its first model was, and text is held out only if all say what they saw."""
+    if len(histories) == 1:
+        return histories[0]
+    seen = {text.model_dump_json(): text for history in histories for text in history.seen}
+    return History(
+        step=max(history.step for history in histories),
+        seen=list(seen.values()) if all(history.seen for history in histories) else [],
+        validation=next((history.validation for history in histories if history.validation), None),
+    )

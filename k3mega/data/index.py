@@ -1,0 +1,72 @@
+"""Checks a Megatron `.bin`/`.idx` pair from its header and its ends. It does not import torch."""
+
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from k3mega.base.errors import UserError
+
+MAGIC = b"MMIDIDX\0\0"
+HEADER = struct.Struct("<9sQBQQ")
+"""The magic, the version, the code of the tokens' type, the count of sequences, and that of documents plus one."""
+DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+_WINDOW_TOKENS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Pair:
+    prefix: Path
+    dtype: np.dtype
+    documents: int
+    tokens: int
+
+    def id_range(self, most_tokens: int) -> tuple[int, int]:
+        """The least and the largest id: of all its tokens, or of `most_tokens` spread evenly over it."""
+        tokens, count = np.memmap(f"{self.prefix}.bin", self.dtype, "r"), 1 + most_tokens // _WINDOW_TOKENS
+        windows = [part[: 1 + most_tokens // count] for part in np.array_split(tokens, count) if len(part)]
+        return int(min(map(np.min, windows))), int(max(map(np.max, windows)))
+
+
+def open_pair(prefix: Path) -> Pair:
+    index, tokens = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")
+    try:
+        index_size, size = index.stat().st_size, tokens.stat().st_size
+        with index.open("rb") as file:
+            header = file.read(HEADER.size)
+    except OSError as error:
+        raise UserError(
+            f"{error.filename} cannot be read: {error.strerror}. Megatron data needs both its .bin and its .idx."
+        ) from None
+    if not index_size and not size:
+        return Pair(prefix, np.dtype("uint8"), 0, 0)
+    cut_short = UserError(f"{index} is cut short. Copy it again, or if its writer was stopped, write the pair again.")
+    if not MAGIC.startswith(header[: len(MAGIC)]):
+        raise UserError(f"{index} is not a Megatron index. If the folder holds text, run `k3mega prepare` on it.")
+    if len(header) < HEADER.size:
+        raise cut_short
+    _, version, code, sequences, bounds = HEADER.unpack(header)
+    if version != 1 or code not in DTYPES:
+        raise UserError(f"{index} has version {version} and type {code}. k3mega reads version 1, with integer tokens.")
+    dtype, pointers_at = np.dtype(DTYPES[code]), HEADER.size + 4 * sequences
+    if index_size < pointers_at + 8 * (sequences + bounds):
+        raise cut_short
+
+    def entry(kind: str, offset: int) -> int:
+        return int(np.fromfile(index, kind, 1, offset=offset)[0])
+
+    covered = entry("<i8", pointers_at + 8 * (sequences + bounds - 1)) if bounds else 0
+    if covered != sequences:
+        raise UserError(
+            f"The documents in {index} cover {covered:,} of its {sequences:,} sequences, so it is unknown where the "
+            "others begin and end. Make the program that wrote it call end_document() after every document, the last "
+            "too, or move this pair out of the folder."
+        )
+    end = sequences and entry("<i8", pointers_at + 8 * (sequences - 1)) + entry("<i4", pointers_at - 4) * dtype.itemsize
+    if size != end:
+        raise UserError(
+            f"{tokens} is not the size that its .idx gives: {size:,} bytes, for {end:,}. Copy the pair again, or if "
+            "its writer was stopped, write it again."
+        )
+    return Pair(prefix, dtype, max(0, bounds - 1), size // dtype.itemsize)

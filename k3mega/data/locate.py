@@ -1,0 +1,206 @@
+"""From `data.*` settings to datasets. Text is prepared under the run's folder, once. It does not import torch."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from k3mega.base.console import say
+from k3mega.base.errors import UserError
+from k3mega.config.schema import DataConfig
+from k3mega.data.datasets import Dataset, is_prepared, open_prepared
+from k3mega.data.manifest import MANIFEST, Manifest, read_manifest
+from k3mega.data.prepare import describe_request, how_rules_have_changed, prepare
+from k3mega.data.reading.inputs import InputFile, find_files, is_url, standard_library
+from k3mega.data.reading.options import ReadOptions
+from k3mega.data.reading.survey import survey
+from k3mega.data.tokenizer import BYTES, Tokenizer, load_tokenizer
+
+_FOLDER = "data"
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The tokens that a run has trained on and may still hold."""
+
+    fingerprints: Mapping[str, str] = field(default_factory=dict)
+    """By source."""
+    runs: tuple[Path, ...] = ()
+    """Its own folder, and a branch's parent's."""
+
+    def manifests(self) -> dict[Path, Manifest]:
+        found = {
+            path.parent: read_manifest(path.parent)
+            for run in self.runs
+            for path in run.glob(f"{_FOLDER}/[!.]*/{MANIFEST}")
+        }
+        wanted = self.fingerprints.values()
+        return {folder: each for folder, each in found.items() if each and each.complete and each.fingerprint in wanted}
+
+    def of(self, name: str) -> tuple[Path, Manifest] | None:
+        wanted = self.fingerprints.get(name)
+        return next((pair for pair in self.manifests().items() if pair[1].fingerprint == wanted), None)
+
+
+_NOTHING = Kept()
+
+
+@dataclass(frozen=True)
+class Unprepared:
+    name: str
+    files: list[InputFile]
+    options: ReadOptions
+    tokenizer: Tokenizer
+    folder: Path
+
+
+@contextmanager
+def blaming(data: DataConfig, name: str) -> Iterator[None]:
+    """Errors name the source's setting."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{f'data.sources.{name}.path' if data.sources else 'data.path'}: {error}") from None
+
+
+def _is_prepared(path: str | None) -> bool:
+    return path is not None and not is_url(path) and is_prepared(Path(path).expanduser())
+
+
+def has_raw_text(data: DataConfig) -> bool:
+    return not data.mock and not all(map(_is_prepared, data.paths.values()))
+
+
+def check_paths(data: DataConfig, run_dir: Path, kept: Kept) -> None:
+    """It is quick enough for every rank to do."""
+    for name, path in data.paths.items():
+        if path and not (data.mock or is_url(path) or _is_prepared(path)):
+            with blaming(data, name):
+                _files_of(name, path, run_dir, kept)
+
+
+def _way_on(folder: Path) -> str:
+    return f"To carry on with the tokens that the run has prepared, give {folder} as the path."
+
+
+def _files_of(name: str, path: str, run_dir: Path, kept: Kept) -> list[InputFile]:
+    try:
+        files = find_files([path], run_dir)
+    except UserError as error:
+        raise UserError(f"{error} {_way_on(own[0])}" if (own := kept.of(name)) else str(error)) from None
+    if is_url(path) and any(file.name == MANIFEST for file in files):
+        raise UserError(f"{path} is prepared data, which training maps into memory. Copy it to a file system.")
+    return files
+
+
+def _already_prepared(text: Unprepared, kept: Kept) -> tuple[Path, Manifest] | None:
+    """A run never prepares the same files by other rules than it began with."""
+    inputs = describe_request(text.files, text.tokenizer, text.options).inputs
+    candidates = kept.manifests()
+    if (manifest := read_manifest(text.folder)) and manifest.complete:
+        candidates |= {text.folder: manifest}
+    read = None
+    for folder, manifest in candidates.items():
+        if manifest.request.tokenizer.identity != text.tokenizer.identity:
+            continue
+        is_same = manifest.request.inputs == inputs
+        is_a_copy = [file.looks for file in manifest.request.inputs] == [file.looks for file in inputs]
+        if (
+            manifest.format == 1
+            and is_a_copy
+            and (how := how_rules_have_changed(text.files, text.tokenizer, text.options))
+        ):
+            say(
+                f"Warning: The source {text.name} keeps the tokens in {folder}, but {how}. "
+                "A new run, or a new name under data.sources with data from `k3mega prepare`, would take that up."
+            )
+            return folder, manifest
+        if is_same:
+            return folder, manifest
+        read = read or [
+            file for file, reading in zip(inputs, survey(text.files, text.options), strict=True) if reading.format
+        ]
+        if manifest.inputs_read == read:
+            return folder, manifest
+    if read and (own := kept.of(text.name)):
+        before, now = ({file.looks for file in files} for files in (own[1].inputs_read, read))
+        if before != now and dict(before).keys() & dict(now).keys():
+            raise UserError(
+                f"The run's place in the source {text.name} is lost if its content changes, and {min(before ^ now)[0]} "
+                f"is new, gone or of another size. {_way_on(own[0])} New text needs a new name under data.sources."
+            )
+    return None
+
+
+def _locate_text(data: DataConfig, name: str, run_dir: Path, kept: Kept) -> Dataset | Unprepared:
+    path, tokenizer = data.paths[name], load_tokenizer(data.tokenizer or BYTES)
+    if path is None:
+        # A run keeps its copy, so that it still resumes after Python is upgraded.
+        folder = run_dir / _FOLDER / f"stdlib-{tokenizer.identity}"
+        for place in (folder, *kept.manifests()):
+            if place.name == folder.name and (manifest := read_manifest(place)) and manifest.complete:
+                return Dataset.of_manifest(name, place, manifest)
+        return Unprepared(
+            name, list(map(InputFile.at, standard_library())), ReadOptions(format="text"), tokenizer, folder
+        )
+    files = _files_of(name, path, run_dir, kept)
+    request = describe_request(files, tokenizer, ReadOptions()).model_dump_json(exclude_none=True)
+    folder = run_dir / _FOLDER / f"{name}-{hashlib.sha256(request.encode()).hexdigest()[:8]}"
+    text = Unprepared(name, files, ReadOptions(), tokenizer, folder)
+    return Dataset.of_manifest(name, *found) if (found := _already_prepared(text, kept)) else text
+
+
+def locate(
+    data: DataConfig, run_dir: Path, kept: Kept = _NOTHING, as_trained: bool = False
+) -> list[Dataset | Unprepared]:
+    """It writes nothing. With `as_trained`, kept tokens stand for their source whatever has become of its files."""
+    located: list[Dataset | Unprepared] = []
+    for name, path in data.paths.items():
+        with blaming(data, name):
+            if data.mock:
+                located.append(Dataset(name, run_dir, (), "mock", None))
+            elif as_trained and (own := kept.of(name)):
+                located.append(Dataset.of_manifest(name, *own))
+            elif path and _is_prepared(path):
+                located.append(open_prepared(name, Path(path).expanduser()))
+            else:
+                located.append(_locate_text(data, name, run_dir, kept))
+    return located
+
+
+def prepare_datasets(data: DataConfig, run_dir: Path, kept: Kept = _NOTHING, as_trained: bool = False) -> list[Dataset]:
+    datasets = []
+    for found in locate(data, run_dir, kept, as_trained):
+        if isinstance(found, Unprepared):
+            say(f"Preparing {data.text_of(found.name)} with the {found.tokenizer.name} tokenizer.")
+            with blaming(data, found.name):
+                begun = read_manifest(found.folder)
+                is_stale = begun is not None and begun.format == 1
+                manifest = prepare(found.files, found.folder, found.tokenizer, found.options, overwrite=is_stale)
+            found = Dataset.of_manifest(found.name, found.folder, manifest)
+        datasets.append(found)
+    return datasets
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # another file system, or another owner
+        shutil.copy2(source, target)
+
+
+def adopt(dataset: Dataset, run_dir: Path, parent: Path) -> Dataset:
+    """A branch takes over the tokens that its parent prepared, so that it can outlive it."""
+    if dataset.manifest is None or dataset.folder.parent != parent / _FOLDER:
+        return dataset
+    own = run_dir / _FOLDER / dataset.folder.name
+    if not (manifest := read_manifest(own)) or manifest.fingerprint != dataset.fingerprint:
+        staging = own.with_name(f".{own.name}")
+        for leftover in (staging, own):
+            shutil.rmtree(leftover, ignore_errors=True)
+        shutil.copytree(dataset.folder, staging, ignore=shutil.ignore_patterns(".*"), copy_function=_link)
+        staging.rename(own)
+    return Dataset.of_manifest(dataset.name, own, dataset.manifest)

@@ -1,0 +1,136 @@
+"""What one file is, going by its first bytes and then by its name."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from io import TextIOWrapper
+from pathlib import PurePosixPath
+
+from k3mega.data.reading.inputs import InputFile
+from k3mega.data.reading.options import Format, Reading, ReadOptions
+from k3mega.data.reading.records import MAX_DOCUMENT_CHARS, problem_with_text, read_errors
+from k3mega.data.reading.streams import decoded, decompressed, encoding_of
+
+_HEAD_CHARS, _LINES_SEEN = 1 << 15, 32
+_PACKAGING = re.compile(r"(\.(gz|gzip|zst|zstd|xz|lzma|bz2|lz4|\d+))+$")
+_DELIMITERS = ",\t;|"
+_BY_SUFFIX: dict[str, Format] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    ".json": "json",
+}
+_TABLES: dict[Format, bytes] = {"parquet": rb"PAR1\x15", "arrow": rb"ARROW1\0\0|\xff{4}"}
+_ARCHIVE = "is an archive of other files. Unpack it"
+_NOT_READ = {
+    rb"PK\x03\x04": "is a zip archive or a spreadsheet. Unpack it, or save it as CSV",
+    rb"(?s).{257}ustar(\0|  \0)": _ARCHIVE,
+    rb"7z\xbc\xaf|Rar!\x1a": _ARCHIVE,
+    rb"MMIDIDX\0": "is the index of a Megatron dataset, which is already prepared. Give its folder as data.path",
+    rb"%PDF-\d|\x89PNG|\xff\xd8\xff|GIF8[79]a": "is a picture or a PDF. Remove it",
+}
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+@dataclass(frozen=True)
+class Finding:
+    reading: Reading
+    fault: str | None = None
+    """Why it cannot be read, and what to do."""
+    fields: tuple[str, ...] | None = None
+    """Its records' own, if it seems to have records and they lack the one with the text."""
+    start: str = ""
+    """Of a plain text."""
+
+
+def suffix_of(name: str) -> str:
+    """Without what compressing and splitting add."""
+    return PurePosixPath(_PACKAGING.sub("", name.lower())).suffix
+
+
+def examine(file: InputFile, options: ReadOptions) -> Finding:
+    claimed = options.format or _BY_SUFFIX.get(suffix_of(file.name))
+    with read_errors(file), file.open() as raw:
+        stream, compression = decompressed(raw)
+        head = stream.peek(8192)
+        for table, magic in _TABLES.items():
+            if re.match(magic, head) or (claimed == table == "parquet" and head.startswith(b"PAR1")):
+                return Finding(Reading(table, compression))
+        reading = Reading("text", compression, encoding_of(head, options.encoding))
+        if fault := _fault(file, head, claimed):
+            return Finding(reading, fault)
+        text = decoded(stream, str(reading.encoding))
+        start = text.read(_HEAD_CHARS)
+        if not start.strip():
+            return Finding(replace(reading, format=claimed if claimed in ("jsonl", "json") else "text"))
+        if options.format in ("text", "jsonl", "json"):
+            return Finding(replace(reading, format=options.format))
+        if found := claimed in (None, "jsonl", "json") and _as_json(reading, start, text, claimed, options.field):
+            return found
+    if found := _as_csv(reading, start, claimed, options.field):
+        return found
+    # One bad piece of a large file is no reason to lose the others.
+    problem = None if options.split_text else problem_with_text(start, str(reading.encoding))
+    return Finding(reading, problem and f", line {problem[1] + 1}: {problem[0]}", start=start[:2048])
+
+
+def _fault(file: InputFile, head: bytes, claimed: Format | None) -> str | None:
+    if head.startswith(_LFS_POINTER) and claimed != "text" and (claimed or suffix_of(file.name) in ("", ".txt")):
+        return " is only a Git LFS pointer. Fetch its content with `git lfs pull`"
+    if what := next((what for magic, what in _NOT_READ.items() if re.match(magic, head)), None):
+        return f" {what}"
+    if claimed in _TABLES:
+        return f" does not start as {claimed.title()} does. Download it again, or name its true --format"
+    return None
+
+
+def _objects(start: str, rest: TextIOWrapper) -> Iterator[dict | None]:
+    """For each of the first lines, the JSON object that it is."""
+    lines = start.split("\n")
+    if "{" in lines[-1][:8]:
+        lines[-1] += rest.readline(MAX_DOCUMENT_CHARS)
+    for line in [line for line in lines if line.strip()][:_LINES_SEEN]:
+        try:
+            yield json.loads(line) if (line := line.strip("\ufeff \t")).startswith("{") else None
+        except (ValueError, RecursionError):
+            yield None
+
+
+def _as_json(reading: Reading, start: str, rest: TextIOWrapper, claimed: Format | None, field: str) -> Finding | None:
+    lines = list(_objects(start, rest))
+    objects = [line for line in lines if line is not None]
+    is_array = re.match(r'\s*\[\s*\{\s*"', start) is not None
+    if not is_array and (2 * len(objects) > len(lines) or (claimed and lines[0] is not None)):
+        fields = tuple({key: None for line in objects for key in line})
+        fits = claimed == "jsonl" or field in fields
+        return Finding(replace(reading, format="jsonl"), fields=None if fits else fields)
+    if is_array or (claimed and re.match(r'\s*\{[ \t]*\n\s*"', start)):
+        fields = tuple(dict.fromkeys(re.findall(r'[{,]\s*"([^"\\]+)"\s*:', start)))
+        return Finding(replace(reading, format="json"), fields=None if field in fields else fields)
+    if claimed == "json":
+        kind: Format = "json" if start.lstrip().startswith("[") else "jsonl"
+        has_text = f'"{field}"' in start or re.match(r'\s*\[\s*"', start)
+        return Finding(replace(reading, format=kind), fields=None if has_text else ())
+    return Finding(replace(reading, format="jsonl")) if claimed else None
+
+
+def _as_csv(reading: Reading, start: str, claimed: Format | None, field: str) -> Finding | None:
+    """With no name to go by, it takes a header with the field and rows as wide as that."""
+    lines = start.lstrip().splitlines(keepends=True)
+    if not claimed and field not in lines[0]:
+        return None
+    headers = []
+    for delimiter in "\t" if claimed == "tsv" else _DELIMITERS:
+        try:
+            first, *rows = filter(None, csv.reader(lines, delimiter=delimiter))
+        except csv.Error:
+            continue
+        headers.append(header := tuple(name.strip() for name in first))
+        whole = rows[:-1] if len(start) == _HEAD_CHARS and len(rows) > 1 else rows
+        is_even = len(header) > 1 and rows and 10 * sum(len(row) == len(header) for row in whole) >= 9 * len(whole)
+        if field in header and (claimed or is_even):
+            return Finding(replace(reading, format=claimed or "csv", delimiter=delimiter))
+    return Finding(replace(reading, format=claimed), fields=max(headers, key=len, default=())) if claimed else None

@@ -1,0 +1,42 @@
+"""How the user asks for files to be read, and how each one then is."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+FORMAT_NAMES: dict[Format, str] = {
+    "text": "plain text",
+    "jsonl": "JSON Lines",
+    "json": "JSON",
+    "csv": "CSV",
+    "tsv": "tab-separated values with no quoting",
+    "parquet": "Parquet",
+    "arrow": "Arrow",
+}
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    field: str = "text"
+    skip_bad: bool = False
+    split_text: bool = False
+    format: Format | None = None
+    encoding: str | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    format: Format | None
+    """None if the file is left out."""
+    compression: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    remark: str | None = None
+    """Why it is left out, or why it might have been read otherwise."""
+
+    def __str__(self) -> str:
+        if self.format is None:
+            return str(self.remark)
+        delimiter = f"separated by {self.delimiter!r}" if self.format == "csv" and self.delimiter != "," else None
+        details = ", ".join(filter(None, (self.compression, self.encoding and self.encoding.upper(), delimiter)))
+        return FORMAT_NAMES[self.format] + f" ({details})" * bool(details)

@@ -1,0 +1,125 @@
+"""Decides how each file of a corpus is read. A file's neighbours show whether it is data or only describes them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+from k3mega.base.errors import UserError
+from k3mega.data.reading.formats import Finding, examine
+from k3mega.data.reading.inputs import InputFile, is_url
+from k3mega.data.reading.options import FORMAT_NAMES, Reading, ReadOptions
+
+_REQUESTS_AT_ONCE = 16
+UNFINISHED = "an unfinished download"
+_UNFINISHED = re.compile(r".*\.(part|partial|incomplete|crdownload|download|filepart|aria2)")
+_PAPERWORK = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation|changelog|datasheet|(md5|sha\d+)sums?|checksums?)"
+    r"([.-]\w\w)?(\.(md|txt|rst|cff|bib))?|.*\.(md5|sha\d+|png|jpe?g|gif|svg|pdf)"
+)
+_OF_DATASETS = re.compile(r"(dataset_infos?|dataset_dict|state|croissant)\.json|cache-[0-9a-f]+(_\w+)?\.arrow")
+_CARD = re.compile(r"---\n(.*\n)*?(dataset_info|configs|task_categories|size_categories|pretty_name|license):")
+_LOADER = re.compile(r"^(import datasets$|from datasets import )", re.MULTILINE)
+_HELD_BACK = re.compile(r"(test|validation|valid|dev)([-_./]|$)")
+_DESCRIBES = "about the dataset, not part of it"
+
+
+def survey(files: list[InputFile], options: ReadOptions) -> list[Reading]:
+    """One for each file. It reads only their starts."""
+    left_out = _by_name(files, options)
+    rest = [file for file in files if file not in left_out]
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE if any(is_url(file.location) for file in rest) else 1) as pool:
+        findings = dict(zip(rest, pool.map(partial(examine, options=options), rest), strict=True))
+
+    paperwork = {file for file, found in findings.items() if not file.was_named and _is_paperwork(file, found)}
+    data = {file: found for file, found in findings.items() if file not in paperwork and not found.fault}
+    plain = [file.size for file, found in data.items() if found.reading.format == "text" and file.size]
+    records = [file.size for file, found in data.items() if found.reading.format != "text" and found.fields is None]
+    unclear = [file.size for file, found in data.items() if found.fields is not None]
+    is_a_dataset = sum(records) > sum(plain)
+    # Among source code, a table or a JSON file is one more document.
+    is_mostly_text = not is_a_dataset and (len(plain) > len(unclear) or sum(plain) > sum(unclear))
+
+    def decide(file: InputFile) -> Reading:
+        if file in left_out:
+            return Reading(None, remark=left_out[file])
+        found = findings[file]
+        if file in paperwork and (not is_mostly_text or _CARD.match(found.start)) and (records or unclear or plain):
+            return Reading(None, remark=_DESCRIBES)
+        if found.fields is not None and is_mostly_text and not (file.was_named or options.format):
+            remark = f"{FORMAT_NAMES[found.reading.format or 'text']} with no field '{options.field}'"
+            return replace(found.reading, format="text", delimiter=None, remark=remark)
+        if not (fault := found.fault or _without_the_field(found, options.field)):
+            return found.reading
+        if options.skip_bad and found.fault:
+            return Reading(None, remark=f"unreadable: {re.sub(r'^(, line .*?:)? ', '', fault).partition('. ')[0]}")
+        raise UserError(f"{file}{fault}" + ", or leave it out with `k3mega prepare --skip-bad`." * bool(found.fault))
+
+    return list(map(decide, files))
+
+
+def _by_name(files: list[InputFile], options: ReadOptions) -> dict[InputFile, str]:
+    shown, left_out = {file.shown for file in files}, {}
+    for file in files:
+        folder = file.shown.removesuffix(file.name)
+        is_saved_by_datasets = any(f"{folder}dataset_{kind}.json" in shown for kind in ("info", "infos", "dict"))
+        if _UNFINISHED.fullmatch(file.name.lower()) or f"{file}.aria2" in shown:
+            if not file.was_named or (len(files) > 1 and not options.format):
+                left_out[file] = UNFINISHED
+            elif not options.format:
+                raise UserError(f"{file} looks like {UNFINISHED}. Finish it, or name its --format to read it as it is.")
+        elif is_saved_by_datasets and _OF_DATASETS.fullmatch(file.name) and (len(files) > 1 or not file.was_named):
+            left_out[file] = _DESCRIBES
+    return left_out
+
+
+def _is_paperwork(file: InputFile, found: Finding) -> bool:
+    name = file.name.lower()
+    is_loader = name.endswith(".py") and _LOADER.search(found.start)
+    return bool(_PAPERWORK.fullmatch(name) or is_loader or (_OF_DATASETS.fullmatch(name) and found.fields is not None))
+
+
+def _without_the_field(found: Finding, field: str) -> str | None:
+    if found.fields is None:
+        return None
+    others = f"--field can name one of {', '.join(name[:40] for name in found.fields[:8])}, and " * bool(found.fields)
+    return (
+        f" looks like {FORMAT_NAMES[found.reading.format or 'text']}, but has no field '{field}'. With `k3mega "
+        f"prepare`, {others}--format text reads each file as one document."
+    )
+
+
+def some_of(files: list[InputFile]) -> str:
+    return ", ".join(map(str, files[:3])) + (f" and {len(files) - 3:,} more" if len(files) > 3 else "")
+
+
+def describe(files: list[InputFile], readings: list[Reading]) -> Iterator[str]:
+    """A line for each way of reading, and for each reason to leave files out."""
+    alike = defaultdict(list)
+    for file, reading in zip(files, readings, strict=True):
+        alike[reading].append(file)
+    for reading, own in sorted(alike.items(), key=lambda item: item[0].format is None):
+        count = f"{len(own):,} file{'s' * (len(own) > 1)}"
+        if reading.format:
+            though = f", though it looks like {reading.remark}" * bool(reading.remark)
+            yield f"Reading {count} as {reading}{though}: {some_of(own)}."
+        else:
+            yield "Warning: " * (reading.remark != _DESCRIBES) + f"Leaving out {count} ({reading}): {some_of(own)}."
+    tables = [file for reading, own in alike.items() if reading.format not in (None, "text") for file in own]
+    for_testing = [file for file in tables if any(map(_HELD_BACK.match, file.shown.lower().split("/")[-2:]))]
+    if 0 < len(for_testing) < len(tables):
+        yield f"Warning: these are named like a test split, and will be trained on too: {some_of(for_testing)}."
+
+
+def read_otherwise_by_format_1(files: list[InputFile], readings: list[Reading]) -> list[InputFile]:
+    """Format 1 went by names, and read every file that it was given."""
+
+    def differs(file: InputFile, reading: Reading) -> bool:
+        suffix = "." + re.sub(r"\.(gz|zst|zstd)$", "", file.name.lower()).rpartition(".")[2]
+        before = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}.get(suffix, "text")
+        is_unmarked = str(reading.encoding).endswith(("-le", "-be"))  # it knew these only by their zeros
+        return reading.format != before or reading.compression not in (None, "gzip", "zstd") or is_unmarked
+
+    return [file for file, reading in zip(files, readings, strict=True) if file.size and differs(file, reading)]

@@ -1,0 +1,52 @@
+"""What text a model was trained on, and so whether some other text was held out. It does not import torch."""
+
+import hashlib
+from typing import Any
+
+from pydantic import BaseModel
+
+from k3mega.config.schema import DataConfig
+from k3mega.data.datasets import Dataset
+from k3mega.data.manifest import Manifest
+
+_SKETCH_SIZE = 128
+
+
+class SeenText(BaseModel):
+    source: str
+    fingerprint: str
+    validation_fraction: float
+    max_document_tokens: int | None
+    files: list[str]
+    """A `sketch`."""
+
+
+def _marks(manifest: Manifest) -> set[str]:
+    """A file that has grown keeps its path, and one that was copied keeps its name and size."""
+    facts = (fact for file in manifest.inputs_read if file.size for fact in (file.path, file.looks))
+    return {hashlib.sha256(ascii(fact).encode()).hexdigest()[:12] for fact in facts}
+
+
+def sketch(manifest: Manifest) -> list[str]:
+    """Enough to know some of its input files again, without naming any."""
+    return sorted(_marks(manifest))[:_SKETCH_SIZE]
+
+
+def trained_on(dataset: Dataset, data: DataConfig, seen: list[SeenText]) -> str | None:
+    """Why the model is likely to have trained on this dataset's validation text."""
+    marks = _marks(dataset.manifest) if dataset.manifest else set()
+    for text in seen:
+        if text.fingerprint == dataset.fingerprint and text.validation_fraction != data.validation_fraction:
+            return f"the model was trained on this text with data.validation_fraction={text.validation_fraction}"
+        if text.fingerprint != dataset.fingerprint and marks.intersection(text.files):
+            return f"it shares files with the source {text.source}, which was split in another way"
+    return None
+
+
+def name_text(dataset: Dataset, data: DataConfig, seen: list[SeenText]) -> dict[str, Any]:
+    """For a report. Text is called held out only if training is known to have set just this text aside."""
+    doubt = trained_on(dataset, data, seen)
+    if not doubt and all(text.fingerprint != dataset.fingerprint for text in seen):
+        doubt = "the model's training did not set it aside" if seen else "the model does not say what it was trained on"
+    text = data.text_of(dataset.name)
+    return {"text": text, "fingerprint": dataset.fingerprint, "held_out": doubt is None, "doubt": doubt}

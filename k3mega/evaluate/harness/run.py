@@ -1,0 +1,76 @@
+"""The first rank runs the harness, and all ranks score the requests that it makes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from k3mega.base.console import say
+from k3mega.base.errors import UserError
+from k3mega.config.schema import EvalConfig
+from k3mega.evaluate.continuations import Continuation, score
+from k3mega.evaluate.harness.tasks import Tasks
+from k3mega.evaluate.log_probs import row_width
+from k3mega.hf.forms import CONTEXT
+from k3mega.model.rank_model import RankModel
+from k3mega.runtime.launch import on_first_rank
+
+_TOKENS_IN_A_PASS = {"cpu": 2048, "cuda": 16_384}
+
+
+def _from_first_rank(message: Any = None) -> Any:
+    shared = [message]
+    dist.broadcast_object_list(shared)
+    return shared[0]
+
+
+class Harness:
+    """Every rank makes one, and makes the same calls."""
+
+    def __init__(self, settings: EvalConfig, load_tokenizer: Callable[[bool], Any]) -> None:
+        self._settings = settings
+
+        def load() -> None:
+            self._tokenizer, self._tasks = load_tokenizer(settings.trust_remote_code), Tasks(settings)
+
+        on_first_rank(load)
+
+    def run(
+        self, model: RankModel, seq_len: int, made_progress: Callable[[], None] = lambda: None
+    ) -> list[dict[str, Any]]:
+        """`seq_len` matters only to a model that was built for rows of that one length."""
+        is_fixed = model.config.k3_tp_overlap and model.layout.tp > 1
+        context = self._settings.task_context or CONTEXT
+        if is_fixed and context > seq_len:
+            context = seq_len
+            say(f"Benchmarks see at most {seq_len:,} tokens, since parallel.tp_overlap fixes the length of a row.")
+
+        def answer(requests: list[Continuation]) -> list[tuple[float, bool]]:
+            lengths = [len(each.tokens) - 1 for each in requests]
+            layout = model.layout
+            wanted = _TOKENS_IN_A_PASS[model.device.type] * layout.cp // layout.micro_batch_size
+            width = row_width(model, max(*lengths, min(wanted, sum(lengths) // layout.sequence_multiple)))
+            log_probs, is_greedy = score(model, requests, seq_len if is_fixed else width, made_progress)
+            return list(zip(log_probs.tolist(), is_greedy.tolist(), strict=True))
+
+        def ask_everyone(pairs: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+            requests = [Continuation(np.array(before + after, np.int32), len(after)) for before, after in pairs]
+            if (largest := max((each.tokens.max() for each in requests), default=0)) >= model.architecture.vocab_size:
+                raise UserError(
+                    f"eval.tasks: Their text has token id {largest}, which is outside the model's vocabulary."
+                )
+            return answer(_from_first_rank(requests)) if requests else []
+
+        def lead() -> list[dict[str, Any]]:
+            try:
+                rows = self._tasks.evaluate(self._tokenizer, context, ask_everyone)
+            except UserError:
+                _from_first_rank(None)
+                raise
+            _from_first_rank(None)
+            return rows
+
+        while dist.get_rank() and (requests := _from_first_rank()):
+            answer(requests)
+        return on_first_rank(lead)

@@ -1,0 +1,38 @@
+"""What a job needs for `eval.tasks`. It does not import torch."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from k3mega.base.errors import UserError
+from k3mega.checkpoint.store import TOKENIZER
+from k3mega.checkpoint.stored_tokenizer import StoredTokenizer
+from k3mega.config.schema import EvalConfig
+from k3mega.data.manifest import TokenizerRecord
+from k3mega.data.tokenizer import BYTES, ByteTokenizer
+from k3mega.evaluate.harness.tasks import Tasks
+
+_NO_TOKENIZER = (
+    "eval.tasks needs a tokenizer, and this data records none. "
+    "Run `k3mega eval` with them on an export that was given --tokenizer."
+)
+
+
+def require_harness(settings: EvalConfig) -> None:
+    if settings.tasks and not find_spec("lm_eval"):
+        raise UserError("eval.tasks needs lm-evaluation-harness. Install k3mega's `eval` extra.")
+
+
+def check_tasks(settings: EvalConfig, tokenizer: TokenizerRecord | None) -> None:
+    if settings.tasks and tokenizer is None:
+        raise UserError(_NO_TOKENIZER)
+    if settings.tasks:
+        Tasks(settings)
+
+
+def tokenizer_of_run(record: dict[str, Any] | None, folder: Path) -> StoredTokenizer:
+    if record is None:
+        raise UserError(_NO_TOKENIZER)
+    return StoredTokenizer.of_training(
+        ByteTokenizer() if record["identity"] == BYTES else folder / TOKENIZER, record["end_of_document"]
+    )

@@ -1,0 +1,66 @@
+"""What a branch takes from its parent, and whether it has anything to do. It does not import torch."""
+
+import math
+from collections.abc import Iterator
+
+from k3mega.base.errors import UserError
+from k3mega.checkpoint.history import settings_of
+from k3mega.checkpoint.store import Checkpoint
+from k3mega.config.curriculum import Phase, last_token
+from k3mega.config.schema import Config, ParentRecord
+from k3mega.optim.schedule import final_rate, learning_rate
+
+
+def _with_record(config: Config, parent: ParentRecord) -> Config:
+    return config.model_copy(update={"init": config.init.model_copy(update={"parent": parent})})
+
+
+def beginning_from(config: Config, parent: Checkpoint) -> Config:
+    """If the parent does not say how it was trained, the branch's own schedule stands for its."""
+    plain = config.init.model_copy(update={"cooldown_tokens": None})
+    theirs, state = settings_of(parent) or config.model_copy(update={"init": plain}), parent.state
+    rate = learning_rate(theirs, state["tokens"], last_token(theirs))
+    record = ParentRecord(checkpoint=str(parent.path.resolve()), step=state["step"], tokens=state["tokens"], lr=rate)
+    return _with_record(config, record)
+
+
+def carrying_on(config: Config, own: Checkpoint) -> Config:
+    """The parent may have moved on, or be gone."""
+    settings = settings_of(own)
+    parent = settings.init.parent if settings else ParentRecord()
+    if config.init.cooldown_tokens and not parent.checkpoint:
+        raise UserError(f"{own.path} does not say where it branched. Cool down in a new branch, with another run.dir.")
+    return _with_record(config, parent)
+
+
+def check_branch(config: Config, phases: tuple[Phase, ...]) -> None:
+    """For its first start."""
+    parent, stop, final = config.init.parent, config.train.stop_after, final_rate(config.optim)
+    if parent.tokens >= phases[-1].end:
+        raise UserError(
+            f"The branch has nothing to do: its parent has seen {parent.tokens:,} tokens, and its curriculum, which "
+            f"counts those too, ends at {phases[-1].end:,}. Raise the budget, or add init.cooldown_tokens=N."
+        )
+    if stop is not None and stop <= parent.step:
+        raise UserError(
+            f"The branch has nothing to do: it starts after step {parent.step}, and train.stop_after={stop}. "
+            "Raise that, or remove it."
+        )
+    if config.init.cooldown_tokens and final > parent.lr and not math.isclose(final, parent.lr):
+        raise UserError(
+            f"The cool-down would raise the rate, from the parent's {parent.lr:.3g} to {final:.3g}. Give the parent's "
+            "optim.lr, or lower optim.final_lr_ratio."
+        )
+
+
+def describe_branch(config: Config, phases: tuple[Phase, ...]) -> Iterator[str]:
+    init, parent = config.init, config.init.parent
+    if parent.checkpoint:
+        yield f"A branch of {parent.checkpoint}, from step {parent.step:,} and {parent.tokens:,} tokens."
+    elif init.source:
+        yield f"Its initial weights are those of {init.source}."
+    if init.cooldown_tokens:
+        yield (
+            f"It cools down from a rate of {parent.lr:.3g} to {final_rate(config.optim):.3g} ({init.cooldown_shape}) "
+            f"over {phases[-1].end - parent.tokens:,} tokens, in the phase {phases[-1].name}."
+        )

@@ -1,0 +1,44 @@
+"""`train --check`: all that can be known of a run without ranks, and without writing. It does not import torch."""
+
+import os
+
+from k3mega.base.errors import UserError
+from k3mega.data.datasets import Dataset, beyond_vocabulary
+from k3mega.data.locate import Unprepared, blaming, locate
+from k3mega.data.places import check_places
+from k3mega.data.prepare import first_texts
+from k3mega.job.benchmarks import check_tasks
+from k3mega.job.folder import check_folder
+from k3mega.job.starting_point import announce_changes, checked_tokenizer, starting_progress
+from k3mega.job.training import Job
+
+
+def _try_text(text: Unprepared, vocab_size: int) -> None:
+    tokenizer, texts = text.tokenizer, list(first_texts(text.files, text.options))
+    if not any(map(str.strip, texts)):
+        raise UserError("There is no text at the start of its files. Give files that are not empty.")
+    largest = max([tokenizer.end_of_document, *(int(max(ids)) for ids in tokenizer.encode(texts) if len(ids))])
+    if largest >= vocab_size:
+        raise beyond_vocabulary(f"With the {tokenizer.name} tokenizer it", largest, vocab_size, tokenizer.vocab_size)
+
+
+def check_before_the_queue(job: Job) -> None:
+    config = job.config
+    check_folder(job)
+    nearest = next(folder for folder in (job.folder.absolute(), *job.folder.absolute().parents) if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UserError(f"run.dir {job.folder} cannot be written. Choose another folder.")
+    located = [] if job.plugins.source else locate(config.data, job.folder, job.kept())
+    datasets = [found for found in located if isinstance(found, Dataset)]
+    unprepared = [found for found in located if isinstance(found, Unprepared)]
+    tokenizer = checked_tokenizer(job, datasets, tuple(text.name for text in unprepared))
+    for text in unprepared:
+        with blaming(config.data, text.name):
+            _try_text(text, config.model.vocab_size)
+    if unprepared:
+        contents = {found.name: found.fingerprint if isinstance(found, Dataset) else None for found in located}
+        check_places(config, contents, job.places())
+        announce_changes(job)
+    else:
+        starting_progress(job, datasets)
+    check_tasks(config.eval, tokenizer)
