@@ -127,6 +127,11 @@ def test_a_dataset_as_the_datasets_library_saves_it():
     assert texts_in() == TEXTS and list(Path("set/train").glob("cache-*.arrow"))
 
 
+def test_empty_shards_hold_no_documents():
+    prepared(write_files("set", {"a.json": "", "b.json": "[]\n", "c.csv": "", "d.jsonl": JSONL, "_SUCCESS": ""}))
+    assert texts_in() == TEXTS
+
+
 def test_a_card_is_left_out_of_plain_text_too():
     prepared(write_files("set", {"README.md": CARD, "a.txt": "one\n", "b.txt": "two\n"}))
     assert texts_in() == ["one\n", "two\n"]

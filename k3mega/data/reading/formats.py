@@ -65,7 +65,7 @@ def examine(file: InputFile, options: ReadOptions) -> Finding:
         text = decoded(stream, str(reading.encoding))
         start = text.read(_HEAD_CHARS)
         if not start.strip():
-            return Finding(replace(reading, format=claimed if claimed in ("jsonl", "json") else "text"))
+            return Finding(replace(reading, format="jsonl" if claimed in ("jsonl", "json") else "text"))
         if options.format in ("text", "jsonl", "json"):
             return Finding(replace(reading, format=options.format))
         if found := claimed in (None, "jsonl", "json") and _as_json(reading, start, text, claimed, options.field):
@@ -112,7 +112,7 @@ def _as_json(reading: Reading, start: str, rest: TextIOWrapper, claimed: Format 
         return Finding(replace(reading, format="json"), fields=None if field in fields else fields)
     if claimed == "json":
         kind: Format = "json" if start.lstrip().startswith("[") else "jsonl"
-        has_text = f'"{field}"' in start or re.match(r'\s*\[\s*"', start)
+        has_text = f'"{field}"' in start or re.match(r'\s*\[\s*["\]]', start)
         return Finding(replace(reading, format=kind), fields=None if has_text else ())
     return Finding(replace(reading, format="jsonl")) if claimed else None
 
