@@ -86,6 +86,9 @@ FORMS = {
     "joined.csv": as_csv(RECORDS[:100]) + as_csv(RECORDS[100:]),
     "one column.csv.bz2": bz2.compress(as_csv([{"text": text} for text in TEXTS])),
     "a.tsv": as_csv(delimiter="\t"),
+    "one column": as_csv([{"text": text} for text in TEXTS]),
+    "strings": json.dumps(TEXTS),
+    "objects": "\n".join(json.dumps(record, indent=1) for record in RECORDS),
     **dict.fromkeys(["a.pq", "0000"], as_parquet()),
     "a.parquet.gzip": as_parquet(compression="gzip"),
     "a.parquet.gz": gzip.compress(as_parquet()),
@@ -149,13 +152,16 @@ def test_source_code_stays_a_corpus_whatever_its_files_look_like():
         "events.log": '{"level": 1}\n{"level": 2}\n',
         "package.json": '{\n  "name": "x"\n}\n',
         "sizes.csv": "a,b\n1,2\n",
+        "strings.json": '{\n  "ok": {"text": "OK"}\n}\n',
     }
     assert "though it looks like CSV with no field 'text'" in prepared(write_files("code", files))
     assert texts_in() == list(files.values())
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("part-0", JSONL), ("a.csv", as_csv()), ("a.json", json.dumps(RECORDS))], ids=range(3)
+    ("name", "content"),
+    [("part-0", JSONL), ("a.csv", as_csv()), ("part-1", as_csv()), ("a.json", json.dumps(RECORDS))],
+    ids=range(4),
 )
 def test_records_without_the_field_are_not_taken_for_text(name, content):
     content = (
@@ -171,6 +177,44 @@ def test_records_without_the_field_are_not_taken_for_text(name, content):
     assert texts_in() == TEXTS
     prepared(f"set/{name}", "--format", "text")
     assert len(texts_in()) == 1
+
+
+def test_a_few_scripts_do_not_make_records_source_code():
+    files = {
+        "data/a.json.gz": gzip.compress(JSONL.replace(b'"text"', b'"body"')),
+        "get.sh": "wget\n",
+        "needs.txt": "x\n",
+    }
+    assert "--field can name one of id, body" in refusal(write_files("set", files))
+
+
+def test_other_things_that_lie_beside_records():
+    others = {
+        "README_zh.md": "About.\n",
+        "LICENSE-APACHE": "Free.\n",
+        "b.jsonl.tmp": JSONL[:99],
+        "stats.json": '{"n": 1}',
+    }
+    assert "Warning: Leaving out 1 file (a small JSON" in prepared(write_files("set", {"a.jsonl": JSONL, **others}))
+    assert texts_in() == TEXTS
+
+
+def test_many_records_are_never_taken_for_one():
+    rows = ["id\ttext", '1\t"Go', "2\tb", "3\tc", '4\tsize 5"']
+    wrapped = {"text": "About it.", "data": [{"text": "a"}] * 300}
+    write_files(".", {"a.tsv": "\n".join(rows), "a.json": json.dumps(wrapped), "b.json": json.dumps(wrapped, indent=1)})
+    assert "--format tsv" in refusal("a.tsv")
+    assert all("records under 'data'" in refusal(name) for name in ("a.json", "b.json"))
+    prepared("a.tsv", "--format", "tsv")
+    assert texts_in() == ['"Go', "b", "c", 'size 5"']
+
+
+@pytest.mark.parametrize("text", ["नमसतदनय" * 99, "あいうえおかきくけこ" * 99])
+def test_utf_16_that_is_valid_utf_8_too_gets_a_warning(text):
+    write_files(".", {"a.txt": text.encode("utf-16-le"), "digits.txt": "1\t0\t7\t" * 99})
+    assert "Warning: Reading 1 file as plain text (UTF-8), though it looks like UTF-16" in prepared("a.txt")
+    assert "Warning" not in prepared("digits.txt") + prepared("a.txt", "--encoding", "utf-16-le")
+    assert texts_in() == [text + "\n"]
 
 
 def archive(kind):

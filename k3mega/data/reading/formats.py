@@ -3,7 +3,9 @@
 import csv
 import json
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from io import TextIOWrapper
 from pathlib import PurePosixPath
@@ -11,10 +13,12 @@ from pathlib import PurePosixPath
 from k3mega.data.reading.inputs import InputFile
 from k3mega.data.reading.options import Format, Reading, ReadOptions
 from k3mega.data.reading.records import MAX_DOCUMENT_CHARS, problem_with_text, read_errors
-from k3mega.data.reading.streams import decoded, decompressed, encoding_of
+from k3mega.data.reading.streams import decoded, decompressed, encoding_of, may_be_utf_16
 
 _HEAD_CHARS, _LINES_SEEN = 1 << 15, 32
 _PACKAGING = re.compile(r"(\.(gz|gzip|zst|zstd|xz|lzma|bz2|lz4|\d+))+$")
+_STRINGS = re.compile(r'\s*\[\s*"(?:[^"\\\n]|\\.)*+"\s*,\s*"')
+_INDENTED = re.compile(r'\s*\{[ \t]*\n\s*"[^"\n]*"\s*:')
 _DELIMITERS = ",\t;|"
 _BY_SUFFIX: dict[str, Format] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
@@ -68,10 +72,15 @@ def examine(file: InputFile, options: ReadOptions) -> Finding:
             return Finding(replace(reading, format="jsonl" if claimed in ("jsonl", "json") else "text"))
         if options.format in ("text", "jsonl", "json"):
             return Finding(replace(reading, format=options.format))
+        is_nameless = not suffix_of(file.name)
+        if is_nameless and not claimed and (_STRINGS.match(start) or _INDENTED.match(start)):
+            claimed = "json"
         if found := claimed in (None, "jsonl", "json") and _as_json(reading, start, text, claimed, options.field):
             return found
-    if found := _as_csv(reading, start, claimed, options.field):
+    if found := _as_csv(reading, start, claimed, options.field, is_nameless):
         return found
+    if not options.encoding and reading.encoding == "utf-8" and may_be_utf_16(head):
+        reading = replace(reading, remark="UTF-16, which --encoding utf-16-le or utf-16-be would read")
     # One bad piece of a large file is no reason to lose the others.
     problem = None if options.split_text else problem_with_text(start, str(reading.encoding))
     return Finding(reading, problem and f", line {problem[1] + 1}: {problem[0]}", start=start[:2048])
@@ -99,28 +108,55 @@ def _objects(start: str, rest: TextIOWrapper) -> Iterator[dict | None]:
             yield None
 
 
+def _keys(start: str) -> tuple[dict[str, dict[str, int]], int]:
+    """How often each key occurs, by where its object stands, as in `data.item`; and how many values there are."""
+    import ijson
+
+    keys: dict[str, dict[str, int]] = defaultdict(Counter)
+    values = 0
+    with suppress(ijson.JSONError, UnicodeError):  # it is only the start of the file
+        for place, event, value in ijson.parse(start.encode(errors="replace"), multiple_values=True):
+            values += not place and event.startswith("start")
+            if event == "map_key":
+                keys[place][value] += 1
+    return dict(keys), values
+
+
+def _wrapped_records(keys: dict[str, dict[str, int]], field: str) -> str | None:
+    """The key of a list of records, in an object that would itself pass for one."""
+    lists = (place for place, counts in keys.items() if counts.get(field, 0) >= _LINES_SEEN)
+    found = next((place for place in lists if re.fullmatch(r"[^.]+\.item", place)), None)
+    return found.removesuffix(".item") if found and field in keys.get("", ()) else None
+
+
 def _as_json(reading: Reading, start: str, rest: TextIOWrapper, claimed: Format | None, field: str) -> Finding | None:
     lines = list(_objects(start, rest))
     objects = [line for line in lines if line is not None]
     is_array = re.match(r'\s*\[\s*\{\s*"', start) is not None
+    keys, values = _keys(start) if is_array or claimed == "json" or _INDENTED.match(start) else ({}, 0)
+    if values == 1 and (inner := _wrapped_records(keys, field)):
+        fault = f" is one object, with its records under '{inner}'. Save those as a file, or add --format json"
+        return Finding(reading, fault)
     if not is_array and (2 * len(objects) > len(lines) or (claimed and lines[0] is not None)):
         fields = tuple({key: None for line in objects for key in line})
         fits = claimed == "jsonl" or field in fields
         return Finding(replace(reading, format="jsonl"), fields=None if fits else fields)
-    if is_array or (claimed and re.match(r'\s*\{[ \t]*\n\s*"', start)):
-        fields = tuple(dict.fromkeys(re.findall(r'[{,]\s*"([^"\\]+)"\s*:', start)))
+    if is_array or (claimed and _INDENTED.match(start)):
+        fields = tuple(keys.get("item" if is_array else "", ()))
         return Finding(replace(reading, format="json"), fields=None if field in fields else fields)
     if claimed == "json":
         kind: Format = "json" if start.lstrip().startswith("[") else "jsonl"
-        has_text = f'"{field}"' in start or re.match(r'\s*\[\s*["\]]', start)
+        has_text = (
+            field in keys.get("", ()) or (not keys and f'"{field}"' in start) or re.match(r'\s*\[\s*["\]]', start)
+        )
         return Finding(replace(reading, format=kind), fields=None if has_text else ())
     return Finding(replace(reading, format="jsonl")) if claimed else None
 
 
-def _as_csv(reading: Reading, start: str, claimed: Format | None, field: str) -> Finding | None:
-    """With no name to go by, it takes a header with the field and rows as wide as that."""
+def _as_csv(reading: Reading, start: str, claimed: Format | None, field: str, is_nameless: bool) -> Finding | None:
+    """With no name to go by, it takes a header of names and rows as wide as that."""
     lines = start.lstrip().splitlines(keepends=True)
-    if not claimed and field not in lines[0]:
+    if not (claimed or is_nameless or field in lines[0]):
         return None
     headers = []
     for delimiter in "\t" if claimed == "tsv" else _DELIMITERS:
@@ -131,6 +167,9 @@ def _as_csv(reading: Reading, start: str, claimed: Format | None, field: str) ->
         headers.append(header := tuple(name.strip() for name in first))
         whole = rows[:-1] if len(start) == _HEAD_CHARS and len(rows) > 1 else rows
         is_even = len(header) > 1 and rows and 10 * sum(len(row) == len(header) for row in whole) >= 9 * len(whole)
-        if field in header and (claimed or is_even):
+        is_one_column = is_nameless and lines[0].strip() == field and rows and all(len(row) == 1 for row in whole)
+        if field in header and (claimed or is_even or is_one_column):
             return Finding(replace(reading, format=claimed or "csv", delimiter=delimiter))
+        if is_nameless and not claimed and is_even and len(rows) > 2 and all(map(str.isidentifier, first)):
+            return Finding(replace(reading, format="csv"), fields=header)
     return Finding(replace(reading, format=claimed), fields=max(headers, key=len, default=())) if claimed else None

@@ -84,7 +84,7 @@ def read_records(file: InputFile, reading: Reading, options: ReadOptions) -> Ite
             case "json":
                 records = _json_items(text, file, options.field)
             case _:
-                records = _cells(text, file, reading, options.field)
+                records = _cells(text, file, reading, options)
         yield from ((record, file.size if raw.closed else raw.tell()) for record in records)
 
 
@@ -189,7 +189,12 @@ def _json_items(text: io.TextIOWrapper, file: InputFile, field: str) -> Iterator
         yield Record("item", number, _within_the_limit(value, f"{file}, item {number}"), problem)
 
 
-def _cells(text: io.TextIOWrapper, file: InputFile, reading: Reading, field: str) -> Iterator[Record]:
+def _holds_rows(row: list[str]) -> bool:
+    lines = "\t".join(row).split("\n")
+    return len(row) > 1 and len(lines) > 2 and all(x.count("\t") == len(row) - 1 and x[0] != "\t" for x in lines)
+
+
+def _cells(text: io.TextIOWrapper, file: InputFile, reading: Reading, options: ReadOptions) -> Iterator[Record]:
     csv.field_size_limit(MAX_DOCUMENT_CHARS)
     quoting: Any = csv.QUOTE_NONE if reading.format == "tsv" else csv.QUOTE_MINIMAL
     rows = csv.reader(_lines(text, file), delimiter=str(reading.delimiter), quoting=quoting, strict=True)
@@ -204,7 +209,12 @@ def _cells(text: io.TextIOWrapper, file: InputFile, reading: Reading, field: str
                 problem = f"this row has {len(row)} cells, and the header {len(header)}"
                 yield Record("cell", line, "".join(row), problem)
             elif any(names) and names != header:  # files joined end to end repeat it
-                yield Record("cell", line, row[header.index(field)])
+                if reading.delimiter == "\t" and not options.format and _holds_rows(row):
+                    raise UserError(
+                        f"{file}, line {line}: a quote starts here that takes in several whole rows. If quotes are "
+                        "part of the text, add --format tsv, and otherwise --format csv."
+                    )
+                yield Record("cell", line, row[header.index(options.field)])
             line = rows.line_num + 1
     except csv.Error as error:  # where the next row starts is then unknown, so it cannot be skipped
         literal = " If its quotes are part of the text, add --format tsv." * (reading.delimiter == "\t")

@@ -79,6 +79,15 @@ def encoding_of(head: bytes, named: str | None) -> str:
     return codecs.lookup(best.encoding).name if best and (best.chaos < 1 or _blocks(best) <= 2) else "utf-8"
 
 
+def may_be_utf_16(head: bytes) -> bool:
+    """In UTF-16 every other byte of Devanagari is a tab, and of kana a `0`. That is valid UTF-8 too."""
+    halves = head[0:_SAMPLE_BYTES:2], head[1:_SAMPLE_BYTES:2]
+    return any(
+        max(map(high.count, b"\t0")) > 0.9 * len(high) and len(set(low) - set(b"0123456789\n")) > 4
+        for high, low in (halves, halves[::-1])
+    )
+
+
 def _blocks(match: Any) -> int:
     return len({ord(letter) >> 8 for letter in str(match)})
 

@@ -8,17 +8,19 @@ from dataclasses import replace
 from functools import partial
 
 from k3mega.base.errors import UserError
-from k3mega.data.reading.formats import Finding, examine
+from k3mega.data.reading.formats import Finding, examine, suffix_of
 from k3mega.data.reading.inputs import InputFile, is_url
 from k3mega.data.reading.options import FORMAT_NAMES, Reading, ReadOptions
 
 _REQUESTS_AT_ONCE = 16
+_A_FEW = 8  # a dataset may come with so many scripts and notes
 UNFINISHED = "an unfinished download"
-_UNFINISHED = re.compile(r".*\.(part|partial|incomplete|crdownload|download|filepart|aria2)")
+_UNFINISHED = re.compile(r".*\.(part|partial|tmp|incomplete|crdownload|download|filepart|aria2)")
 _PAPERWORK = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog|datasheet|(md5|sha\d+)sums?|checksums?)"
     r"([.-]\w\w)?(\.(md|txt|rst|cff|bib))?|.*\.(md5|sha\d+|png|jpe?g|gif|svg|pdf)"
 )
+_VARIANT = re.compile(r"(readme|licen[cs]e|copying)[_-][a-z][\w.-]*")
 _OF_DATASETS = re.compile(r"(dataset_infos?|dataset_dict|state|croissant)\.json|cache-[0-9a-f]+(_\w+)?\.arrow")
 _CARD = re.compile(r"---\n(.*\n)*?(dataset_info|configs|task_categories|size_categories|pretty_name|license):")
 _LOADER = re.compile(r"^(import datasets$|from datasets import )", re.MULTILINE)
@@ -40,7 +42,7 @@ def survey(files: list[InputFile], options: ReadOptions) -> list[Reading]:
     unclear = [file.size for file, found in data.items() if found.fields is not None]
     is_a_dataset = sum(records) > sum(plain)
     # Among source code, a table or a JSON file is one more document.
-    is_mostly_text = not is_a_dataset and (len(plain) > len(unclear) or sum(plain) > sum(unclear))
+    is_mostly_text = not is_a_dataset and (len(plain) > _A_FEW + len(unclear) or sum(plain) > sum(unclear))
 
     def decide(file: InputFile) -> Reading:
         if file in left_out:
@@ -51,6 +53,9 @@ def survey(files: list[InputFile], options: ReadOptions) -> list[Reading]:
         if found.fields is not None and is_mostly_text and not (file.was_named or options.format):
             remark = f"{FORMAT_NAMES[found.reading.format or 'text']} with no field '{options.field}'"
             return replace(found.reading, format="text", delimiter=None, remark=remark)
+        is_small = 10 * file.size < sum(records) and suffix_of(file.name) == ".json"
+        if found.fields is not None and is_a_dataset and is_small and not file.was_named:
+            return Reading(None, remark=f"a small JSON file with no field '{options.field}'")
         if not (fault := found.fault or _without_the_field(found, options.field)):
             return found.reading
         if options.skip_bad and found.fault:
@@ -78,6 +83,8 @@ def _by_name(files: list[InputFile], options: ReadOptions) -> dict[InputFile, st
 def _is_paperwork(file: InputFile, found: Finding) -> bool:
     name = file.name.lower()
     is_loader = name.endswith(".py") and _LOADER.search(found.start)
+    if _VARIANT.fullmatch(name) and found.reading.format == "text":
+        return True
     return bool(_PAPERWORK.fullmatch(name) or is_loader or (_OF_DATASETS.fullmatch(name) and found.fields is not None))
 
 
@@ -104,7 +111,7 @@ def describe(files: list[InputFile], readings: list[Reading]) -> Iterator[str]:
         count = f"{len(own):,} file{'s' * (len(own) > 1)}"
         if reading.format:
             though = f", though it looks like {reading.remark}" * bool(reading.remark)
-            yield f"Reading {count} as {reading}{though}: {some_of(own)}."
+            yield "Warning: " * bool(though) + f"Reading {count} as {reading}{though}: {some_of(own)}."
         else:
             yield "Warning: " * (reading.remark != _DESCRIBES) + f"Leaving out {count} ({reading}): {some_of(own)}."
     tables = [file for reading, own in alike.items() if reading.format not in (None, "text") for file in own]
