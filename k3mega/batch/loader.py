@@ -1,6 +1,7 @@
 """Asks the source for each global batch, reads this rank's rows of it, and takes them to the device."""
 
 import hashlib
+import threading
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -20,6 +21,7 @@ from k3mega.config.schema import Config
 from k3mega.parallel.groups import Groups
 
 HASH_MODULUS = 1 << 48
+_THREAD = "k3mega-loader"
 _OnHost = tuple[LaidOut, RankBatch]
 
 
@@ -27,6 +29,16 @@ def row_hash(number: int, row: Row) -> int:
     """A batch's hash is the sum of its rows', so that no layout changes it."""
     digest = hashlib.blake2b(row.tokens.data, digest_size=6, salt=number.to_bytes(8, "little"))
     return int.from_bytes(digest.digest(), "little")
+
+
+def is_reading_ahead() -> bool:
+    return threading.current_thread().name.startswith(_THREAD)
+
+
+def check_ids(row: Row, vocab_size: int, source: str) -> None:
+    """A split embedding would take an id past its end for a row of zeros."""
+    if (largest := int(np.max(row.tokens))) >= vocab_size:
+        raise UserError(f"{source} gave token id {largest}, outside the model's vocabulary of {vocab_size}.")
 
 
 class Loader:
@@ -65,18 +77,15 @@ class Loader:
             seen += count * phase.seq_len
 
     def _checked(self, row: Row) -> Row:
-        """A split embedding would take an id past its end for a row of zeros."""
-        seq_len, words = self._phase.seq_len, self._config.model.vocab_size
-        if len(row) != seq_len:
+        if len(row) != (seq_len := self._phase.seq_len):
             raise UserError(f"{self._name} gave a row of {len(row)} tokens. Training needs exactly {seq_len}.")
-        if (largest := int(np.max(row.tokens))) >= words:
-            raise UserError(f"{self._name} gave token id {largest}, outside the model's vocabulary of {words}.")
+        check_ids(row, self._config.model.vocab_size, self._name)
         return row
 
 
 def _ahead[T](items: Iterator[T]) -> Generator[T]:
     """Makes each item on a thread, while the one before is in use."""
-    with ThreadPoolExecutor(1, "k3mega-loader") as thread:
+    with ThreadPoolExecutor(1, _THREAD) as thread:
         coming = thread.submit(next, items, None)
         while (item := coming.result()) is not None:
             coming = thread.submit(next, items, None)

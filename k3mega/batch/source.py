@@ -56,6 +56,9 @@ class BatchSource(ABC):
         rows: list[list[Example]] = []
         room = 0
         for example in self.validation_examples():
+            if not isinstance(example, Example):
+                kind = type(example).__name__
+                raise UserError(f"{type(self).__name__}.validation_examples gave a {kind}. Give Examples.")
             for start in range(0, example.inputs, seq_len):
                 piece = example.piece(start, min(example.inputs, start + seq_len))
                 piece.extras.clear()

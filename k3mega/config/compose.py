@@ -114,7 +114,7 @@ def _check_choice(choice: Override, search: SearchPath, fixed_architecture: bool
 
 
 def _chosen(choices: list[Override], search: SearchPath) -> DictConfig:
-    lines = [str(choice.input_line) for choice in choices if choice.key_or_group in GROUPS]
+    lines = [str(choice.input_line).lstrip("+") for choice in choices if choice.key_or_group in GROUPS]
     tree = search.load("k3mega", [re.sub("^recipe=", "recipe@_global_=", line) for line in lines])
     # A recipe's values would otherwise silently win over those of a file that the user has named.
     for group, option in {choice.key_or_group: choice.value() for choice in choices}.items():
@@ -205,6 +205,8 @@ def _setting_keys() -> list[list[str]]:
 def _checked(override: Override) -> Override:
     """A setting's value, as Hydra should see it."""
     words = override.key_or_group.split(".")
+    if words == ["callbacks"] and isinstance(override.value(), list):
+        raise UserError("Each callback needs a name of its own. Write callbacks.NAME._target_=module.Class.")
     for known in [[words[0], *[_NAME] * len(words)]] if words[0] in _FREE_FORM else _setting_keys():
         if len(words) <= len(known) and all(
             theirs in (ours, _NAME) for ours, theirs in zip(words, known, strict=False)

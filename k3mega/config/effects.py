@@ -5,17 +5,33 @@ from typing import Any
 from k3mega.config.schema import Config
 from k3mega.config.tree import as_tree, differences, flatten
 
-_BOOKKEEPING = ("run.", "train.", "checkpoint.", "logging.", "callbacks.", "init.parent.")
+_BOOKKEEPING = ("run.", "train.", "checkpoint.", "logging.", "callbacks.")
 """Where a run is kept, when it stops and what it records."""
 _EXECUTION = ("parallel.", "cluster.", "eval.", "backend", "kernels.", "data.loader")
 """How a run is carried out and measured, never what it learns."""
-NOT_COMPARED = (*_BOOKKEEPING, "seed", "name", "cluster.", "eval.every", "eval.retrieval_", "eval.task", "eval.trust_")
+_PARENT = "init.parent."
+_IMPLIED_BY_ITS_STEP = tuple(_PARENT + fact for fact in ("checkpoint", "tokens", "lr"))
+NOT_COMPARED = (
+    *_BOOKKEEPING,
+    *_IMPLIED_BY_ITS_STEP,
+    "seed",
+    "name",
+    "cluster.",
+    "eval.every",
+    "eval.retrieval_",
+    "eval.task",
+    "eval.trust_",
+)
 """Runs that differ only in these have the same final loss, up to the seed's noise, and the same speed."""
 _OF_A_BALANCING = {"model.moe.sign_step": "sign_bias", "model.moe.aux_loss_weight": "aux_loss"}
 
 
 def experiment_differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
-    return {key: pair for key, pair in differences(old, new).items() if not key.startswith(_BOOKKEEPING + _EXECUTION)}
+    return {
+        key: pair
+        for key, pair in differences(old, new).items()
+        if not key.startswith((*_BOOKKEEPING, *_EXECUTION, _PARENT))
+    }
 
 
 def unread(config: Config) -> set[str]:

@@ -346,6 +346,12 @@ class EvalConfig(Settings):
     trust_remote_code: bool = False
     """Whether benchmarks may use a tokenizer that runs code of its own, as Kimi's does."""
 
+    @property
+    def task_settings(self) -> str:
+        """Those that change a score, where they are not the defaults."""
+        values = self.model_dump(include={"task_limit", "task_fewshot", "task_context"}, exclude_none=True)
+        return " ".join(f"{key}={value}" for key, value in values.items())
+
     @field_validator("tasks", mode="before")
     @classmethod
     def _one_is_a_list(cls, value: Any) -> Any:

@@ -17,6 +17,7 @@ from k3mega.data.reading.inputs import whole_path
 
 FORMAT = 1
 _FOLDER = "cursors"
+FOLDER_SETTINGS = (("data", "tokenizer"), ("eval", "task_dir"))
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ def with_whole_paths(config: Config) -> dict[str, Any]:
     tree = as_tree(config)
     for holder in (tree["data"], *tree["data"]["sources"].values()):
         holder["path"] = holder["path"] and whole_path(holder["path"])
+    for group, key in FOLDER_SETTINGS:
+        if (name := tree[group][key]) and name != "bytes" and Path(name).expanduser().is_dir():
+            tree[group][key] = whole_path(name)
     return tree
 
 

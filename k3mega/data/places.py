@@ -10,7 +10,7 @@ from k3mega.base.errors import UserError
 from k3mega.config.schema import Config
 from k3mega.data.datasets import Dataset
 from k3mega.data.manifest import Manifest
-from k3mega.data.seen import SeenText, sketch
+from k3mega.data.seen import SeenText, marks_of, sketch
 
 Places = dict[str, dict[str, Any]]
 _CONTENT = "its content"
@@ -89,10 +89,13 @@ def carry_over(
     notices = list(_notices(now, renamed, places)) if saved and not config.data.mock else []
     for dataset in datasets:
         places.setdefault(dataset.name, first_place(config, dataset))
-    manifests = {each.fingerprint: each for each in (*kept, *(dataset.manifest for dataset in datasets)) if each}
+    texts: list[Manifest | Dataset] = [*kept, *datasets]
+    marks = {each.fingerprint: marks_of(each) for each in texts}
     for name, content in fingerprints(places).items():
-        if content in manifests:
-            places[name]["files"] = sketch(manifests[content])
+        if marks.get(content):
+            others = [each for other, each in marks.items() if other != content]
+            earlier = marks[content].intersection(places[name].get("files", []))
+            places[name]["files"] = sorted(earlier | sketch(marks[content], others))
     return places, notices
 
 

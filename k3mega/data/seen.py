@@ -21,20 +21,26 @@ class SeenText(BaseModel):
     """A `sketch`."""
 
 
-def _marks(manifest: Manifest) -> set[str]:
+def marks_of(text: Manifest | Dataset) -> set[str]:
     """A file that has grown keeps its path, and one that was copied keeps its name and size."""
-    facts = (fact for file in manifest.inputs_read if file.size for fact in (file.path, file.looks))
+    if isinstance(text, Manifest):
+        facts = [fact for file in text.inputs_read if file.size for fact in (file.path, file.looks)]
+    elif text.manifest:
+        return marks_of(text.manifest)
+    else:
+        facts = [(f"{pair.prefix.name} {pair.documents}", pair.tokens) for pair in text.pairs]
     return {hashlib.sha256(ascii(fact).encode()).hexdigest()[:12] for fact in facts}
 
 
-def sketch(manifest: Manifest) -> list[str]:
-    """Enough to know some of its input files again, without naming any."""
-    return sorted(_marks(manifest))[:_SKETCH_SIZE]
+def sketch(marks: set[str], others: list[set[str]]) -> set[str]:
+    """Enough to know some of a text's files again, without naming any: a sample, and some that each other text has."""
+    shared = (mark for other in others for mark in sorted(marks & other)[:2])
+    return {*sorted(marks)[:_SKETCH_SIZE], *shared}
 
 
 def trained_on(dataset: Dataset, data: DataConfig, seen: list[SeenText]) -> str | None:
     """Why the model is likely to have trained on this dataset's validation text."""
-    marks = _marks(dataset.manifest) if dataset.manifest else set()
+    marks = marks_of(dataset)
     for text in seen:
         if text.fingerprint == dataset.fingerprint and text.validation_fraction != data.validation_fraction:
             return f"the model was trained on this text with data.validation_fraction={text.validation_fraction}"

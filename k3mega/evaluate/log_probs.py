@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from k3mega.base.errors import UserError
 from k3mega.batch.example import Example
+from k3mega.batch.loader import is_reading_ahead
 from k3mega.batch.row import pack, padded
 from k3mega.config.fp8 import ALIGNMENT
 from k3mega.model.rank_model import RankModel
@@ -40,6 +41,8 @@ def log_probs(model: RankModel, documents: Iterable[ArrayLike], seq_len: int | N
 
     Give `seq_len` if the model was built for rows of that length.
     """
+    if is_reading_ahead():
+        raise UserError("A model cannot score while another takes a step. Set may_read_ahead = False on the source.")
     if not (examples := _checked(documents, model.architecture.vocab_size, seq_len)):
         return []
     lengths = [example.inputs for example in examples]

@@ -9,7 +9,7 @@ from k3mega.checkpoint.stored_tokenizer import StoredTokenizer, identity_of
 from k3mega.checkpoint.weights import Weights, read_whole
 from k3mega.config.tree import describe_changes, flatten
 from k3mega.hf.config import text_config
-from k3mega.hf.forms import check_expressible
+from k3mega.hf.forms import check_expressible, check_modelling_file_has
 from k3mega.hf.names import Shape
 
 
@@ -17,6 +17,7 @@ def check_alike(sources: list[StoredModel], tokenizers: list[StoredTokenizer], t
     """Settings that matter only in training, such as an MTP layer, may differ."""
     first = flatten(text_config(sources[0].architecture))
     for source in sources:
+        check_modelling_file_has(source.architecture, "average")
         check_expressible(source.architecture, quantised=False)
         own = flatten(text_config(source.architecture))
         if changes := {key: (first.get(key), own.get(key)) for key in first | own if first.get(key) != own.get(key)}:

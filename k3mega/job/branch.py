@@ -30,6 +30,12 @@ def carrying_on(config: Config, own: Checkpoint) -> Config:
     parent = settings.init.parent if settings else ParentRecord()
     if config.init.cooldown_tokens and not parent.checkpoint:
         raise UserError(f"{own.path} does not say where it branched. Cool down in a new branch, with another run.dir.")
+    tokens, before = config.init.cooldown_tokens, settings and settings.init.cooldown_tokens
+    if tokens and tokens != before and (not before or parent.tokens + tokens <= own.state["tokens"]):
+        raise UserError(
+            f"init.cooldown_tokens counts from where the branch began, and it has gone on to step {own.state['step']}. "
+            f"To cool down from there, give init.from={own.path} and another run.dir."
+        )
     return _with_record(config, parent)
 
 

@@ -2,8 +2,9 @@
 
 import os
 
+from k3mega.base.console import say
 from k3mega.base.errors import UserError
-from k3mega.data.datasets import Dataset, beyond_vocabulary
+from k3mega.data.datasets import LEAST_TOKENS, Dataset, beyond_vocabulary, too_few_tokens
 from k3mega.data.locate import Unprepared, blaming, locate
 from k3mega.data.places import check_places
 from k3mega.data.prepare import first_texts
@@ -17,7 +18,10 @@ def _try_text(text: Unprepared, vocab_size: int) -> None:
     tokenizer, texts = text.tokenizer, list(first_texts(text.files, text.options))
     if not any(map(str.strip, texts)):
         raise UserError("There is no text at the start of its files. Give files that are not empty.")
-    largest = max([tokenizer.end_of_document, *(int(max(ids)) for ids in tokenizer.encode(texts) if len(ids))])
+    documents = [ids for ids in tokenizer.encode(texts) if len(ids)]
+    if len(texts) == len(text.files) and (tokens := sum(len(ids) + 1 for ids in documents)) < LEAST_TOKENS:
+        raise too_few_tokens(text.name, tokens)
+    largest = max([tokenizer.end_of_document, *(int(max(ids)) for ids in documents)])
     if largest >= vocab_size:
         raise beyond_vocabulary(f"With the {tokenizer.name} tokenizer it", largest, vocab_size, tokenizer.vocab_size)
 
@@ -38,6 +42,8 @@ def check_before_the_queue(job: Job) -> None:
     if unprepared:
         contents = {found.name: found.fingerprint if isinstance(found, Dataset) else None for found in located}
         check_places(config, contents, job.places())
+        for name in sorted(job.places().keys() & {text.name for text in unprepared}):
+            say(f"Warning: The source {name} must be prepared again, and the run will stop if its tokens have changed.")
         announce_changes(job)
     else:
         starting_progress(job, datasets)

@@ -8,6 +8,7 @@ import torch
 from k3mega.base.console import is_first_rank, say
 from k3mega.base.errors import first_line
 from k3mega.batch.source import HeldOut
+from k3mega.checkpoint.history import run_of
 from k3mega.checkpoint.stored_tokenizer import find_tokenizer
 from k3mega.checkpoint.weights import load_weights
 from k3mega.data.datasets import Dataset
@@ -46,7 +47,9 @@ def _evaluate(job: EvalJob, datasets: list[Dataset]) -> eval_report.Report:
     held_out = [HeldOut(name, job.weights[name], split.held_out_rows) for name, split in splits.items()]
     report = evaluate(model, held_out, texts, job.seq_len, settings)
     tasks = harness.run(model, job.seq_len) if harness else []
-    return report | {"tasks": tasks, "step": job.history.step, "model": job.stored.hub_name or str(job.stored.folder)}
+    is_own = job.stored.is_checkpoint and run_of(job.stored.folder.resolve()) == job.folder.resolve()
+    whose = {"model": job.stored.hub_name or str(job.stored.folder), "is_of_this_run": is_own}
+    return report | {"tasks": tasks, "task_settings": settings.task_settings, "step": job.history.step} | whose
 
 
 def run_evaluation(job: EvalJob, datasets: list[Dataset]) -> None:

@@ -8,6 +8,7 @@ import pkgutil
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -58,6 +59,8 @@ def _plugin(described: Any, kind: type, build: Callable[[], Any], key: str | Non
 
 
 def of_objects(source: BatchSource | None, objective: Objective | None, callbacks: Iterable[Callback]) -> Plugins:
+    if not isinstance(callbacks, Iterable):
+        raise UserError("`callbacks` takes a list, such as [MyCallback()].")
     return Plugins(
         None if source is None else _of_object("source", source, BatchSource),
         None if objective is None else _of_object("objective", objective, Objective),
@@ -95,6 +98,26 @@ def _build(key: str, spec: Any, folders: tuple[str, ...]) -> Any:
     return _import(key, spec["_target_"], folders)(**arguments) if "_target_" in spec else arguments
 
 
+def _check_arguments(key: str, spec: Any, folders: tuple[str, ...]) -> None:
+    if not isinstance(spec, dict):
+        for each in spec if isinstance(spec, list) else []:
+            _check_arguments(key, each, folders)
+        return
+    arguments = {name: value for name, value in spec.items() if name != "_target_"}
+    for name, value in arguments.items():
+        _check_arguments(f"{key}.{name}", value, folders)
+    if "_target_" not in spec:
+        return
+    where, signature = f"{key}._target_={spec['_target_']}", None
+    try:
+        with suppress(ValueError):  # a built-in class may not say what it takes
+            signature = inspect.signature(_import(key, str(spec["_target_"]), folders))
+            signature.bind(**arguments)
+    except TypeError as error:
+        takes = ", ".join(signature.parameters if signature else []) or "no arguments"
+        raise UserError(f"{where} does not fit its settings: {error}. It takes {takes}.") from None
+
+
 def _of_target(key: str, spec: dict[str, Any], base: type, folders: tuple[str, ...]) -> Plugin[Any]:
     """It checks all that it can without calling the class, which may open files or connections."""
     kind, where = _import(key, spec["_target_"], folders), f"{key}._target_={spec['_target_']}"
@@ -102,12 +125,7 @@ def _of_target(key: str, spec: dict[str, Any], base: type, folders: tuple[str, .
         raise UserError(f"{where} is not a subclass of k3mega.api.{base.__name__}. Derive it from that.")
     if inspect.isabstract(kind):
         raise UserError(f"{where} lacks {', '.join(sorted(vars(kind)['__abstractmethods__']))}. Define that.")
-    signature = inspect.signature(kind)
-    try:
-        signature.bind(**{name: value for name, value in spec.items() if name != "_target_"})
-    except TypeError as error:
-        takes = ", ".join(signature.parameters) or "no arguments"
-        raise UserError(f"{where} does not fit its settings: {error}. It takes {takes}.") from None
+    _check_arguments(key, spec, folders)
     return _plugin(kind, kind, partial(_build, key, spec, folders), key.partition(".")[2])
 
 

@@ -29,7 +29,7 @@ from k3mega.plan.fit import refuse_what_cannot_fit
 from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.blame import host, watched
 from k3mega.runtime.deepep import check_deepep
-from k3mega.runtime.launch import check_ranks, launch, on_first_rank
+from k3mega.runtime.launch import check_ranks, disconnect, launch, on_first_rank
 from k3mega.runtime.process import has_gpu
 from k3mega.runtime.signals import STOP_SIGNALS, catch, stop_signal, stop_was_requested
 from k3mega.runtime.timeouts import patience
@@ -149,5 +149,5 @@ def carry_out_in_a_program(job: Job) -> None:
     try:
         carry_out(job, isolate=False)
     finally:
-        if dist.is_initialized() and not was_a_rank:
-            dist.destroy_process_group()
+        if not was_a_rank:
+            disconnect()

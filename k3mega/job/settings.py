@@ -14,7 +14,7 @@ from k3mega.config.run_dir import run_dir
 from k3mega.config.schema import Config
 from k3mega.config.stored import CONFIG, is_run_folder, stored_config
 from k3mega.config.tree import as_tree
-from k3mega.data.cursor_log import record_before
+from k3mega.data.cursor_log import FOLDER_SETTINGS, record_before
 from k3mega.data.reading.inputs import is_url
 from k3mega.job.branch import beginning_from, carrying_on
 
@@ -34,6 +34,10 @@ def _to_carry_on(folder: Path) -> Config:
         path = holder["path"] and not is_url(holder["path"]) and Path(holder["path"]).expanduser()
         if path and not path.exists() and not glob.glob(f"{path}*", recursive=True):  # noqa: PTH207
             holder["path"] = whole.get(name) or holder["path"]
+    for group, key in FOLDER_SETTINGS:
+        recorded = as_tree(record.config)[group][key] if record else None
+        if tree[group][key] and recorded and not Path(tree[group][key]).expanduser().exists():
+            tree[group][key] = recorded
     return Config.model_validate(tree)
 
 

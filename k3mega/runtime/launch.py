@@ -28,6 +28,7 @@ from k3mega.runtime.timeouts import group_timeout, hold_back_nccl_monitor, outla
 from k3mega.runtime.upstream_fixes import share_gloo_device
 
 _MOST_CPU_RANKS = 64
+_stays_a_rank = False
 
 
 def check_ranks(ranks: int) -> None:
@@ -66,12 +67,20 @@ def launch[T](function: Callable[[], T], ranks: int, isolate: bool = False) -> T
 
 def become_a_rank() -> None:
     """For the rest of this process: one of the launcher's, or else the only one."""
+    global _stays_a_rank
+    _stays_a_rank = True
     set_up_libraries()
     if launched_ranks() is not None:
         _join_launcher()
     elif not dist.is_initialized():
         _stay_on_loopback()
         _connect(0, 1, 0, store=dist.HashStore())
+
+
+def disconnect() -> None:
+    """Unless a model that was loaded meanwhile still needs its groups."""
+    if dist.is_initialized() and not _stays_a_rank:
+        dist.destroy_process_group()
 
 
 def _stay_on_loopback() -> None:
@@ -98,7 +107,7 @@ def _run[T](function: Callable[[], T], rank: int, ranks: int, store: dist.Store)
     _connect(rank, ranks, rank, store=store)
     result = function()
     dist.barrier()
-    dist.destroy_process_group()
+    disconnect()
     return result
 
 
@@ -168,7 +177,7 @@ def _pickled(function: Callable[[], Any]) -> bytes:
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise UserError(
             f"The ranks are new processes, and an object that you gave cannot be sent to them: {error}. "
-            "Define its class at the top of a module, or name it with a _target_."
+            "Define its class at the top of a module, or name it with a _target_. Load a model in it on first use."
         ) from None
 
 

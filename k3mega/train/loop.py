@@ -3,9 +3,11 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from itertools import chain
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -61,8 +63,12 @@ class Trainer:
         self._peak_flops, self.made_progress = peak_flops(), made_progress
         with ExitStack() as stack:
             for callback in self.callbacks:
-                own = vars(callback).get("state", {})
-                callback.run, callback.state = self, self.progress.callbacks.get(callback.name or "", own)
+                # The same object may serve one run after another.
+                initial = vars(callback).setdefault("_initial_state", getattr(callback, "state", {}))
+                callback.state = deepcopy(self.progress.callbacks.get(callback.name or "", initial))
+                callback.run = self
+                if callback.first_rank_only and self.phase.layout.ranks > 1 and not isinstance(callback, BuiltIn):
+                    callback.run = cast(Trainer, _OnOneRank(self))
                 callback.start()
                 stack.callback(callback.close)
             batches = stack.enter_context(closing(self.loader.batches(self.progress.tokens)))
@@ -157,6 +163,19 @@ class Trainer:
 
     def log_probs(self, documents: Iterable[ArrayLike]) -> list[np.ndarray]:
         return log_probs(self.model, documents, self.phase.seq_len)
+
+
+@dataclass
+class _OnOneRank:
+    """The run, as a callback sees it that the other ranks do not have."""
+
+    _trainer: Trainer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_trainer"), name)
+
+    def log_probs(self, documents: Iterable[ArrayLike]) -> list[np.ndarray]:
+        raise UserError("Every rank must call run.log_probs. Set first_rank_only = False on that callback.")
 
 
 class BuiltIn(Callback):

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from k3mega import api
 from tests.support.models import small_run
 from tests.support.oracle import K3_SMALL, KIMI_LINEAR_SMALL
-from tests.support.program import REPOSITORY, Running, in_a_process, k3mega, losses, metrics, refused
+from tests.support.program import REPOSITORY, Running, in_a_process, k3mega, losses, metrics, refused, steps_logged
 
 TWO_PHASES = [f"curriculum.phases.{name}={{seq_len: 32, batch_tokens: 128, tokens: 256}}" for name in "ab"]
 
@@ -243,3 +243,61 @@ def test_a_model_of_another_layout_loaded_during_training_disturbs_nothing(overr
 
     in_a_process(program)
     assert losses() == losses("alone")
+
+
+def test_a_callback_keeps_its_loaded_model_and_starts_each_run_with_its_first_state(overrides):
+    class Teacher(api.Callback):
+        name, state, model = "teacher", {"steps": 0}, None
+
+        def after_step(self, metrics):
+            self.model = self.model or api.load(K3_SMALL)
+            self.model.log_probs([[1, 2, 3]])
+            self.state["steps"] += 1
+
+    def program():
+        teacher = Teacher()
+        for name in "ab":
+            api.train([*without(overrides, "curriculum."), *TWO_PHASES, f"run.dir={name}"], callbacks=[teacher])
+            assert teacher.state == {"steps": 4}
+
+    in_a_process(program)
+
+
+def test_scoring_that_could_race_or_hang_is_refused(overrides):
+    class Probe(api.Callback):
+        first_rank_only = True
+
+        def after_step(self, metrics):
+            self.run.log_probs([[1, 2]])
+
+    def program():
+        with pytest.raises(api.UserError, match="first_rank_only = False"):
+            api.train([*overrides, "parallel.dp=2", "run.dir=two"], callbacks=[Probe()])
+        teacher = api.load(K3_SMALL)
+        scored = source_of(lambda _: api.Example([1, 2], extras={"teacher": [0, *teacher.log_probs([[1, 2]])[0]]}))
+        with pytest.raises(api.UserError, match="may_read_ahead = False"):
+            api.train(without(overrides, "data.path"), source=scored)
+
+    in_a_process(program)
+
+
+def test_bad_validation_examples_are_refused_before_the_first_step(overrides):
+    bad = {"token id 300": api.Example([1, 300]), "gave a list": [1, 2], "weight above 0": api.Example([1, 2], [0, 0])}
+
+    def program():
+        for words, example in bad.items():
+            source = Noise()
+            source.validation_examples = lambda example=example: [example]
+            with pytest.raises(api.UserError, match=words):
+                api.train(without(overrides, "data.path"), source=source)
+
+    in_a_process(program)
+    assert not steps_logged()
+
+
+@pytest.mark.parametrize(
+    ("inner", "words"), [("{_target_: nope.X}", "cannot be imported"), ("{_target_: z_loss.ZLoss, wait: 1}", "wait")]
+)
+def test_an_arguments_own_target_is_checked_before_the_queue(inner, words):
+    arguments = ["--config-dir", REPOSITORY / "examples", "recipe=reversals", f"objective.weight={inner}"]
+    assert words in refused("train", *arguments, "--check", 1)

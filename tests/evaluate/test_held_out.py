@@ -67,3 +67,12 @@ def test_a_checkpoint_outside_its_run_does_too():
 
 def test_a_larger_share_is_not_held_out():
     assert "data.validation_fraction=0.1" in evaluated("run", "data.validation_fraction=0.5")["doubt"]
+
+
+def test_a_small_source_that_is_part_of_a_large_one_is_not_held_out():
+    write_files("big", {f"web/{number}.txt": f"page {number}\n" for number in range(3000)})
+    write_files("big", {f"best/{number}.txt": text for number, text in enumerate(TEXTS[:3])})
+    sources = ["data.path=null", "data.sources.all.path=big", "data.sources.best.path=big/best"]
+    k3mega(*TRAIN, *sources, "run.dir=mixed")
+    report = json.loads(next(Path("mixed/eval").glob("*.json")).read_text())
+    assert [source["held_out"] for source in report["sources"]] == [False, False]

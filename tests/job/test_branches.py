@@ -145,3 +145,11 @@ def test_a_branch_that_skips_every_step_has_not_finished(monkeypatch):
     monkeypatch.setattr("k3mega.train.spikes.limits", lambda *_: (0, 0))
     outcome = Running(*BRANCH, "init.cooldown_tokens=512").wait()
     assert outcome.code == 3 and "Steps 5 to 6 were all skipped" in outcome.err and "Finished" not in outcome.out
+
+
+@pytest.mark.usefixtures("_copy")
+def test_a_branch_that_has_moved_on_cannot_become_a_cool_down_and_resumes_from_any_folder():
+    k3mega(*BRANCH, "train.stop_after=5")
+    assert "init.from=branch/checkpoints" in refused_at_once("train", "--resume", "branch", "init.cooldown_tokens=256")
+    with chdir("text"):
+        assert "Stopped after step 6" in k3mega("train", "--resume", "../branch", "train.stop_after=6").out

@@ -28,6 +28,7 @@ def test_a_good_run_prints_only_its_folder_and_writes_nothing(corpus):
         ("data.path=body.jsonl", "no field 'text'"),
         ("data.path=empty.txt", "no text"),
         ("data.path=few/prepared", "only 3 tokens"),
+        ("data.path=short.txt", "only 4 tokens"),
         ("data.path=a.jsonl data.tokenizer=./nothing", "cannot be loaded"),
         ("run.dir=a.jsonl/run", "cannot be written"),
         ("run.dir=other", "not k3mega's"),
@@ -36,6 +37,7 @@ def test_a_good_run_prints_only_its_folder_and_writes_nothing(corpus):
 )
 def test_mistakes_show(overrides, words, corpus):
     write_files(".", {"a.jsonl": JSONL, "body.jsonl": '{"body": "a"}', "empty.txt": "", "other/config.yaml": "a: 1"})
+    write_files(".", {"short.txt": "ab\n"})
     if "few" in overrides:
         prepare_documents(["ab"], Path("few"))
     builder = IndexedDatasetBuilder("theirs.bin", np.int32)

@@ -91,3 +91,26 @@ def test_mistakes_are_named():
     with Path("runs/a/config.yaml").open("a") as file:
         file.write("{")
     assert "config.yaml cannot be read" in refused("compare", "runs")
+
+
+def test_scores_stay_with_their_model_and_their_settings():
+    def report(value, **others):
+        return {"step": 2, "loss": None, "tasks": [{"task": "toy", "metric": "acc", "value": value}]} | others
+
+    write_run("a", 1.0)
+    save_report(Path("runs/a/eval/step_00000002_eval_1.json"), report(0.5, model="a", is_of_this_run=True))
+    save_report(Path("runs/a/eval/step_00000002_eval_2.json"), report(1.0, model="a", task_settings="task_limit=1"))
+    save_report(Path("runs/a/eval/step_00000009_eval_1.json"), report(0.7, model="mean", is_of_this_run=False))
+    rows = json.loads(k3mega("compare", "--json", "runs").out)["benchmarks"]
+    assert {row["model"]: {key: x["mean"] for key, x in row["scores"].items()} for row in rows} == {
+        "baseline": {"toy/acc": 0.5, "toy/acc (task_limit=1)": 1.0},
+        "mean": {"toy/acc": 0.7},
+    }
+
+
+def test_branches_from_different_steps_of_one_run_are_not_repeats():
+    for step in (4, 16):
+        write_run(str(step), 1.0, "init.from=stable", "init.branch=true")
+        settings = Path("runs", str(step), "config.yaml")
+        settings.write_text(settings.read_text().replace("    step: 0\n", f"    step: {step}\n"))
+    assert sorted(compared("runs")) == ["init.parent.step=16", "init.parent.step=4"]

@@ -67,7 +67,12 @@ class Run:
 
     @cached_property
     def evaluation(self) -> eval_report.Report | None:
-        return next((report for report in reversed(reports_in(self.folder)) if report["loss"] is not None), None)
+        return next((report for report in reversed(self.reports) if report["loss"] is not None), None)
+
+    @cached_property
+    def reports(self) -> list[eval_report.Report]:
+        """Its folder may also hold other models'."""
+        return [report for report in reports_in(self.folder) if report.get("is_of_this_run", True)]
 
 
 def reports_in(folder: Path) -> list[eval_report.Report]:

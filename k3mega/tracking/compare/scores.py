@@ -8,32 +8,46 @@ from k3mega.evaluate.report import Report, task_metrics
 from k3mega.tracking.compare.runs import Run, Variant, reports_in
 from k3mega.tracking.compare.table import cell, markdown, spread
 
+Scores = dict[tuple[str, str], float]
+"""By the metric, and the settings with which it was taken."""
 
-def _of_run(run: Run) -> dict[str, float]:
+
+def _of_report(report: Report) -> Scores:
+    return {(key, report.get("task_settings", "")): x for key, x in task_metrics(report.get("tasks", [])).items()}
+
+
+def _of_run(run: Run) -> tuple[int, Scores]:
     """Those of its last step that has any, whether training or `k3mega eval` worked them out."""
-    found = [(line["step"], {key: line[key] for key in line if key.startswith("task/")}) for line in run.lines]
-    found += [(report["step"], task_metrics(report.get("tasks", []))) for report in reports_in(run.folder)]
+    how = run.config.eval.task_settings
+    found = [(line["step"], {(key, how): line[key] for key in line if key.startswith("task/")}) for line in run.lines]
+    found += [(report["step"], _of_report(report)) for report in run.reports]
     last = max((step for step, scores in found if scores), default=0)
-    return {"step": last} | {key: value for step, scores in found if step == last for key, value in scores.items()}
+    return last, {key: value for step, scores in found if step == last for key, value in scores.items()}
 
 
-def _of_evaluations(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def _of_other_models(folder: Path, is_a_run: bool) -> Iterator[tuple[str, int, Scores]]:
     by_model: dict[str, list[Report]] = {}
     for report in reports_in(folder):
-        by_model.setdefault(report.get("model", str(folder)), []).append(report)
+        if not (is_a_run and report.get("is_of_this_run", True)):
+            by_model.setdefault(report.get("model", str(folder)), []).append(report)
     for model, reports in by_model.items():
-        scores = {key: value for report in reports for key, value in task_metrics(report.get("tasks", [])).items()}
-        yield model, {"step": reports[-1]["step"]} | scores
+        yield model, reports[-1]["step"], {key: x for report in reports for key, x in _of_report(report).items()}
 
 
 def tabulate_scores(variants: list[Variant], evaluations: list[Path]) -> list[dict[str, Any]]:
     models = [(variant.label, list(map(_of_run, variant.runs))) for variant in variants]
-    models += [(model, [scores]) for folder in evaluations for model, scores in _of_evaluations(folder)]
+    folders = {run.folder: True for variant in variants for run in variant.runs} | dict.fromkeys(evaluations, False)
+    models += [(model, [(step, x)]) for each in folders.items() for model, step, x in _of_other_models(*each)]
+    are_mixed = len({how for _, seeds in models for _, scores in seeds for _, how in scores}) > 1
+
+    def column(metric: str, how: str) -> str:
+        return metric.removeprefix("task/") + f" ({how})" * bool(how and are_mixed)
+
     rows = []
     for label, seeds in models:
-        if keys := [key for key in seeds[0] if key != "step"]:
-            scores = {key.removeprefix("task/"): spread(seed.get(key) for seed in seeds) for key in keys}
-            rows.append({"model": label, "step": seeds[0]["step"], "scores": scores})
+        step, first = seeds[0]
+        if scores := {column(*key): spread(seed.get(key) for _, seed in seeds) for key in first}:
+            rows.append({"model": label, "step": step, "scores": scores})
     return rows
 
 

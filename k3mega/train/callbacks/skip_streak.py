@@ -26,4 +26,6 @@ class SkipStreak(BuiltIn):
             f"{advice} Try a lower optim.lr, or data.skip_steps, in a branch: "
             "init.from=CHECKPOINT init.branch=true run.dir=NEW. If the data has only become harder, turn the rule "
             "off with optim.loss_spike=null optim.grad_spike=null."
+            + " A batch in which every token has weight 0 is skipped too."
+            * bool(run.progress.source)
         )

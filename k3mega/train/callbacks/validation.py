@@ -3,6 +3,9 @@
 from typing import Any
 
 from k3mega.base.console import is_first_rank
+from k3mega.base.errors import UserError
+from k3mega.batch.global_batch import Totals
+from k3mega.batch.loader import check_ids
 from k3mega.batch.source import HeldOut
 from k3mega.evaluate import report as eval_report
 from k3mega.evaluate.suite import evaluate
@@ -13,6 +16,17 @@ from k3mega.train.loop import BuiltIn
 class Validation(BuiltIn):
     def __init__(self, held_out: list[HeldOut], texts: dict[str, dict[str, Any]]) -> None:
         self._held_out, self._texts = held_out, texts
+
+    def start(self) -> None:
+        """A mistake in the user's own examples would otherwise show only at the first validation."""
+        trainer = self.run
+        for text in self._held_out if trainer.progress.source else []:
+            rows = text.rows(trainer.phase.seq_len, trainer.config.eval.tokens)
+            name = f"{trainer.progress.source}.validation_examples"
+            for row in rows:
+                check_ids(row, trainer.config.model.vocab_size, name)
+            if not Totals.of(rows).weight:
+                raise UserError(f"{name} gave no target with a weight above 0. Give some, or no examples.")
 
     def after_step(self, metrics: Metrics) -> None:
         trainer, settings, step = self.run, self.run.config.eval, metrics["step"]
