@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from k3mega.base.errors import DivergedError, ReportedError, UserError
+from k3mega.base.errors import DivergedError, ReportedError, UserError, explaining_shortages
 from k3mega.batch.example import Example
 from k3mega.batch.global_batch import GlobalBatch
 from k3mega.batch.source import BatchSource, ExampleSource
@@ -58,7 +58,7 @@ def train(
 ) -> Path:
     """Does what `k3mega train` does, and returns the run's folder. Under srun or torchrun, every process calls it."""
     job = load_job(_listed(overrides), given=of_objects(source, objective, callbacks))
-    with borrowed():
+    with borrowed(), explaining_shortages():
         prepare_process(job.config)
         from k3mega.job.run import carry_out_in_a_program
 

@@ -1,5 +1,12 @@
 """The failures that the program reports with one message and no traceback of its own."""
 
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)]
+
 
 class ReportedError(Exception):
     exit_code = 1
@@ -9,6 +16,10 @@ class UserError(ReportedError):
     """Its message names the setting or file, the cause and the fix."""
 
     exit_code = 2
+
+
+class DamagedError(UserError):
+    """A file is not as it was written."""
 
 
 class DivergedError(ReportedError):
@@ -36,3 +47,31 @@ class PeerError(RankError):
 def first_line(error: BaseException) -> str:
     """Of a library's error, to quote inside one of ours."""
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+@contextmanager
+def explaining_shortages() -> Iterator[None]:
+    """A full disk can fail any write, and libraries wrap that in errors of their own, which keep only its words."""
+    try:
+        yield
+    except ReportedError:
+        raise
+    except Exception as error:
+        for cause in _causes(error):
+            if reason := next((words for words in _NO_ROOM if words in str(cause)), None):
+                what = getattr(cause, "filename", None) or "A file"
+                raise UserError(
+                    f"{what} cannot be written: {reason}. What was saved before is whole. Make room, and run it again."
+                ) from None
+        if isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate memory" in str(error):
+            raise UserError(
+                f"This machine has run out of memory ({first_line(error)}). Use a smaller model or batch, or a larger "
+                "machine. `k3mega plan cluster.device=cpu` predicts what a run needs."
+            ) from None
+        raise

@@ -7,18 +7,20 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from k3mega.base.errors import UserError
+from k3mega.base.errors import DamagedError, UserError
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())  # given bytes, json detects UTF-16 and a byte-order mark
-    except (OSError, ValueError) as error:
+    except OSError as error:
         raise UserError(f"{path} cannot be read as JSON: {error}. Restore the file.") from None
+    except (ValueError, RecursionError) as error:
+        raise DamagedError(f"{path} cannot be read as JSON: {error}. Restore the file.") from None
     if not isinstance(content, dict):
-        raise UserError(f"{path} does not hold a JSON object. Restore the file.")
+        raise DamagedError(f"{path} does not hold a JSON object. Restore the file.")
     return content
 
 
@@ -38,12 +40,33 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, text: str) -> None:
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write does not say to which file."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """A reader, or a crash, finds the old content or the new, never a part."""
     staging = path.with_name(f".{path.name}.tmp")
-    staging.write_text(text, encoding="utf-8")
-    flush_to_disk(staging)
-    staging.replace(path)
+    try:
+        with naming(path), staging.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        staging.replace(path)
+    finally:
+        staging.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
 
 
 @contextmanager

@@ -1,16 +1,24 @@
-"""PyTorch keeps a checkpoint's table of contents as a pickle, which could run code. This reads it safely first."""
+"""`.metadata`, PyTorch's own table of a checkpoint: one pickle, which every reader must load whole.
+
+k3mega writes it for megatron-core and PyTorch, and reads it only in format 1, which has no other table.
+"""
 
 import pickle
-from functools import lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from torch.distributed.checkpoint.metadata import Metadata, TensorProperties, TensorStorageMetadata
+import numpy as np
+import torch
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import Metadata, TensorProperties
 
 from k3mega.base.errors import UserError
+from k3mega.checkpoint.table import NO_CRC, Block, Table, as_rows
 
-WEIGHTS = "weights"
-"""The kind of tensor that is not an optimiser's state."""
+METADATA = ".metadata"
+_COMMON_STATE = "common_state/shard_0_1"
 
 _ALLOWED = {
     "torch.distributed.checkpoint.metadata": (
@@ -36,25 +44,55 @@ _read_what_a_newer_torch_wrote()
 
 
 class _OnlyData(pickle.Unpickler):
+    """A pickle could run code."""
+
     def find_class(self, module: str, name: str) -> Any:
         if name not in _ALLOWED.get(module, "").split():
             raise pickle.UnpicklingError(f"it would call {module}.{name}")
         return super().find_class(module, name)
 
 
-@lru_cache(maxsize=1)  # K3 has half a million tensors, and a start asks more than once
-def read_metadata(folder: Path) -> Any:
+def _read(folder: Path) -> Any:
     try:
-        with (folder / ".metadata").open("rb") as file:
+        with (folder / METADATA).open("rb") as file:
             metadata = _OnlyData(file).load()
         if not isinstance(metadata, Metadata):
             raise pickle.UnpicklingError("it holds something else")
     except (OSError, EOFError, AttributeError, pickle.UnpicklingError) as error:
-        raise UserError(f"{folder / '.metadata'} is not a table that k3mega wrote: {error}. Do not use it.") from None
+        raise UserError(f"{folder / METADATA} is not a table that k3mega wrote: {error}. Do not use it.") from None
     return metadata
 
 
-def tensor_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+def table_of_format_1(folder: Path) -> Table:
     """Entries that are not tensors are pickles too. They are left out, and never loaded."""
-    entries = read_metadata(folder).state_dict_metadata
-    return {key: tuple(entry.size) for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
+    metadata, blocks = _read(folder), []
+    for key, entry in metadata.state_dict_metadata.items():
+        for chunk in getattr(entry, "chunks", ()):
+            at = metadata.storage_data[dcp.MetadataIndex(key, chunk.offsets)]
+            shapes = tuple(entry.size), tuple(chunk.offsets), tuple(chunk.sizes)
+            dtype = str(entry.properties.dtype).removeprefix("torch.")
+            blocks.append(Block(key, dtype, *shapes, at.relative_path, at.offset, at.length, NO_CRC))
+    return Table.of([as_rows(blocks)])
+
+
+def as_metadata(table: Table, common_state: tuple[str, int, int]) -> bytes:
+    """`common_state` is the file, start and length of an empty one, which megatron-core looks for."""
+    # Equal parts are one object, which keeps the pickle small and quick to make.
+    size = cache(lambda axes, *sizes: torch.Size(sizes[:axes]))
+    chunk = cache(dcp.ChunkStorageMetadata)
+    properties = cache(lambda name: TensorProperties(getattr(torch, name.decode())))
+    text = cache(bytes.decode)
+    entries: dict[str, Any] = {_COMMON_STATE: dcp.BytesStorageMetadata()}
+    places = {dcp.MetadataIndex(_COMMON_STATE): _StorageInfo(*common_state)}
+    names = ("key", "dtype", "axes", "whole_shape", "offset", "shape", "file", "start", "length")
+    for rows in np.array_split(table.rows, 1 + len(table.rows) // 4096):
+        columns = (rows[name].tolist() for name in names)
+        for key, dtype, axes, whole, offset, shape, file, start, length in zip(*columns, strict=True):
+            key, offset = key.decode(), size(axes, *offset)
+            if (entry := entries.get(key)) is None:
+                entry = entries[key] = dcp.TensorStorageMetadata(properties(dtype), size(axes, *whole), [])
+            index = dcp.MetadataIndex(key, None, len(entry.chunks))
+            vars(index)["offset"] = offset
+            places[index] = _StorageInfo(text(file), start, length)
+            entry.chunks.append(chunk(offset, size(axes, *shape)))
+    return pickle.dumps(Metadata(entries, storage_data=places, version="1.0.0"))

@@ -1,66 +1,89 @@
-"""Reads blocks of a checkpoint's tensors. It needs no process group, so one process can stream them."""
+"""Reads blocks of a checkpoint's tensors, each against its checksum. It needs no process group."""
 
+import io
+import zlib
+from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import ChunkStorageMetadata, FileSystemReader, LoadPlan, ReadItem
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.utils import _create_file_view
 
-from k3mega.base.errors import UserError
-from k3mega.checkpoint.metadata import WEIGHTS, read_metadata, tensor_shapes
-from k3mega.checkpoint.verify import require_whole
+from k3mega.base.errors import DamagedError, UserError
+from k3mega.checkpoint.metadata import table_of_format_1
+from k3mega.checkpoint.store import open_checkpoint
+from k3mega.checkpoint.table import NO_CRC, WEIGHTS, Block, Shape, Table
 from k3mega.model.shards import Box
 
-
-class _Destinations(dict[int, Tensor]):
-    """By the `id` of each read. It has the part of a load planner that PyTorch's reader calls."""
-
-    def resolve_tensor(self, item: ReadItem) -> Tensor:
-        block = (slice(at, at + size) for at, size in zip(item.dest_offsets, item.lengths, strict=True))
-        return self[id(item)][tuple(block)]
-
-    def commit_tensor(self, item: ReadItem, tensor: Tensor) -> None:
-        """It was filled in place."""
+_READ_BYTES = 1 << 24
 
 
-def load_tensors(folder: Path, boxes: Iterable[tuple[str, Box]], metadata: Any = None) -> None:
-    """Fills each block in place from the tensor of its kind and name. megatron-core's loader would unpickle freely."""
-    metadata, reads, destinations = metadata or read_metadata(folder), [], _Destinations()
-    for kind, box in boxes:
-        key, block = f"{kind}/{box.name}", ChunkStorageMetadata(torch.Size(box.offset), box.data.shape)
-        if getattr(entry := metadata.state_dict_metadata.get(key), "size", None) != box.whole_shape:
-            raise UserError(
-                f"{folder} has no tensor {key} of shape {list(box.whole_shape)}. "
-                "Use a checkpoint of this model and optimiser."
-            )
-        for overlap in create_read_items_for_chunk_list(key, entry, [block]):
-            reads.append(overlap)
-            destinations[id(overlap)] = box.data
-    reader: Any = FileSystemReader(folder)
-    reader.set_up_storage_reader(metadata, is_coordinator=False)
-    reader.read_data(LoadPlan(reads), destinations).wait()
+def _overlap(block: Block, box: Box) -> tuple[list[int], list[int]]:
+    """Its offset in the whole tensor, and its shape."""
+    starts = list(map(max, block.offset, box.offset))
+    ends = (min(a + m, b + n) for a, m, b, n in zip(block.offset, block.shape, box.offset, box.data.shape, strict=True))
+    return starts, [max(0, end - start) for start, end in zip(starts, ends, strict=True)]
 
 
-class CheckpointWeights:
-    """It has the interface of `HuggingFaceWeights`."""
+def _part(values: Tensor, offset: Shape, starts: list[int], shape: list[int]) -> Tensor:
+    return values[tuple(slice(at - own, at - own + size) for own, at, size in zip(offset, starts, shape, strict=True))]
+
+
+def _read_block(file: BinaryIO, block: Block) -> Tensor:
+    if block.crc != NO_CRC:
+        file.seek(block.start)
+        crc, left = 0, block.length
+        while left and (piece := file.read(min(left, _READ_BYTES))):
+            crc, left = zlib.crc32(piece, crc), left - len(piece)
+        if left or crc != block.crc:
+            raise DamagedError(f"{file.name} is damaged. Restore it, or name an earlier checkpoint.")
+    view: io.IOBase = _create_file_view(file, block.start, block.length)  # type: ignore[arg-type]
+    return torch.load(view, map_location="cpu", weights_only=True)  # type: ignore[arg-type]
+
+
+class CheckpointReader:
+    """`verify.require_whole` comes first. For the weights it has the interface of `HuggingFaceWeights`."""
 
     def __init__(self, folder: Path) -> None:
-        require_whole(folder)
-        self.folder, self._metadata = folder, read_metadata(folder)  # an average reads several in turn
+        self.folder = folder
         self.set_aside: list[str] = []
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        stored, prefix = tensor_shapes(self.folder), f"{WEIGHTS}/"
-        return {key.removeprefix(prefix): shape for key, shape in stored.items() if key.startswith(prefix)}
+    @cached_property
+    def _table(self) -> Table:
+        return (table_of_format_1 if open_checkpoint(self.folder).format == 1 else Table.load)(self.folder)
 
-    def fits(self, name: str, stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    def load(self, boxes: Iterable[tuple[str, Box]]) -> None:
+        """Fills each box from the tensor of its kind and name. megatron-core's loader would unpickle freely."""
+        wanted: dict[str, dict[Block, list[Box]]] = defaultdict(lambda: defaultdict(list))
+        for kind, box in boxes:
+            blocks = self._table.blocks(f"{kind}/{box.name}")
+            if not blocks or blocks[0].whole_shape != box.whole_shape:
+                raise UserError(
+                    f"{self.folder} has no tensor {kind}/{box.name} of shape {list(box.whole_shape)}. "
+                    "Use a checkpoint of this model and optimiser."
+                )
+            for block in blocks:
+                if all(_overlap(block, box)[1]):
+                    wanted[block.file][block].append(box)
+        for name, own in wanted.items():
+            with (self.folder / name).open("rb") as file:
+                for block in sorted(own, key=lambda block: block.start):
+                    values = _read_block(file, block)
+                    for box in own[block]:
+                        overlap = _overlap(block, box)
+                        _part(box.data.detach(), box.offset, *overlap).copy_(_part(values, block.offset, *overlap))
+
+    def shapes(self) -> dict[str, Shape]:
+        return self._table.shapes(WEIGHTS)
+
+    def fits(self, name: str, stored: Shape, wanted: Shape) -> bool:
         return stored == wanted
 
     def read_into(self, boxes: Iterable[Box]) -> None:
-        load_tensors(self.folder, ((WEIGHTS, box) for box in boxes), self._metadata)
+        self.load((WEIGHTS, box) for box in boxes)
 
     def as_stored(self, name: str, values: Tensor) -> tuple[str, Tensor]:
         return name, values

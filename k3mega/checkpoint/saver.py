@@ -1,6 +1,7 @@
 """Saves in the background. Training waits only while the tensors are copied to host memory."""
 
 import errno
+import os
 import socket
 import time
 from collections.abc import Callable, Iterable
@@ -10,12 +11,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import CheckpointException
 
 from k3mega.base.console import note
 from k3mega.base.errors import RankError, ReportedError, UserError
-from k3mega.checkpoint.store import Checkpoint, CheckpointStore, Checksums, checksums
-from k3mega.checkpoint.writer import save_tensors
+from k3mega.checkpoint.store import Checkpoint, CheckpointStore
+from k3mega.checkpoint.writer import TableWriter, Written, save_blocks
 from k3mega.model.shards import Box
 from k3mega.runtime.blame import as_seen_here
 from k3mega.runtime.ceilings import now
@@ -33,6 +33,7 @@ class Saver:
         # watchdog, so only `wait` is timed.
         self._group: Any = dist.new_group(backend="gloo", timeout=LONGEST)
         self._thread = ThreadPoolExecutor(1, "k3mega-saver")
+        self._tables = TableWriter()
         self._copies: list[tuple[str, Box]] = []
         self._pending: Future[None] | None = None
         self.whole_seconds = last_seconds
@@ -69,42 +70,42 @@ class Saver:
 
     def _write(self, step: int, checkpoint: Checkpoint, started: float) -> None:
         rank, staging = self._group.rank(), self.store.staging(step)
+
+        def commit(everyone: list[Written]) -> None:
+            files = self._tables.write(staging, everyone)
+            self.store.commit(step, replace(checkpoint, files=files, seconds=time.perf_counter() - started), self._keep)
+
         try:
             self._on_every_rank(lambda: None if rank else self.store.begin(step))
-            self._on_every_rank(lambda: save_tensors(staging, self._copies, self._group))
-            own = [*staging.glob(f"__{rank}_*"), *[staging / ".metadata"] * (rank == 0)]
-            files: Checksums = {}
-            for some in self._on_every_rank(lambda: checksums(own)):
-                files |= some
-            whole = replace(checkpoint, files=files, seconds=time.perf_counter() - started)
-            self._on_every_rank(lambda: None if rank else self.store.commit(step, whole, self._keep))
+            own = self._on_every_rank(lambda: save_blocks(staging, self._copies, rank))
+            everyone: Any = None if rank else [None] * self._group.size()
+            dist.gather_object(own, everyone, 0, self._group)
+            self._on_every_rank(lambda: None if rank else commit(everyone))
         except ReportedError:
-            self.store.discard_partial()
+            if not rank:
+                self.store.discard_partial()
             raise
         self.whole_seconds = time.perf_counter() - started
         note(f"Wrote {self.store.path(step)} in {self.whole_seconds:.1f} s.")
 
-    def _on_every_rank(self, work: Callable[[], Any]) -> list[Any]:
-        """Each rank's result. If the disk fails one rank, all raise."""
+    def _on_every_rank(self, work: Callable[[], Any]) -> Any:
+        """This rank's result. If the disk fails one rank, all raise."""
         result = problem = None
         try:
             result = work()
         except OSError as error:
             problem = self._explained(error)
-        except CheckpointException as error:
-            if self._group.rank() in error.failures:
-                problem = self._explained(error.failures[self._group.rank()][0])
-        everyone: list[Any] = [None] * self._group.size()
-        dist.all_gather_object(everyone, (result, problem), self._group)
-        for rank, (_, problem) in enumerate(everyone):
+        problems: list[Any] = [None] * self._group.size()
+        dist.all_gather_object(problems, problem, self._group)
+        for rank, problem in enumerate(problems):
             if problem:
                 raise as_seen_here(problem, rank)
-        return [result for result, _ in everyone]
+        return result
 
     def _explained(self, error: BaseException) -> ReportedError:
         """Only a lack of room or of rights is the user's to mend. Other faults may pass with a retry."""
         message = f"{socket.gethostname()} could not write a checkpoint to {self.store.folder}"
-        if getattr(error, "errno", None) in _NOT_PASSING:
+        if any(os.strerror(number) in str(error) for number in _NOT_PASSING):  # `copytree` keeps only the words
             return UserError(f"{message}: {error}. The earlier ones are whole. Make room, and run it again.")
         return RankError(f"{message}: {error}. The earlier ones are whole.")
 

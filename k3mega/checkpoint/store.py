@@ -11,11 +11,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from k3mega.base.errors import UserError
+from k3mega.base.errors import DamagedError, UserError
 from k3mega.base.files import flush_to_disk
 from k3mega.config.model import ModelConfig
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has no `blocks.npy`, and so no checksum for each block."""
 _READERS = 16  # where one process checks a whole checkpoint, which for K3 is 22 TB
 MANIFEST = "k3mega.json"
 TOKENIZER = "tokenizer"
@@ -25,10 +26,6 @@ _READ_BYTES = 1 << 24
 
 Checksums = dict[str, list[int]]
 """By path within the checkpoint: a file's size and its CRC-32."""
-
-
-class DamagedError(UserError):
-    """A checkpoint is not as it was written."""
 
 
 @dataclass(frozen=True)
@@ -41,16 +38,28 @@ class Checkpoint:
     ends_phase: bool
     seconds: float = 0.0
     """That it took to save."""
+    format: int = FORMAT
 
-    def damage(self, present: set[str], share: int, shares: int, show: Callable[[int, str], None]) -> list[str]:
-        """Reads one share of the files, so that ranks can split the work. A failed read is no sign of damage."""
-        names = sorted(self.files)[share::shares]
-        there, found = [name for name in names if name in present], {}
+    def damage(
+        self, present: set[str], share: int, shares: int, thorough: bool, show: Callable[[int, str], None]
+    ) -> list[str]:
+        """Takes one share of the files, so that ranks can split the work. A failed read is no sign of damage.
+
+        Unless it is `thorough`, it leaves the content of the tensors' files to their reader, which checks each block.
+        """
+
+        def is_whole(name: str) -> bool:
+            if name not in present or (self.path / name).stat().st_size != self.files[name][0]:
+                return False
+            is_checked_later = name.endswith(".distcp") and self.format > 1 and not thorough
+            return is_checked_later or [*checksums([self.path / name]).values()] == [self.files[name]]
+
+        names, damage = sorted(self.files)[share::shares], []
         with ThreadPoolExecutor(_READERS if shares == 1 else 1) as pool:
-            for name, checksum in zip(there, pool.map(lambda name: checksums([self.path / name]), there), strict=True):
-                (found[name],) = checksum.values()
-                show(len(found), f"file {len(found):,} of {len(there):,}")
-        return [f"{self.path / name} is damaged or missing" for name in names if found.get(name) != self.files[name]]
+            for done, (name, whole) in enumerate(zip(names, pool.map(is_whole, names), strict=True), 1):
+                damage += [] if whole else [f"{self.path / name} is damaged or missing"]
+                show(done, f"file {done:,} of {len(names):,}")
+        return damage
 
 
 def checksums(paths: Iterable[Path]) -> Checksums:
@@ -72,7 +81,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
     """It checks the manifest only. `Checkpoint.damage` checks the rest."""
     try:
         manifest = dict(json.loads((path / MANIFEST).read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
+    except (FileNotFoundError, ValueError, TypeError, RecursionError):
         raise DamagedError(f"{path / MANIFEST} is damaged or missing") from None
     if isinstance(manifest.get("format"), int) and manifest["format"] > FORMAT:
         raise UserError(
@@ -81,7 +90,9 @@ def open_checkpoint(path: Path) -> Checkpoint:
     if manifest.get("crc") != _own_crc(manifest):
         raise DamagedError(f"{path / MANIFEST} is damaged")
     architecture = ModelConfig.model_validate(manifest["model"])
-    return Checkpoint(path, architecture, *(manifest[key] for key in ("state", "files", "ends_phase", "seconds")))
+    return Checkpoint(
+        path, architecture, *(manifest[key] for key in ("state", "files", "ends_phase", "seconds", "format"))
+    )
 
 
 def _step(path: Path) -> int:

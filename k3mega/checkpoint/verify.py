@@ -1,6 +1,7 @@
-"""Reads a checkpoint against its checksums before it is used. Where there are several ranks, each takes a share."""
+"""Checks a checkpoint's files before it is used. Where there are several ranks, each takes a share."""
 
 import socket
+from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,8 @@ from typing import Any
 import torch.distributed as dist
 
 from k3mega.base.console import is_first_rank, progress_bar, say
-from k3mega.base.errors import RankError, UserError
-from k3mega.checkpoint.store import TOKENIZER, CheckpointStore, DamagedError, open_checkpoint
+from k3mega.base.errors import DamagedError, RankError, UserError
+from k3mega.checkpoint.store import TOKENIZER, CheckpointStore, open_checkpoint
 from k3mega.runtime.launch import on_first_rank
 
 
@@ -20,7 +21,7 @@ def _files_in(folder: Path) -> set[str]:
     return names | {f"{TOKENIZER}/{path.name}" for path in inner}
 
 
-def _damage(path: Path) -> list[str]:
+def _damage(path: Path, thorough: bool = False) -> list[str]:
     """What is there is the first rank's to say, since another's node may have lost the file system."""
     try:
         checkpoint, present = on_first_rank(lambda: (open_checkpoint(path), _files_in(path)))
@@ -29,7 +30,7 @@ def _damage(path: Path) -> list[str]:
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     try:
         with progress_bar(f"Checking {path.name}", -(-len(checkpoint.files) // ranks)) as show:
-            everyone: list[Any] = [checkpoint.damage(present, rank, ranks, show)] * ranks
+            everyone: list[Any] = [checkpoint.damage(present, rank, ranks, thorough, show)] * ranks
     except OSError as error:
         raise RankError(f"{socket.gethostname()} cannot read a checkpoint: {error}") from None
     if ranks > 1:
@@ -42,11 +43,14 @@ def require_whole(path: Path) -> None:
         raise DamagedError(f"{damage[0]}. Restore it, or name an earlier checkpoint.")
 
 
-def fall_back_to_whole(store: CheckpointStore) -> None:
-    """Sets aside the damaged checkpoints that are newer than the newest whole one. Every process of a job calls it."""
+def fall_back_to_whole(store: CheckpointStore, thorough: bool) -> None:
+    """Sets aside the damaged checkpoints that are newer than the newest whole one. Every process of a job calls it.
+
+    None is set aside before one is known to be whole, down to its last byte.
+    """
     damaged: dict[Path, str] = {}
     for path in reversed(on_first_rank(store.paths)):
-        if not (damage := _damage(path)):
+        if not (damage := _damage(path, thorough or bool(damaged))):
             for newer, cause in damaged.items() if is_first_rank() else []:
                 say(f"Warning: {cause}. That checkpoint is now {store.set_aside(newer).name}; using {path.name}.")
             return
@@ -54,3 +58,16 @@ def fall_back_to_whole(store: CheckpointStore) -> None:
     if damaged:
         fix = "Restore one, or move them away to start the run again from its first step."
         raise UserError("\n".join(["No checkpoint of this run is whole:", *damaged.values(), fix]))
+
+
+def agreeing_on_damage(read: Callable[[], None]) -> None:
+    """Every rank calls it. If one meets damage all raise, and so stay in step."""
+    found = None
+    try:
+        read()
+    except DamagedError as error:
+        found = str(error)
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, found)
+    if damage := next(filter(None, everyone), None):
+        raise DamagedError(damage)

@@ -1,60 +1,100 @@
-"""Writes tensors in megatron-core's distributed checkpoint format.
+"""Writes tensors in megatron-core's distributed checkpoint format, and k3mega's table of them.
 
 Each is stored whole under `<kind>/<Moonshot's name>`, whichever ranks held its blocks. The kind is `weights`,
-in fp32, or the name of an optimiser's state.
+in fp32, or the name of an optimiser's state. PyTorch's own `save` sends each block's plan and result through the first
+rank as Python objects, on every save, even with its plan cache. That would hold that rank's interpreter for a minute.
 """
 
+import gc
+import io
+import os
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
-import torch.distributed.checkpoint as dcp
+import numpy as np
+import torch
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
-from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
-from megatron.core.dist_checkpointing.strategies.torch import (
-    MCoreSavePlanner,
-    _replace_state_dict_keys_with_sharded_keys,
-    mcore_to_pyt_state_dict,
-)
-from torch.distributed import ProcessGroup
-from torch.distributed.checkpoint import FileSystemWriter
 
+from k3mega.base.files import replacing
+from k3mega.checkpoint.metadata import METADATA, as_metadata
+from k3mega.checkpoint.store import Checksums, checksums
+from k3mega.checkpoint.table import TABLE, Block, Table, as_rows
 from k3mega.model.shards import Box
 
 
-def _sharded(boxes: Iterable[tuple[str, Box]]) -> dict[str, ShardedTensor]:
-    return {
-        str(index): ShardedTensor(
-            key=f"{kind}/{box.name}",
-            data=box.data,
-            dtype=box.data.dtype,
-            local_shape=tuple(box.data.shape),
-            global_shape=box.whole_shape,
-            global_offset=box.offset,
-            axis_fragmentations=None,  # blocks may differ in size
-        )
-        for index, (kind, box) in enumerate(boxes)
-    }
+class Written(NamedTuple):
+    """By one rank."""
+
+    rows: np.ndarray
+    files: Checksums
+    common_state: tuple[str, int, int]
 
 
-class _Writer(FileSystemWriter):
-    def write_data(self, *args: Any) -> Any:
+class _Summing(io.RawIOBase):
+    """Takes the checksums on the way out, so that nothing is read back."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.size = self.crc = self._part_crc = 0
+
+    def write(self, data: Any) -> int:
+        self.crc, self._part_crc = zlib.crc32(data, self.crc), zlib.crc32(data, self._part_crc)
+        self.size += (size := self._file.write(data))
+        return size
+
+    def save(self, part: Any) -> tuple[int, int, int]:
+        """Its start, length and CRC-32."""
+        start, self._part_crc = self.size, 0
         try:
-            return super().write_data(*args)
-        except RuntimeError as error:
-            # torch.save hides the disk's error behind one of its own, and only the outer one reaches other ranks.
+            torch.save(part, self)  # type: ignore[arg-type]
+        except RuntimeError as error:  # it hides the disk's error behind one of its own
             raise error.__context__ or error from None
+        return start, self.size - start, self._part_crc
 
 
-def save_tensors(path: Path, boxes: Iterable[tuple[str, Box]], group: ProcessGroup) -> None:
-    """Every rank calls it, with the blocks of which it has the first copy.
+def save_blocks(folder: Path, boxes: Iterable[tuple[str, Box]], rank: int) -> Written:
+    """Every rank calls it, with the blocks of which it has the first copy."""
+    name, blocks = f"__{rank}_0.distcp", []
+    with (folder / name).open("wb") as file:
+        out = _Summing(file)
+        common_state = name, *out.save([{}])[:2]
+        for kind, box in boxes:
+            # torch.save writes all the memory that a view is a part of.
+            values = box.data if box.data.untyped_storage().nbytes() == box.data.nbytes else box.data.clone()
+            shapes = box.whole_shape, box.offset, tuple(values.shape)
+            dtype = str(values.dtype).removeprefix("torch.")
+            blocks.append(Block(f"{kind}/{box.name}", dtype, *shapes, name, *out.save(values)))
+        file.flush()
+        os.fsync(file.fileno())
+    return Written(as_rows(blocks), {name: [out.size, out.crc]}, common_state)
 
-    It writes what megatron-core's `save` does. That one uses training's process group, and this only `group`.
-    """
-    common = ShardedObject("common_state", {}, global_shape=(1,), global_offset=(0,), replica_id=group.rank())
-    by_key, *_ = _replace_state_dict_keys_with_sharded_keys(_sharded(boxes) | {common.key: common}, True)
-    planner = MCoreSavePlanner(dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False)
-    writer = _Writer(path, per_thread_copy_ahead=0)
-    dcp.save(mcore_to_pyt_state_dict(by_key, False), storage_writer=writer, planner=planner, process_group=group)
-    if group.rank() == 0:
-        save_config(CheckpointingConfig("torch_dist", 1), str(path))
+
+class TableWriter:
+    """The first rank's. In one layout every save puts each block in the same place, so `.metadata` is made once."""
+
+    def __init__(self) -> None:
+        self._places: int | None = None
+        self._metadata = b""
+
+    def write(self, folder: Path, everyone: list[Written]) -> Checksums:
+        """Returns those of all the files so far."""
+        table = Table.of([each.rows for each in everyone])
+        assert not (incomplete := table.incomplete()), f"The ranks' blocks do not make up {incomplete[:3]}."
+        with replacing(folder / TABLE) as file:
+            np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(table.rows))
+            file.write(table.rows.view(np.uint8).data)  # np.save would not say that the disk is full
+        table.rows["crc"] = 0
+        if (places := zlib.crc32(table.rows.view(np.uint8).data)) != self._places:
+            was_collecting = gc.isenabled()
+            gc.disable()  # it would walk through the millions of new objects again and again
+            try:
+                self._places, self._metadata = places, as_metadata(table, everyone[0].common_state)
+            finally:
+                if was_collecting:
+                    gc.enable()
+        with replacing(folder / METADATA) as file:
+            file.write(self._metadata)
+        save_config(CheckpointingConfig("torch_dist", 1), str(folder))
+        return {name: found for each in everyone for name, found in each.files.items()} | checksums([folder / TABLE])

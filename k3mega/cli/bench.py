@@ -17,6 +17,7 @@ Both sides take turns in one process. Kernels run forward and backward.
   save        how long a checkpoint holds up training, beside waiting for it; it writes in this folder
   decode      a token from the cache, and the cache's bytes, by length, beside a model that is all MLA
   tasks       lm-evaluation-harness on the model of `step`, beside its own run of that model in transformers
+  scale       data, checkpoints, exports and metrics on stand-ins of K3's size; one round; it writes 5 GB in this folder
 """
 
 import argparse
@@ -28,7 +29,7 @@ from typing import Any
 from k3mega.cli.arguments import positive
 
 _KERNELS = ("attn_res", "glu", "attention", "experts", "conv", "norm")
-NAMES = ("step", "slice", "kda", *_KERNELS, "overlap", "offload", "prepare", "save", "decode", "tasks")
+NAMES = ("step", "slice", "kda", *_KERNELS, "overlap", "offload", "prepare", "save", "decode", "tasks", "scale")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     from k3mega.tracking.compare.table import as_text, tabulate
 
     folders, metrics = arguments.folders, list(dict.fromkeys(arguments.metric or []))
-    runs, evaluations = find_results(folders)
+    runs, evaluations = find_results(folders, metrics)
     variants = into_variants(runs)
     check_metrics(variants, metrics)
     out = arguments.out or (folders[0] if len(folders) == 1 else Path()) / "compare.png"

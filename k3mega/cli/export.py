@@ -1,13 +1,15 @@
 """Write a model as a Hugging Face folder, for transformers, vLLM, SGLang and llama.cpp.
 
-It runs in one CPU process, and holds one weight in memory at a time. A Kimi Linear model is written for stock
-transformers, unless --layout nested or --quantize is given.
+It runs on CPU, and holds one weight in memory at a time. If it is cut short, the same command carries on. A Kimi Linear
+model is written for stock transformers, unless --layout nested or --quantize is given.
 
   k3mega export runs/tiny tiny-hf
   k3mega export runs/k3/checkpoints/step_00001000 k3-hf --quantize mxfp4
+  torchrun --nproc-per-node 8 --no-python k3mega export runs/k3 k3-hf --spread
 """
 
 import argparse
+import os
 from pathlib import Path
 
 from k3mega.cli.arguments import add_tokenizer_arguments
@@ -26,6 +28,8 @@ def add_folder_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=["bf16", "fp32"], default="bf16", help="of the weights (default: bf16)")
     parser.add_argument("--quantize", choices=["mxfp4"], help="pack the routed experts, as the release does")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export in OUT")
+    parser.add_argument("--keep-mtp", action="store_true", help="also write the MTP layer")
+    parser.add_argument("--spread", action="store_true", help="share the shards among the ranks of srun or torchrun")
     add_tokenizer_arguments(parser)
 
 
@@ -34,25 +38,42 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def write_folder(names: list[str], arguments: argparse.Namespace) -> None:
-    from k3mega.checkpoint.stored_model import find_model
+    from k3mega.checkpoint.stored_model import StoredModel, find_model
     from k3mega.checkpoint.stored_tokenizer import find_tokenizer
+    from k3mega.config.layout import leave_the_launcher
     from k3mega.export.destination import check_destination
 
-    sources = list(map(find_model, names))
-    check_destination(arguments.out, [source.folder for source in sources], arguments.overwrite)
+    def find() -> list[StoredModel]:
+        sources = list(map(find_model, names))
+        check_destination(arguments.out, [source.folder for source in sources], arguments.overwrite)
+        return sources
+
+    if arguments.spread:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        from k3mega.runtime.launch import on_first_rank
+        from k3mega.runtime.timeouts import LONGEST, outlast
+
+        outlast(LONGEST.total_seconds())  # a rank may wait for another's last shards
+        sources = on_first_rank(find)  # a run may be writing a newer checkpoint
+    else:
+        leave_the_launcher()
+        sources = find()
     tokenizers = [find_tokenizer(source, arguments.tokenizer, arguments.trust_remote_code) for source in sources]
 
     from k3mega.export.average import check_alike
     from k3mega.export.folder import export
+    from k3mega.runtime.blame import noticing_lost_peers
 
     if len(sources) > 1:
         check_alike(sources, tokenizers, arguments.trust_remote_code)
-    export(
-        sources,
-        next((each for each in tokenizers if each.origin), tokenizers[0]),
-        arguments.out,
-        form=arguments.layout,
-        dtype=arguments.dtype,
-        quantised=bool(arguments.quantize),
-        overwrite=arguments.overwrite,
-    )
+    with noticing_lost_peers():
+        export(
+            sources,
+            next((each for each in tokenizers if each.origin), tokenizers[0]),
+            arguments.out,
+            form=arguments.layout,
+            dtype=arguments.dtype,
+            quantised=bool(arguments.quantize),
+            overwrite=arguments.overwrite,
+            with_mtp=arguments.keep_mtp,
+        )

@@ -5,9 +5,10 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-from k3mega.base.errors import ReportedError
+from k3mega.base.errors import ReportedError, explaining_shortages
 from k3mega.cli import (
     average,
     bench,
@@ -70,9 +71,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _run(arguments: argparse.Namespace) -> int:
     try:
-        return arguments.run(arguments) or 0
+        with explaining_shortages():
+            return arguments.run(arguments) or 0
     except ReportedError as error:
-        print(f"k3mega: error: {error}", file=sys.stderr)
+        with suppress(OSError):  # the output may go to the disk that is full
+            print(f"k3mega: error: {error}", file=sys.stderr)
         return error.exit_code
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -92,8 +95,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if distributed is not None and distributed.is_initialized():
         if code:
             # An orderly exit could wait for peers that are stuck in a collective, and hide the failure.
-            sys.stdout.flush()
-            sys.stderr.flush()
+            for stream in (sys.stderr, sys.stdout):
+                with suppress(OSError):
+                    stream.flush()
             os._exit(code)
         distributed.destroy_process_group()
     return code

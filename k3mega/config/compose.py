@@ -1,9 +1,11 @@
 """From Hydra overrides to a checked `Config`."""
 
 import difflib
+import math
 import re
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate, islice
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -30,6 +32,7 @@ _FREE_FORM = ("source", "objective", "callbacks")
 _SECTIONS = [name for name, field in Config.model_fields.items() if isinstance(field.default, Settings)]
 _PATHS = re.compile(r"\+*(run\.dir|data\.(sources\.[^.]+\.)?path|data\.tokenizer|init\.from|eval\.task_dir)")
 _NAME = "NAME"
+_LONGEST, _DEEPEST, _MOST_JOBS = 1 << 17, 32, 10_000
 
 
 def compose(
@@ -66,7 +69,7 @@ def compose(
             for key, value in ablations.combined(named).items():
                 OmegaConf.update(tree, key, value, force_add=True)
             config = _validated(tree)
-    except (HydraException, OmegaConfBaseException) as error:
+    except (HydraException, OmegaConfBaseException, RecursionError) as error:
         raise UserError(f"The overrides cannot be applied: {first_line(error)}") from None
     except ValidationError as error:
         raise UserError(explain(error)) from None
@@ -145,6 +148,9 @@ def expand_sweep(overrides: Sequence[str]) -> list[list[tuple[str, bool]]]:
     for override in parsed:
         if override.is_sweep_override() and not override.is_discrete_sweep():
             raise UserError(f"{override.input_line} has no list of values to sweep. Write key=a,b,c.")
+    sweeps = (override.sweep_string_iterator() for override in parsed if override.is_sweep_override())
+    if math.prod(len(list(islice(values, _MOST_JOBS + 1))) for values in sweeps) > _MOST_JOBS:
+        raise UserError(f"The sweep is over the limit of {_MOST_JOBS:,} runs. Give fewer values.")
     swept = {override.get_key_element() for override in parsed if override.is_sweep_override()}
     (jobs,) = BasicSweeper.split_arguments(parsed, max_batch_size=None)
     return [[(text, text.partition("=")[0] in swept) for text in job] for job in jobs]
@@ -168,7 +174,7 @@ def explain(error: ValidationError) -> str:
             elif problem["type"] == "extra_forbidden":
                 lines.append(_no_such_setting(key))
             else:
-                lines.append(f"{key}={problem['input']!r} is not allowed. {problem['msg']}.")
+                lines.append(f"{key}={problem['input']!r:.200} is not allowed. {problem['msg']}.")
     return "\n".join(lines)
 
 
@@ -178,6 +184,9 @@ def _parse(text: str, sweep: bool = False) -> Override:
     if not equals:
         raise UserError(f"'{text}' is not an override. Write key=value, such as optim.lr=1e-3.")
     is_path = _PATHS.fullmatch(key)
+    depths = accumulate(1 if letter in "([{" else -1 for letter in text if letter in "([{}])")
+    if len(text) > _LONGEST or key.count(".") > _DEEPEST or (not is_path and max(depths, default=0) > _DEEPEST):
+        raise UserError(f"{key[:60]} is over the limit of {_LONGEST:,} characters, or of {_DEEPEST} levels of nesting.")
     if is_path and not value:
         raise UserError(f"{key} is empty. Give it a path, or leave it out.")
     # Paths hold characters that Hydra's grammar reserves.

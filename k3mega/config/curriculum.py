@@ -8,6 +8,8 @@ from k3mega.config.fp8 import check_fp8_shapes
 from k3mega.config.layout import BatchShape, Layout, resolve_layout
 from k3mega.config.schema import Config, InitConfig, OptimConfig, ParallelConfig, PhaseConfig, RankSettings
 
+_MOST_SEQUENCES = 2**20
+
 
 @dataclass(frozen=True)
 class Stretch:
@@ -137,6 +139,11 @@ def _check_batch(phase: PhaseConfig, key: str) -> None:
                 f"{key}.{field}={tokens} is not a whole number of sequences of {key}.seq_len={phase.seq_len}. "
                 f"Try {key}.{field}={nearest}."
             )
+    if phase.batch_tokens > _MOST_SEQUENCES * phase.seq_len:
+        raise UserError(
+            f"{key}.batch_tokens={phase.batch_tokens} is over the limit of {_MOST_SEQUENCES:,} sequences of "
+            f"{key}.seq_len={phase.seq_len}. Lower it."
+        )
     if phase.ramp_from is not None and phase.batch_tokens % phase.ramp_from:
         raise UserError(f"{key}.ramp_from={phase.ramp_from} must divide {key}.batch_tokens={phase.batch_tokens}.")
 

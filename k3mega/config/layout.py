@@ -90,6 +90,12 @@ def launched_ranks() -> int | None:
     return tasks if tasks > 1 else None
 
 
+def leave_the_launcher() -> None:
+    """For a command that works alone, also when one rank of a job has started it."""
+    for name in ("RANK", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"):
+        os.environ.pop(name, None)
+
+
 def resolve_layout(
     model: ModelConfig,
     parallel: RankSettings,

@@ -1,8 +1,9 @@
 """The architecture. The defaults are Kimi K3's own; layers count from 0."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
+    Field,
     NegativeFloat,
     NonNegativeFloat,
     NonNegativeInt,
@@ -13,16 +14,21 @@ from pydantic import (
 
 from k3mega.config.settings import Settings
 
+# Limits lie far above real use. They make a slip of the finger a refusal, and not an hour's wait.
+MOST_LAYERS, _MOST_EXPERTS = 4096, 2**22
+Count = Annotated[int, Field(gt=0, le=2**16)]
+Width = Annotated[int, Field(gt=0, le=2**24)]
+
 L2_EPS = 1e-6
 """Of the norm of KDA's queries and keys."""
 
 
 class KdaConfig(Settings):
-    heads: PositiveInt = 96
+    heads: Count = 96
     """Heads in a KDA layer."""
-    head_dim: PositiveInt = 128
+    head_dim: Width = 128
     """Key and value channels of a head, and the rank of the low-rank gates."""
-    conv_width: PositiveInt = 4
+    conv_width: Count = 4
     """Tokens that the short convolution sees."""
     gate_lower_bound: NegativeFloat | None = -5.0
     """Least log decay of a token. null gives Kimi Linear's unbounded softplus decay."""
@@ -31,19 +37,19 @@ class KdaConfig(Settings):
 
 
 class MlaConfig(Settings):
-    heads: PositiveInt = 96
+    heads: Count = 96
     """Heads in an MLA layer."""
-    q_rank: PositiveInt | None = 1536
+    q_rank: Width | None = 1536
     """Width of the query latent. null projects queries directly."""
-    kv_rank: PositiveInt = 512
+    kv_rank: Width = 512
     """Width of the key-value latent."""
-    key_dim: PositiveInt = 128
+    key_dim: Width = 128
     """Key channels that are a head's own."""
-    shared_key_dim: NonNegativeInt = 64
+    shared_key_dim: Annotated[int, Field(ge=0, le=2**24)] = 64
     """Key channels that all heads share. DeepSeek rotates these; K3 does not."""
     rope_base: PositiveFloat | None = None
     """The base of rotary positions on the shared key channels. null is K3's: no positions."""
-    value_dim: PositiveInt = 128
+    value_dim: Width = 128
     """Value channels of a head."""
     output_gate: bool = True
     """Whether a sigmoid gate scales the attention output."""
@@ -61,15 +67,15 @@ class MlaConfig(Settings):
 
 
 class MoeConfig(Settings):
-    experts: PositiveInt = 896
+    experts: Annotated[int, Field(gt=0, le=2**20)] = 896
     """Routed experts in a layer."""
-    top_k: PositiveInt = 16
+    top_k: Count = 16
     """Routed experts that a token visits."""
-    expert_width: PositiveInt = 3072
+    expert_width: Width = 3072
     """Inner width of one expert."""
-    shared_experts: NonNegativeInt = 2
+    shared_experts: Annotated[int, Field(ge=0, le=2**16)] = 2
     """Experts that every token visits, at the full hidden width."""
-    latent_size: PositiveInt | None = 3584
+    latent_size: Width | None = 3584
     """Width at which routed experts work. null gives full-width experts."""
     latent_norm: bool = True
     """Whether the experts' sum is normalised before it is projected up."""
@@ -82,7 +88,7 @@ class MoeConfig(Settings):
     balancing: Literal["quantile", "sign_bias", "aux_loss", "none", "forced"] = "quantile"
     """What evens out the load: Quantile Balancing, DeepSeek-V3's fixed steps of the bias, a balance loss, or nothing.
     `forced` routes at random, for measuring speed."""
-    quantile_bins: PositiveInt = 1000
+    quantile_bins: Width = 1000
     """Bins of Quantile Balancing's histogram."""
     sign_step: PositiveFloat = 1e-3
     """Step of the `sign_bias` rule."""
@@ -109,11 +115,11 @@ class MtpConfig(Settings):
 
 
 class ModelConfig(Settings):
-    vocab_size: PositiveInt = 163840
+    vocab_size: Annotated[int, Field(gt=0, lt=2**31)] = 163840
     """Rows of the embedding and of the head. It may be larger than the tokenizer's vocabulary."""
-    hidden_size: PositiveInt = 7168
+    hidden_size: Width = 7168
     """Width of the residual stream."""
-    layers: PositiveInt = 93
+    layers: Annotated[int, Field(gt=0, le=MOST_LAYERS)] = 93
     """Layers, each an attention and an FFN."""
     kda_per_mla: NonNegativeInt = 3
     """KDA layers before each MLA layer. The last layer is always MLA."""
@@ -123,7 +129,7 @@ class ModelConfig(Settings):
     """Layers in an Attention Residuals block. null gives ordinary residuals."""
     attn_res_full: bool = False
     """With blocks of one layer: whether its attention and its FFN are separate terms of the mix, as in Full AttnRes."""
-    dense_width: PositiveInt = 33792
+    dense_width: Width = 33792
     """Inner width of a dense FFN."""
     norm_eps: PositiveFloat = 1e-5
     """Epsilon of every RMSNorm but MLA's latent norms."""
@@ -138,6 +144,11 @@ class ModelConfig(Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         moe = self.moe
+        if self.layers * moe.experts > _MOST_EXPERTS:
+            raise ValueError(
+                f"model.layers={self.layers} times model.moe.experts={moe.experts} is over the limit of "
+                f"{_MOST_EXPERTS:,}. Lower one of them."
+            )
         if moe.top_k > moe.experts:
             raise ValueError(
                 f"model.moe.top_k={moe.top_k} is more than model.moe.experts={moe.experts}. Lower top_k or add experts."

@@ -19,7 +19,11 @@ from k3mega.config.settings import Fraction, Settings
 
 Momentum = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
-BatchTokens = Annotated[int, Field(gt=0, le=2**40)]
+BatchTokens = Annotated[int, Field(gt=0, le=2**32)]
+Budget = Annotated[int, Field(gt=0, le=2**62)]
+Ranks = Annotated[int, Field(gt=0, le=2**20)]
+_MOST_TOKENS_IN_A_ROW = 2**28
+Length = Annotated[int, Field(ge=2, le=_MOST_TOKENS_IN_A_ROW)]
 Remade = Literal["kda", "keys", "glu", "experts"]
 Recompute = Literal["none", "selective", "full"] | tuple[Remade, ...]
 SavedKind = Literal["sums", "attention", "kda", "ffn", "experts"]
@@ -47,17 +51,17 @@ def _with_target(key: str, value: Any) -> Any:
 
 
 class RankSettings(Settings):
-    tp: PositiveInt = 1
+    tp: Ranks = 1
     """Tensor-parallel ranks. Sequence parallelism comes with them."""
-    pp: PositiveInt = 1
+    pp: Ranks = 1
     """Pipeline ranks."""
-    vpp: PositiveInt = 1
+    vpp: Ranks = 1
     """Interleaved stages on each pipeline rank."""
-    cp: PositiveInt = 1
+    cp: Ranks = 1
     """Context-parallel ranks."""
-    ep: PositiveInt = 1
+    ep: Ranks = 1
     """Expert-parallel ranks. They fold over tp x cp x dp."""
-    dp: PositiveInt | None = None
+    dp: Ranks | None = None
     """Data-parallel ranks. null takes what the launcher leaves, or with no launcher the least that fits."""
     cuts: tuple[PositiveInt, ...] | None = None
     """The first layer of each pipeline stage but the first. `model.layers` leaves the last stage only the head and MTP.
@@ -74,7 +78,7 @@ class RankSettings(Settings):
     a weight."""
     dispatcher: Literal["alltoall", "deepep"] = "alltoall"
     """What moves tokens to experts: k3mega's own all-to-alls, or DeepEP, which needs GPUs."""
-    dispatch_chunks: NonNegativeInt | None = None
+    dispatch_chunks: Annotated[int, Field(ge=0, le=1024)] | None = None
     """Chunks in which tokens travel to experts, behind compute. 0 waits for each transfer. null is 2, or 1 where passes
     are paired, and for DeepEP 0."""
     pair_passes: bool | None = None
@@ -200,11 +204,11 @@ class DataConfig(Settings):
 
 
 class PhaseConfig(Settings):
-    seq_len: Annotated[int, Field(ge=2)]
+    seq_len: Length
     """Tokens in a sequence."""
     batch_tokens: BatchTokens
     """Tokens in an optimiser step, over all ranks."""
-    tokens: PositiveInt
+    tokens: Budget
     """The phase's budget, rounded up to a whole step."""
     ramp_from: PositiveInt | None = None
     """Tokens in the first steps' batch. It doubles at even intervals until it reaches `batch_tokens`."""
@@ -217,11 +221,11 @@ class PhaseConfig(Settings):
 
 
 class CurriculumConfig(Settings):
-    seq_len: Annotated[int, Field(ge=2)] = 256
+    seq_len: Length = 256
     """With no phases: tokens in a sequence."""
     batch_tokens: BatchTokens = 2048
     """With no phases: tokens in an optimiser step, over all ranks."""
-    tokens: PositiveInt = 1_048_576
+    tokens: Budget = 1_048_576
     """With no phases: tokens in the whole run, rounded up to a whole step."""
     phases: dict[Name, PhaseConfig] = Field(default_factory=dict)
     """Named phases, in order."""
@@ -252,6 +256,18 @@ class ClusterConfig(Settings):
     """The bandwidth of that memory: 16 channels of DDR5-4800."""
     expert_imbalance: Annotated[float, Field(ge=1)] = 1.2
     """The tokens that the plan allows the busiest expert-parallel rank, over the mean."""
+    hours_between_failures: PositiveFloat = 8
+    """For the [useful share](planning.md#failures) of a job's time: on average, in a job of `failure_gpus`."""
+    failure_gpus: PositiveInt = 2048
+    """A job with twice as many fails twice as often."""
+    hang_share: Fraction = 0.25
+    """Of the failures, those that show only as a hang."""
+    requeue_seconds: NonNegativeFloat = 300
+    """From a failed job's exit to its next start."""
+    connect_seconds: NonNegativeFloat = 60
+    """For the container to start and NCCL to join the ranks. Like the others here, it is an assumption."""
+    storage_gb_per_s: PositiveFloat = 100
+    """The shared file system's bandwidth, in reading and in writing."""
 
 
 class RunConfig(Settings):
@@ -279,7 +295,7 @@ class InitConfig(Settings):
     """A run, checkpoint or Hugging Face folder whose architecture and weights the run starts from."""
     branch: bool = False
     """Whether the run also takes that checkpoint's optimiser state, step and place in the data."""
-    cooldown_tokens: PositiveInt | None = None
+    cooldown_tokens: Budget | None = None
     """A branch [cools down](runs.md#cool-downs) from its parent's rate to the final one over this many tokens, and
     then finishes."""
     cooldown_shape: Literal["linear", "cosine", "1-sqrt"] = "linear"
@@ -304,8 +320,11 @@ class TrainConfig(Settings):
     """Unix time by which the run must have saved and exited. `slurm/pretrain.sh` sets it."""
     hang_seconds: PositiveFloat = 1500
     """A rank that takes this long over a step, an evaluation or a save writes its stack traces and exits."""
+    hang_factor: Annotated[float, Field(ge=1.5)] | None = None
+    """A step also counts as [hung](runs.md#hangs) after this many times the slowest of the last 20, but at least two
+    minutes. The recipes for GPUs set 3."""
     check_memory: bool = True
-    """Whether a run on GPUs is refused if the plan says that one of its phases does not fit."""
+    """Whether a run is refused if the plan says that one of its phases does not fit."""
 
 
 class CheckpointConfig(Settings):
@@ -322,14 +341,14 @@ class EvalConfig(Settings):
     """Steps between validations. 0 validates only at the end."""
     tokens: PositiveInt = 65_536
     """Tokens of each source in a validation, at most, but at least one sequence."""
-    seq_len: Annotated[int, Field(ge=2)] | None = None
+    seq_len: Length | None = None
     """For `k3mega eval`: tokens in a sequence. null takes that of the checkpoint's phase."""
-    retrieval_lengths: tuple[Annotated[int, Field(ge=32)], ...] | None = None
+    retrieval_lengths: tuple[Annotated[int, Field(ge=32, le=_MOST_TOKENS_IN_A_ROW)], ...] | None = None
     """Lengths at which to test retrieval, where a sequence holds them. null is a sixteenth, a quarter and all of
     one."""
     retrieval_depths: Annotated[tuple[Fraction, ...], Field(min_length=1)] = (0.1, 0.5, 0.9)
     """Where the key stands, from 0 at the start to 1 just before the question."""
-    retrieval_samples: NonNegativeInt = 4
+    retrieval_samples: Annotated[int, Field(ge=0, le=2**16)] = 4
     """Keys for each length and depth. 0 turns retrieval off."""
     tasks: tuple[str, ...] = ()
     """[Benchmarks](evaluation.md#benchmarks) of lm-evaluation-harness: names of tasks or groups, or YAML files."""

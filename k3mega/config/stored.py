@@ -23,7 +23,7 @@ def is_run_folder(folder: Path) -> bool:
 def stored_config(folder: Path) -> Config:
     try:
         return Config.model_validate(OmegaConf.to_container(OmegaConf.load(folder / CONFIG)))
-    except (OSError, ValueError, yaml.YAMLError) as error:
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         reason = explain(error) if isinstance(error, ValidationError) else f"{first_line(error).rstrip('.')}."
         raise UserError(f"{folder / CONFIG} cannot be read: {reason} Restore it, or upgrade k3mega.") from None
 

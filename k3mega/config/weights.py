@@ -173,10 +173,10 @@ def find_weight(model: ModelConfig, name: str) -> Weight:
     return replace(layer_weights(model, int(layer[1]))[_EXPERT.sub(ANY_EXPERT, name[layer.end() :])], name=name)
 
 
-def released_weights(model: ModelConfig) -> Iterator[Weight]:
-    """Every tensor of a Hugging Face folder, in the order of its files. They have no MTP layer."""
+def released_weights(model: ModelConfig, with_mtp: bool = False) -> Iterator[Weight]:
+    """Every tensor of a Hugging Face folder, in the order of its files. Moonshot's have no MTP layer."""
     yield from outer_weights(model).values()
-    for layer in range(model.layers):
+    for layer in range(model.layers + with_mtp):
         weights = list(_under(f"model.layers.{layer}", layer_weights(model, layer).values()))
         expert = [weight for weight in weights if weight.is_routed_expert]
         for weight in weights:

@@ -1,23 +1,10 @@
-"""Reads the documents of a prepared dataset, through megatron-core's indexed datasets."""
+"""Reads the documents of a prepared dataset. megatron-core's reader would hold three descriptors for each shard."""
 
 import numpy as np
-from megatron.core.datasets.indexed_dataset import IndexedDataset
 
 from k3mega.data.datasets import Dataset, beyond_vocabulary
-from k3mega.data.index import Pair
-
-
-class _Shard:
-    def __init__(self, pair: Pair) -> None:
-        self.dataset = IndexedDataset(str(pair.prefix))
-        self.documents, self.tokens = pair.documents, pair.tokens
-
-    def starts(self, documents: np.ndarray) -> np.ndarray:
-        """In tokens. Megatron may store a document as several consecutive sequences."""
-        index = self.dataset.index
-        sequences = index.document_indices[documents]
-        past_end = sequences == len(index.sequence_pointers)
-        return np.where(past_end, self.tokens, index.sequence_pointers[sequences - past_end] // index.dtype_size)
+from k3mega.data.long_documents import long_documents
+from k3mega.data.mapped import MappedFiles
 
 
 class Corpus:
@@ -26,29 +13,51 @@ class Corpus:
     def __init__(self, dataset: Dataset, vocab_size: int) -> None:
         self.dataset = dataset
         self._vocab_size = vocab_size
-        self._shards = list(map(_Shard, dataset.pairs))
-        self._first_documents = np.cumsum([0, *(shard.documents for shard in self._shards)])
+        pairs = dataset.pairs
+        facts = ("documents", "sequences", "tokens", "itemsize", "pointers_at", "documents_at", "index_size")
+        self._shards = np.array(
+            [tuple(getattr(pair, fact) for fact in facts) for pair in pairs], [(fact, np.int64) for fact in facts]
+        )
+        self._indices = MappedFiles([pair.index for pair in pairs], self._shards["index_size"])
+        self._first_documents = np.concatenate([[0], np.cumsum(self._shards["documents"])])
         self.documents = int(self._first_documents[-1])
-        self.tokens = sum(shard.tokens for shard in self._shards)
+        self.tokens = int(self._shards["tokens"].sum())
+
+    def _locate(self, documents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each one's shard [documents], and its first token and its end there [2, documents]."""
+        owners = np.searchsorted(self._first_documents, documents, side="right") - 1
+        shards, edges = self._shards[owners], documents - self._first_documents[owners] + np.array([[0], [1]])
+        files = np.broadcast_to(owners, edges.shape)
+        # Megatron may store a document as several consecutive sequences.
+        sequences = self._indices.int64s(files, shards["documents_at"] + 8 * edges)
+        if ((sequences < 0) | (sequences > shards["sequences"])).any():
+            raise self.dataset.damaged()
+        starts = self._indices.int64s(files, shards["pointers_at"] + 8 * sequences) // shards["itemsize"]
+        bounds = np.where(sequences == shards["sequences"], shards["tokens"], starts)
+        if ((bounds[0] < 0) | (bounds[0] > bounds[1]) | (bounds[1] > shards["tokens"])).any():
+            raise self.dataset.damaged()
+        return owners, bounds
 
     def lengths(self, documents: np.ndarray) -> np.ndarray:
-        owners = np.searchsorted(self._first_documents, documents, side="right") - 1
-        lengths = np.empty(len(documents), dtype=np.int64)
-        for owner in np.unique(owners):
-            local = documents[owners == owner] - self._first_documents[owner]
-            lengths[owners == owner] = self._shards[owner].starts(local + 1) - self._shards[owner].starts(local)
-        return lengths
+        _, (starts, ends) = self._locate(documents)
+        return ends - starts
 
-    def read(self, document: int, start: int, stop: int) -> np.ndarray:
-        owner = int(np.searchsorted(self._first_documents, document, side="right")) - 1
-        dataset = self._shards[owner].dataset
-        sequence = int(dataset.index.document_indices[document - self._first_documents[owner]])
-        tokens = dataset.get(sequence, offset=start, length=stop - start)
+    def long_documents(self, tokens: int) -> np.ndarray | None:
+        return long_documents(self.dataset, tokens)
+
+    def read(self, pieces: list[tuple[int, int, int]]) -> list[np.ndarray]:
+        """Each is a document, and a start and a stop in it."""
+        owners, (firsts, _) = self._locate(np.array([document for document, _, _ in pieces], dtype=np.int64))
+        found = [
+            self.dataset.pairs[owner].read(first + start, stop - start)
+            for owner, first, (_, start, stop) in zip(owners.tolist(), firsts.tolist(), pieces, strict=True)
+        ]
         # Only k3mega's own manifests vouch for their ids in advance.
+        tokens = np.concatenate(found)
         if not 0 <= tokens.min() <= tokens.max() < self._vocab_size:
             worst = int(tokens.min() if tokens.min() < 0 else tokens.max())
             raise beyond_vocabulary(self.dataset.folder, worst, self._vocab_size, max(worst, self._vocab_size) + 1)
-        return tokens
+        return found
 
 
 class MockCorpus:
@@ -64,5 +73,11 @@ class MockCorpus:
     def lengths(self, documents: np.ndarray) -> np.ndarray:
         return np.full(len(documents), self._length)
 
-    def read(self, document: int, start: int, stop: int) -> np.ndarray:
-        return np.random.default_rng([document, start]).integers(self._vocab_size, size=stop - start)
+    def long_documents(self, tokens: int) -> np.ndarray | None:
+        return None if self._length >= tokens else np.empty(0, np.int64)
+
+    def read(self, pieces: list[tuple[int, int, int]]) -> list[np.ndarray]:
+        return [
+            np.random.default_rng([document, start]).integers(self._vocab_size, size=stop - start)
+            for document, start, stop in pieces
+        ]

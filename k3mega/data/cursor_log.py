@@ -5,11 +5,14 @@ the steps that follow it. It does not import torch.
 """
 
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from k3mega.base.errors import UserError
+from pydantic import ValidationError
+
+from k3mega.base.errors import DamagedError, UserError
 from k3mega.base.files import read_json, write_atomically
 from k3mega.config.schema import Config
 from k3mega.config.tree import as_tree
@@ -62,12 +65,13 @@ def write_record(run_dir: Path, record: DataRecord) -> None:
 
 def record_before(run_dir: Path, step: int) -> DataRecord | None:
     paths = _by_step(run_dir)
-    latest = max((earlier for earlier in paths if earlier < step), default=None)
-    if latest is None:
-        return None
-    record = read_json(paths[latest])
-    if record.get("format") != FORMAT:
-        raise UserError(f"{paths[latest]} has format {record.get('format')}, not {FORMAT}. Upgrade k3mega.")
-    return DataRecord(
-        Config.model_validate(record["config"]), latest, record["tokens"], record["cursors"], record.get("source")
-    )
+    for latest in sorted((earlier for earlier in paths if earlier < step), reverse=True):
+        try:
+            record = read_json(paths[latest])
+            if isinstance(version := record["format"], int) and version > FORMAT:
+                raise UserError(f"{paths[latest]} has format {version}, not {FORMAT}. Upgrade k3mega.")
+            config = Config.model_validate(record["config"])
+            return DataRecord(config, latest, record["tokens"], record["cursors"], record.get("source"))
+        except (DamagedError, KeyError, ValidationError):
+            print(f"Warning: {paths[latest]} is damaged, and is passed over.", file=sys.stderr)
+    return None

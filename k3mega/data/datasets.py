@@ -5,14 +5,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from k3mega.base.console import say
+import numpy as np
+
+from k3mega.base.console import progress_bar, say
 from k3mega.base.errors import UserError
 from k3mega.config.schema import DataConfig
+from k3mega.data.checked import Arrays, CheckedFacts
 from k3mega.data.index import Pair, open_pair
 from k3mega.data.manifest import MANIFEST, Manifest, TokenizerRecord, read_manifest
 from k3mega.data.tokenizer import BYTES, load_tokenizer
 
 LEAST_TOKENS = 16
+MOST_SHARDS = 50_000
+"""Each index is mapped, and Linux allows a process 65,530 mappings."""
 _FINGERPRINT_BYTES = 1 << 20
 _TOKENS_CHECKED = 1 << 28
 
@@ -27,13 +32,28 @@ class Dataset:
     fingerprint: str
     manifest: Manifest | None
     """None for data that Megatron's own preprocessing made."""
+    checked: CheckedFacts
+    stamp: str = ""
+    """Unlike the fingerprint, which for Megatron's data reads only each file's start, any write changes it."""
+    id_range: tuple[int, int] = (0, 0)
+    """Megatron's own data does not say what ids it has. Of a large corpus, a sample is read."""
 
     @classmethod
-    def of_manifest(cls, name: str, folder: Path, manifest: Manifest) -> "Dataset":
+    def of_manifest(cls, name: str, folder: Path, manifest: Manifest, checked: CheckedFacts) -> "Dataset":
         if not manifest.complete:
             raise UserError(f"The preparation of {folder} did not finish. Run the same `k3mega prepare` again.")
+        _check_count(len(manifest.shards), folder)
         pairs = tuple(open_pair(folder / shard.name) for shard in manifest.shards)
-        return cls(name, folder, pairs, manifest.fingerprint, manifest)
+        ids, fingerprint = (0, max(shard.largest_id for shard in manifest.shards)), manifest.fingerprint
+        return cls(name, folder, pairs, fingerprint, manifest, checked, fingerprint, ids)
+
+    def damaged(self) -> UserError:
+        return UserError(f"An .idx file in {self.folder} points outside its .bin, so it is damaged. Restore it.")
+
+
+def _check_count(shards: int, folder: Path) -> None:
+    if shards > MOST_SHARDS:
+        raise UserError(f"{folder} has {shards:,} shards, over the limit of {MOST_SHARDS:,}. Merge them into fewer.")
 
 
 def _indices(path: Path) -> list[Path]:
@@ -47,23 +67,54 @@ def is_prepared(path: Path) -> bool:
     return (path / MANIFEST).is_file() or bool(_indices(path))
 
 
-def open_prepared(name: str, path: Path) -> Dataset:
+def _files(indices: list[Path]) -> list[Path]:
+    return [file for index in indices for file in (index, index.with_suffix(".bin"))]
+
+
+def _stamp(indices: list[Path]) -> str:
+    found = (file.stat() for file in _files(indices) if file.exists())
+    facts = [index.name for index in indices], [(each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in found]
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+
+
+def _examine(indices: list[Path]) -> Arrays:
+    pairs, digest, ids = [], hashlib.sha256(), [0]
+    with progress_bar("Checking shards", len(indices)) as show:
+        for index in indices:
+            pairs.append(pair := open_pair(index.with_suffix("")))
+            for file in _files([index]) if pair.tokens else []:
+                with file.open("rb") as stream:
+                    digest.update(f"{file.stat().st_size}".encode() + stream.read(_FINGERPRINT_BYTES))
+            ids += pair.id_range(_TOKENS_CHECKED // len(indices)) if pair.tokens else ()
+            show(len(pairs), f"{len(pairs):,} of {len(indices):,}")
+    return {
+        "types": np.array([pair.dtype.name for pair in pairs]),
+        "counts": np.array([(pair.documents, pair.sequences, pair.tokens) for pair in pairs]),
+        "fingerprint": np.array(digest.hexdigest()[:16]),
+        "ids": np.array([min(ids), max(ids)]),
+    }
+
+
+def open_prepared(name: str, path: Path, checked: CheckedFacts) -> Dataset:
     if manifest := read_manifest(path):
-        return Dataset.of_manifest(name, path, manifest)
-    pairs, digest = [], hashlib.sha256()
-    for index in _indices(path):
-        if not (pair := open_pair(index.with_suffix(""))).tokens:
+        return Dataset.of_manifest(name, path, manifest, checked)
+    indices, pairs = _indices(path), []
+    _check_count(len(indices), path)
+    stamp = _stamp(indices)
+    facts = checked.recall(f"shards-{stamp}", lambda: _examine(indices))
+    for index, kind, counts in zip(indices, facts["types"], facts["counts"].tolist(), strict=True):
+        if (pair := Pair(index.with_suffix(""), np.dtype(kind), *counts)).tokens:
+            pairs.append(pair)
+        else:
             say(f"Warning: {index} and its .bin hold no tokens, and are left out.")
-            continue
-        pairs.append(pair)
-        for file in (index, index.with_suffix(".bin")):
-            with file.open("rb") as stream:
-                digest.update(f"{file.stat().st_size}".encode() + stream.read(_FINGERPRINT_BYTES))
-    for lone in (file for file in sorted(path.glob("*.bin")) if not file.with_suffix(".idx").exists()):
+    for lone in sorted({*path.glob("*.bin")} - {*_files(indices)}):
         say(f"Warning: {lone} has no .idx, and is left out. Its writer may have been stopped.")
     if not pairs:
         raise UserError(f"{path} holds no tokens. Check what its preprocessing was given.")
-    return Dataset(name, pairs[0].prefix.parent, tuple(pairs), digest.hexdigest()[:16], None)
+    least, largest = facts["ids"].tolist()
+    return Dataset(
+        name, indices[0].parent, tuple(pairs), str(facts["fingerprint"]), None, checked, stamp, (least, largest)
+    )
 
 
 def shared_tokenizer(
@@ -97,15 +148,8 @@ def beyond_vocabulary(folder: Path | str, token: int, vocab_size: int, needed: i
 
 
 def check_vocabulary(datasets: list[Dataset], vocab_size: int) -> None:
-    """Megatron's own data does not say what ids it has. Of a large corpus, a sample is read."""
     for dataset in datasets:
-        if dataset.manifest:
-            ids, needed = (
-                [shard.largest_id for shard in dataset.manifest.shards],
-                dataset.manifest.request.tokenizer.vocab_size,
-            )
-        else:
-            ids = [end for pair in dataset.pairs for end in pair.id_range(_TOKENS_CHECKED // len(dataset.pairs))]
-            needed = max([vocab_size, *ids]) + 1
-        if outside := [token for token in ids if not 0 <= token < vocab_size]:
+        if outside := [token for token in dataset.id_range if not 0 <= token < vocab_size]:
+            manifest = dataset.manifest
+            needed = manifest.request.tokenizer.vocab_size if manifest else max(vocab_size, *outside) + 1
             raise beyond_vocabulary(dataset.folder, max(outside), vocab_size, needed)

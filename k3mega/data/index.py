@@ -1,4 +1,4 @@
-"""Checks a Megatron `.bin`/`.idx` pair from its header and its ends. It does not import torch."""
+"""A Megatron `.bin`/`.idx` pair, checked from its header and its ends. It does not import torch."""
 
 import struct
 from dataclasses import dataclass
@@ -17,10 +17,50 @@ _WINDOW_TOKENS = 1 << 20
 
 @dataclass(frozen=True)
 class Pair:
+    """After its header, the index has each sequence's length, each one's byte offset, and each document's first."""
+
     prefix: Path
     dtype: np.dtype
     documents: int
+    sequences: int
     tokens: int
+
+    @property
+    def index(self) -> Path:
+        return Path(f"{self.prefix}.idx")
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def pointers_at(self) -> int:
+        return HEADER.size + 4 * self.sequences
+
+    @property
+    def documents_at(self) -> int:
+        return self.pointers_at + 8 * self.sequences
+
+    @property
+    def index_size(self) -> int:
+        return self.documents_at + 8 * (self.documents + 1)
+
+    def read(self, first: int, count: int) -> np.ndarray:
+        tokens = np.empty(count, self.dtype)
+        with Path(f"{self.prefix}.bin").open("rb") as file:
+            file.seek(first * self.itemsize)
+            if file.readinto(tokens.data) != tokens.nbytes:
+                raise UserError(f"{file.name} was cut short while it was in use. Restore it.")
+        return tokens
+
+    def document_lengths(self, one_sequence_each: bool) -> np.ndarray:
+        lengths = np.fromfile(self.index, "<i4", self.sequences, offset=HEADER.size)
+        if one_sequence_each:
+            return lengths
+        firsts = np.fromfile(self.index, "<i8", self.documents + 1, offset=self.documents_at)
+        if self.documents == self.sequences and (firsts[1:] > firsts[:-1]).all():
+            return lengths
+        return np.diff(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]).take(firsts, mode="clip"))
 
     def id_range(self, most_tokens: int) -> tuple[int, int]:
         """The least and the largest id: of all its tokens, or of `most_tokens` spread evenly over it."""
@@ -40,7 +80,7 @@ def open_pair(prefix: Path) -> Pair:
             f"{error.filename} cannot be read: {error.strerror}. Megatron data needs both its .bin and its .idx."
         ) from None
     if not index_size and not size:
-        return Pair(prefix, np.dtype("uint8"), 0, 0)
+        return Pair(prefix, np.dtype("uint8"), 0, 0, 0)
     cut_short = UserError(f"{index} is cut short. Copy it again, or if its writer was stopped, write the pair again.")
     if not MAGIC.startswith(header[: len(MAGIC)]):
         raise UserError(f"{index} is not a Megatron index. If the folder holds text, run `k3mega prepare` on it.")
@@ -69,4 +109,4 @@ def open_pair(prefix: Path) -> Pair:
             f"{tokens} is not the size that its .idx gives: {size:,} bytes, for {end:,}. Copy the pair again, or if "
             "its writer was stopped, write it again."
         )
-    return Pair(prefix, dtype, max(0, bounds - 1), size // dtype.itemsize)
+    return Pair(prefix, dtype, max(0, bounds - 1), sequences, size // dtype.itemsize)

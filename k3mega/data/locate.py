@@ -11,8 +11,9 @@ from pathlib import Path
 from k3mega.base.console import say
 from k3mega.base.errors import UserError
 from k3mega.config.schema import DataConfig
+from k3mega.data.checked import CheckedFacts
 from k3mega.data.datasets import Dataset, is_prepared, open_prepared
-from k3mega.data.manifest import MANIFEST, Manifest, read_manifest
+from k3mega.data.manifest import MANIFEST, Manifest, readable_manifest
 from k3mega.data.prepare import describe_request, how_rules_have_changed, prepare
 from k3mega.data.reading.inputs import InputFile, find_files, is_url, standard_library
 from k3mega.data.reading.options import ReadOptions
@@ -20,6 +21,7 @@ from k3mega.data.reading.survey import survey
 from k3mega.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 
 _FOLDER = "data"
+_CHECKED = f"{_FOLDER}/.checked"
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Kept:
 
     def manifests(self) -> dict[Path, Manifest]:
         found = {
-            path.parent: read_manifest(path.parent)
+            path.parent: readable_manifest(path.parent)
             for run in self.runs
             for path in run.glob(f"{_FOLDER}/[!.]*/{MANIFEST}")
         }
@@ -100,7 +102,7 @@ def _already_prepared(text: Unprepared, kept: Kept) -> tuple[Path, Manifest] | N
     """A run never prepares the same files by other rules than it began with."""
     inputs = describe_request(text.files, text.tokenizer, text.options).inputs
     candidates = kept.manifests()
-    if (manifest := read_manifest(text.folder)) and manifest.complete:
+    if (manifest := readable_manifest(text.folder)) and manifest.complete:
         candidates |= {text.folder: manifest}
     read = None
     for folder, manifest in candidates.items():
@@ -135,14 +137,14 @@ def _already_prepared(text: Unprepared, kept: Kept) -> tuple[Path, Manifest] | N
     return None
 
 
-def _locate_text(data: DataConfig, name: str, run_dir: Path, kept: Kept) -> Dataset | Unprepared:
+def _locate_text(data: DataConfig, name: str, run_dir: Path, kept: Kept, checked: CheckedFacts) -> Dataset | Unprepared:
     path, tokenizer = data.paths[name], load_tokenizer(data.tokenizer or BYTES)
     if path is None:
         # A run keeps its copy, so that it still resumes after Python is upgraded.
         folder = run_dir / _FOLDER / f"stdlib-{tokenizer.identity}"
         for place in (folder, *kept.manifests()):
-            if place.name == folder.name and (manifest := read_manifest(place)) and manifest.complete:
-                return Dataset.of_manifest(name, place, manifest)
+            if place.name == folder.name and (manifest := readable_manifest(place)) and manifest.complete:
+                return Dataset.of_manifest(name, place, manifest, checked)
         return Unprepared(
             name, list(map(InputFile.at, standard_library())), ReadOptions(format="text"), tokenizer, folder
         )
@@ -150,37 +152,38 @@ def _locate_text(data: DataConfig, name: str, run_dir: Path, kept: Kept) -> Data
     request = describe_request(files, tokenizer, ReadOptions()).model_dump_json(exclude_none=True)
     folder = run_dir / _FOLDER / f"{name}-{hashlib.sha256(request.encode()).hexdigest()[:8]}"
     text = Unprepared(name, files, ReadOptions(), tokenizer, folder)
-    return Dataset.of_manifest(name, *found) if (found := _already_prepared(text, kept)) else text
+    return Dataset.of_manifest(name, *found, checked) if (found := _already_prepared(text, kept)) else text
 
 
 def locate(
-    data: DataConfig, run_dir: Path, kept: Kept = _NOTHING, as_trained: bool = False
+    data: DataConfig, run_dir: Path, kept: Kept = _NOTHING, as_trained: bool = False, may_write: bool = False
 ) -> list[Dataset | Unprepared]:
-    """It writes nothing. With `as_trained`, kept tokens stand for their source whatever has become of its files."""
+    """It prepares nothing. With `as_trained`, kept tokens stand for their source whatever has become of its files."""
     located: list[Dataset | Unprepared] = []
+    checked = CheckedFacts(run_dir / _CHECKED, may_write)
     for name, path in data.paths.items():
         with blaming(data, name):
             if data.mock:
-                located.append(Dataset(name, run_dir, (), "mock", None))
+                located.append(Dataset(name, run_dir, (), "mock", None, checked))
             elif as_trained and (own := kept.of(name)):
-                located.append(Dataset.of_manifest(name, *own))
+                located.append(Dataset.of_manifest(name, *own, checked))
             elif path and _is_prepared(path):
-                located.append(open_prepared(name, Path(path).expanduser()))
+                located.append(open_prepared(name, Path(path).expanduser(), checked))
             else:
-                located.append(_locate_text(data, name, run_dir, kept))
+                located.append(_locate_text(data, name, run_dir, kept, checked))
     return located
 
 
 def prepare_datasets(data: DataConfig, run_dir: Path, kept: Kept = _NOTHING, as_trained: bool = False) -> list[Dataset]:
     datasets = []
-    for found in locate(data, run_dir, kept, as_trained):
+    for found in locate(data, run_dir, kept, as_trained, may_write=not as_trained):
         if isinstance(found, Unprepared):
             say(f"Preparing {data.text_of(found.name)} with the {found.tokenizer.name} tokenizer.")
             with blaming(data, found.name):
-                begun = read_manifest(found.folder)
-                is_stale = begun is not None and begun.format == 1
+                begun = readable_manifest(found.folder)
+                is_stale = begun is None or begun.format == 1
                 manifest = prepare(found.files, found.folder, found.tokenizer, found.options, overwrite=is_stale)
-            found = Dataset.of_manifest(found.name, found.folder, manifest)
+            found = Dataset.of_manifest(found.name, found.folder, manifest, CheckedFacts(run_dir / _CHECKED, True))
         datasets.append(found)
     return datasets
 
@@ -197,10 +200,10 @@ def adopt(dataset: Dataset, run_dir: Path, parent: Path) -> Dataset:
     if dataset.manifest is None or dataset.folder.parent != parent / _FOLDER:
         return dataset
     own = run_dir / _FOLDER / dataset.folder.name
-    if not (manifest := read_manifest(own)) or manifest.fingerprint != dataset.fingerprint:
+    if not (manifest := readable_manifest(own)) or manifest.fingerprint != dataset.fingerprint:
         staging = own.with_name(f".{own.name}")
         for leftover in (staging, own):
             shutil.rmtree(leftover, ignore_errors=True)
         shutil.copytree(dataset.folder, staging, ignore=shutil.ignore_patterns(".*"), copy_function=_link)
         staging.rename(own)
-    return Dataset.of_manifest(dataset.name, own, dataset.manifest)
+    return Dataset.of_manifest(dataset.name, own, dataset.manifest, dataset.checked)

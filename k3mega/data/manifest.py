@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
 
-from k3mega.base.errors import UserError
+from k3mega.base.errors import DamagedError, UserError
 from k3mega.base.files import read_json, write_atomically
 from k3mega.data.reading.options import Format, Reading
 
@@ -112,12 +112,18 @@ def read_manifest(folder: Path) -> Manifest | None:
     path = folder / MANIFEST
     if not path.is_file():
         return None
-    content = read_json(path)
-    if content.get("format") not in (1, FORMAT):
-        raise UserError(
-            f"{path} has format {content.get('format')}, and this k3mega reads up to {FORMAT}. Upgrade k3mega."
-        )
     try:
-        return Manifest.model_validate(content)
-    except ValidationError:
-        raise UserError(f"{path} is damaged. Prepare the data again, in a new folder.") from None
+        content = read_json(path)
+        if isinstance(version := content.get("format"), int) and version > FORMAT:
+            raise UserError(f"{path} has format {version}, and this k3mega reads up to {FORMAT}. Upgrade k3mega.")
+        return Manifest.model_validate(content | {"format": version})
+    except (DamagedError, ValidationError):
+        raise DamagedError(f"{path} is damaged. Restore it, or run `k3mega prepare` again with --overwrite.") from None
+
+
+def readable_manifest(folder: Path) -> Manifest | None:
+    """For data that can be made again."""
+    try:
+        return read_manifest(folder)
+    except DamagedError:
+        return None

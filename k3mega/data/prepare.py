@@ -11,6 +11,7 @@ from k3mega.base.errors import UserError
 from k3mega.base.files import locked
 from k3mega.data.manifest import (
     FORMAT,
+    MANIFEST,
     TOKENIZER_FOLDER,
     InputRecord,
     Manifest,
@@ -130,10 +131,10 @@ def _missing_shard(folder: Path, manifest: Manifest) -> str | None:
 def _earlier_work(
     folder: Path, files: list[InputFile], tokenizer: Tokenizer, options: ReadOptions, overwrite: bool
 ) -> Manifest:
-    earlier, request = read_manifest(folder), describe_request(files, tokenizer, options)
-    if earlier is None and any(not path.name.startswith(".") for path in folder.iterdir()):
+    earlier, request = None if overwrite else read_manifest(folder), describe_request(files, tokenizer, options)
+    if not (folder / MANIFEST).is_file() and any(not path.name.startswith(".") for path in folder.iterdir()):
         raise UserError(f"--out {folder} already holds other files. Choose a new or empty folder.")
-    if earlier and earlier.shards and not overwrite:
+    if earlier and earlier.shards:
         change = _change(earlier.request, request) or _missing_shard(folder, earlier)
         other_rules = None if change or earlier.format > 1 else how_rules_have_changed(files, tokenizer, options)
         if earlier.complete and not change:

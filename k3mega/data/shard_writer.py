@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from k3mega.base.files import flush_to_disk
+from k3mega.base.files import flush_to_disk, naming
 from k3mega.data.index import DTYPES, HEADER, MAGIC
 from k3mega.data.manifest import ShardRecord
 
@@ -32,7 +32,7 @@ class ShardWriter:
         """Some documents, end to end."""
         if not len(lengths):
             return
-        with self._bin.open("ab" if self.documents else "wb") as file:
+        with naming(self._bin), self._bin.open("ab" if self.documents else "wb") as file:
             file.write(tokens.data)
         self._hash.update(tokens.data)
         self._lengths.append(lengths)
@@ -61,7 +61,7 @@ def write_index(path: Path, lengths: np.ndarray, dtype: np.dtype) -> None:
     """One Megatron sequence for each document."""
     count = len(lengths)
     byte_offsets = (np.cumsum(lengths, dtype=np.int64) - lengths) * dtype.itemsize
-    with path.open("wb") as file:
+    with naming(path), path.open("wb") as file:
         file.write(HEADER.pack(MAGIC, 1, _DTYPE_CODES[dtype.name], count, count + 1))
         for array in (lengths.astype("<i4"), byte_offsets.astype("<i8"), np.arange(count + 1, dtype="<i8")):
             file.write(array.data)

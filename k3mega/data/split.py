@@ -10,9 +10,11 @@ from k3mega.batch.row import Row, pack
 from k3mega.config.schema import Config, DataConfig
 from k3mega.data.corpus import Corpus, MockCorpus
 from k3mega.data.datasets import LEAST_TOKENS, Dataset, too_few_tokens
-from k3mega.data.shuffle import shuffled
+from k3mega.data.shuffle import positions_of, shuffled
 
 _MAX_VALIDATION_DOCUMENTS = 10_000
+_SPLIT_KEY = "validation"
+_AT_ONCE = 1 << 16
 
 
 class Span(NamedTuple):
@@ -48,8 +50,11 @@ class Split:
 
         self.training_items = corpus.documents - self._held_out
         if self._piece:
-            pieces = -(-self._whole_items(np.arange(self.training_items))[:, 2] // self._piece)
-            self._first_pieces = np.concatenate([[0], np.cumsum(pieces)])
+            self._first_pieces = np.zeros(1 + self.training_items, np.int64)
+            for first in range(0, self.training_items, _AT_ONCE):
+                numbers = np.arange(first, min(first + _AT_ONCE, self.training_items))
+                self._first_pieces[numbers + 1] = -(-self._whole_items(numbers)[:, 2] // self._piece)
+            np.cumsum(self._first_pieces, out=self._first_pieces)
             self.training_items = int(self._first_pieces[-1])
 
     def describe(self, is_held_out: bool = True) -> str:
@@ -66,9 +71,25 @@ class Split:
         starts = (numbers - self._first_pieces[whole]) * self._piece
         return np.stack([documents, starts, np.minimum(starts + self._piece, lengths)], axis=1)
 
+    def long_items(self, tokens: int) -> np.ndarray | None:
+        """The numbers of the training items that have at least `tokens`. None if they are too many to list."""
+        if self._piece and self._piece < tokens:
+            return np.empty(0, np.int64)
+        if (documents := self.corpus.long_documents(tokens)) is None:
+            return None
+        numbers = positions_of(documents, self.corpus.documents, _SPLIT_KEY) - self._held_out
+        numbers = numbers[numbers >= 0]
+        if self._held_out and not self._piece:
+            return numbers
+        # An item is then only a part of its document.
+        if self._piece:
+            firsts, counts = self._first_pieces[numbers], np.diff(self._first_pieces)[numbers]
+            numbers = np.repeat(firsts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
+        return numbers[np.diff(self.training(numbers)[:, 1:])[:, 0] >= tokens]
+
     def read(self, spans: list[Span]) -> Row:
         """The two tokens after a span are its last targets."""
-        pieces = (self.corpus.read(span.document, span.start, min(span.stop + 2, span.limit)) for span in spans)
+        pieces = self.corpus.read([(span.document, span.start, min(span.stop + 2, span.limit)) for span in spans])
         return pack([Example(tokens, inputs=x.stop - x.start) for tokens, x in zip(pieces, spans, strict=True)])
 
     def held_out_rows(self, seq_len: int, tokens: int) -> list[Row]:
@@ -95,7 +116,7 @@ class Split:
         return spans
 
     def _in_split_order(self, positions: np.ndarray) -> np.ndarray:
-        return shuffled(positions, self.corpus.documents, "validation")
+        return shuffled(positions, self.corpus.documents, _SPLIT_KEY)
 
     def _training_lengths(self, lengths: np.ndarray) -> np.ndarray:
         if self._held_out:

@@ -10,11 +10,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from k3mega.data.shuffle import shuffled
+from k3mega.data.shuffle import positions_of, shuffled
 from k3mega.data.split import Span, Split
 
 _WAITING = 64
-_BLOCK = 4096
+_BLOCK, _LONG_BLOCK = 4096, 256
 
 Item = list[int]  # document, start, stop
 
@@ -41,6 +41,7 @@ class Stream:
         self._key = key
         self._long_tokens = long_tokens
         self._block: Callable[[int, int], np.ndarray] = lru_cache(maxsize=4)(self._compute_block)
+        self._long_positions = lru_cache(maxsize=1)(self._list_long_positions)
 
     def next_sequence(self, seq_len: int, long_share: float) -> list[Span]:
         spans, room = [], seq_len
@@ -87,6 +88,17 @@ class Stream:
     def _open_long(self) -> Item | None:
         cursor = self.cursor
         cursor.long_position = max(cursor.long_position, cursor.position)
+        if (listed := self._long_positions(cursor.epoch)) is None:
+            return self._search_long()
+        positions, items = listed
+        if (index := int(np.searchsorted(positions, cursor.long_position))) == len(positions):
+            cursor.long_position = self.split.training_items
+            return None
+        cursor.long_position = int(positions[index]) + 1
+        return items(index // _LONG_BLOCK)[index % _LONG_BLOCK].tolist()
+
+    def _search_long(self) -> Item | None:
+        cursor = self.cursor
         while self.long_documents_left:
             block, row = divmod(cursor.long_position, _BLOCK)
             items = self._block(cursor.epoch, block)[row:]
@@ -96,7 +108,16 @@ class Stream:
                 return items[found[0]].tolist()
         return None
 
+    def _list_long_positions(self, epoch: int) -> tuple[np.ndarray, Callable[[int], np.ndarray]] | None:
+        """Where the long items stand in the epoch's order, and a reader of blocks of them."""
+        if (numbers := self.split.long_items(self._long_tokens)) is None:
+            return None
+        positions = positions_of(numbers, self.split.training_items, f"{self._key}/{epoch}")
+        positions.sort()
+        return positions, lru_cache(1)(lambda block: self._items(epoch, positions[block * _LONG_BLOCK :][:_LONG_BLOCK]))
+
     def _compute_block(self, epoch: int, block: int) -> np.ndarray:
-        count = self.split.training_items
-        positions = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, count))
-        return self.split.training(shuffled(positions, count, f"{self._key}/{epoch}"))
+        return self._items(epoch, np.arange(block * _BLOCK, min((block + 1) * _BLOCK, self.split.training_items)))
+
+    def _items(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        return self.split.training(shuffled(positions, self.split.training_items, f"{self._key}/{epoch}"))

@@ -6,11 +6,13 @@ import signal
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from k3mega.base.errors import UserError
 from k3mega.data.manifest import Tally
 from k3mega.data.reading.options import ReadOptions
 from k3mega.data.reading.records import BadRecordError, Record, parse
@@ -92,5 +94,10 @@ def tokenise_all(
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise UserError(
+            "A tokeniser's process was killed, most likely for lack of memory. The finished shards stay. Run the same "
+            "command again, with more memory or with fewer processes (`k3mega prepare --workers`)."
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)

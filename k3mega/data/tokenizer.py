@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from k3mega.base.errors import UserError, first_line
+from k3mega.data.long_text import PIECE_CHARS, in_pieces
 
 BYTES = "bytes"
 _PROBE = "Tokenizers that share a vocabulary can still differ:  café, 12345, 你好!\n"
@@ -81,7 +82,10 @@ class HuggingFaceTokenizer:
 
     def encode(self, texts: list[str]) -> list[Any]:
         """Text that spells a special token stays text."""
-        if not self._leaks or self._fast is not None:
+        if self._fast is not None:
+            short = iter(self._encode([text for text in texts if len(text) <= 2 * PIECE_CHARS]))
+            return [next(short) if len(text) <= 2 * PIECE_CHARS else in_pieces(text, self._encode) for text in texts]
+        if not self._leaks:
             return self._encode(texts)
         # This kind has no vocabulary that can be edited, so the text is cut inside each such token.
         inside = "|".join(

@@ -15,7 +15,7 @@ from k3mega.data.manifest import TOKENIZER_FOLDER
 from k3mega.data.mixture import Mixture
 from k3mega.data.places import check_places, fingerprints
 from k3mega.data.tokenizer import BYTES, load_tokenizer
-from k3mega.tracking.metrics_log import read_metrics
+from k3mega.tracking.metrics_log import end_of_step, read_metrics
 
 
 def _decoder(dataset: Dataset, trust_remote_code: bool) -> Callable[[list[int]], str]:
@@ -50,7 +50,8 @@ def step_documents(folder: Path, record: DataRecord, step: int, trust_remote_cod
             place = {"sequence": row, "source": name, "document": span.document, "start": span.start, "stop": span.stop}
             documents.append(place | {"text": text})
             first += length
-    logged = next((line["data_hash"] for line, _ in read_metrics(folder) if line["step"] == step), None)
+    lines = read_metrics(folder, end_of_step(folder, step - 1))
+    logged = next((line.get("data_hash") for line, _ in lines if line["step"] == step), None)
     return {
         "step": step,
         "phase": phase.name,

@@ -44,7 +44,7 @@ def load_model(stored: StoredModel) -> KimiK3LinearForCausalLM:
     dtype = torch.bfloat16 if has_gpu() else torch.float32
     _check_room(total_parameters(stored.architecture) * dtype.itemsize)
     listed = list(released_weights(stored.architecture))
-    weights = open_weights(stored, {each.name: each.shape for each in listed}, streaming=True)
+    weights = open_weights(stored, streaming=True)
     with torch.device("meta"):
         model = KimiK3LinearForCausalLM(KimiK3TextConfig(**text_config(stored.architecture)))
     tensors = {

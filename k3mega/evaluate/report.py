@@ -1,6 +1,7 @@
 """An evaluation as a file, as tables and as plots. It does not import torch."""
 
 import json
+import sys
 from collections.abc import Iterator
 from io import StringIO
 from pathlib import Path
@@ -10,7 +11,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from k3mega.base.files import write_atomically
+from k3mega.base.errors import DamagedError
+from k3mega.base.files import read_json, write_atomically
 
 FORMAT = 1
 FOLDER = "eval"
@@ -23,6 +25,15 @@ Report = dict[str, Any]
 def save_report(path: Path, report: Report) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, json.dumps({"format": FORMAT} | report, indent=1))
+
+
+def read_report(path: Path) -> Report | None:
+    """Nothing else depends on one, so a damaged one costs only a warning."""
+    try:
+        return read_json(path)
+    except DamagedError:
+        print(f"Warning: {path} is damaged, and is left out.", file=sys.stderr)
+        return None
 
 
 def _depth(cell: dict[str, Any]) -> str:

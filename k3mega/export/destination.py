@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from k3mega.base.console import say
 from k3mega.base.errors import UserError
-from k3mega.base.files import flush_to_disk, locked, read_json
+from k3mega.base.files import flush_to_disk, locked, read_json, write_atomically
 from k3mega.checkpoint.history import EXPORT_RECORD, History
 
 FORMAT = 1
@@ -39,33 +40,71 @@ def check_destination(out: Path, origins: list[Path], overwrite: bool) -> None:
         raise UserError(f"{out} also holds {', '.join(added)}, which --overwrite would lose. Move that out first.")
 
 
-@contextmanager
-def staged(out: Path, origins: list[Path], overwrite: bool, size: int, history: History) -> Iterator[Path]:
-    """Yields an empty folder beside `out`, which takes its place if all goes well."""
-    target = out.resolve()
-    workshop = target.with_name(f".{target.name}.partial")
-    new, old = workshop / "new", workshop / "old"
-    with locked(workshop, "OUT"):
+class Workshop:
+    """A folder beside `out`, in which the export is put together. Its finished shards outlast a failure."""
+
+    def __init__(self, out: Path) -> None:
+        self._out, self._target = out, out.resolve()
+        self._whole = self._target.with_name(f".{self._target.name}.partial")
+        self.folder, self._old = self._whole / "new", self._whole / "old"
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """By one process of the job."""
+        with locked(self._whole, "OUT"):
+            try:
+                self._put_back()
+                yield
+            finally:
+                self._put_back()
+                if not any(self.folder.glob("model-*.safetensors")):
+                    shutil.rmtree(self._whole, ignore_errors=True)
+
+    def _put_back(self) -> None:
+        """The earlier export, if the swap was cut short."""
+        if self._old.exists() and not self._target.exists():
+            self._old.rename(self._target)
+
+    def begin(self, purpose: str, sizes: dict[str, int]) -> list[str]:
+        """Returns the shards that are still to be written. It keeps those of a try with the same `purpose`."""
+        record = self._whole / "purpose"
+        is_same = record.exists() and record.read_bytes() == purpose.encode()
+        shutil.rmtree(self._old, ignore_errors=True)
+        self.folder.mkdir(exist_ok=True)
+        found = {path: path.stat().st_size for path in self.folder.iterdir()}
+        done = {path.name for path, size in found.items() if is_same and sizes.get(path.name) == size}
+        if done:
+            say(f"Carrying on: {len(done):,} of {len(sizes):,} shards are already written.")
+        elif any(path.suffix == ".safetensors" for path in found):
+            say("An unfinished export of other weights, or with other flags, is discarded.")
+        for path in (path for path in found if path.name not in done):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        flush_to_disk(self.folder)
+        write_atomically(record, purpose)
+        size = sum(size for name, size in sizes.items() if name not in done)
+        if (free := shutil.disk_usage(self._whole).free) < size:
+            raise UserError(
+                f"The export takes {size / 1e9:,.1f} GB, and {self._out} has room for {free / 1e9:,.1f} GB."
+            )
+        return [name for name in sizes if name not in done]
+
+    def publish(self, origins: list[Path], overwrite: bool, history: History) -> None:
+        files = sorted(path.name for path in self.folder.iterdir() if path.name != EXPORT_RECORD)
+        record = {"format": FORMAT, "files": files, "history": history.model_dump()}
+        (self.folder / EXPORT_RECORD).write_text(json.dumps(record, indent=2) + "\n")
+        for path in (*self.folder.iterdir(), self.folder):
+            flush_to_disk(path)
+        check_destination(self._out, origins, overwrite)  # hours may have passed
+        if self._target.exists():
+            self._target.rename(self._old)
+        self.folder.rename(self._target)
+        flush_to_disk(self._target.parent)
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
         try:
-            for leftover in (new, old):  # of an export that was killed
-                shutil.rmtree(leftover, ignore_errors=True)
-            if (free := shutil.disk_usage(workshop).free) < size:
-                raise UserError(f"The export takes {size / 1e9:,.1f} GB, and {out} has room for {free / 1e9:,.1f} GB.")
-            new.mkdir()
-            yield new
-            files = sorted(path.name for path in new.iterdir())
-            record = {"format": FORMAT, "files": files, "history": history.model_dump()}
-            (new / EXPORT_RECORD).write_text(json.dumps(record, indent=2) + "\n")
-            for path in (*new.iterdir(), new):
-                flush_to_disk(path)
-            check_destination(out, origins, overwrite)  # hours may have passed
-            if target.exists():
-                target.rename(old)
-            new.rename(target)
-            flush_to_disk(target.parent)
+            yield
         except OSError as error:
-            raise UserError(f"{out} could not be written: {error}. Make room, or choose another folder.") from None
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
-            shutil.rmtree(workshop, ignore_errors=True)
+            raise UserError(
+                f"{self._out} could not be written: {error}. Make room, and the same command carries on."
+            ) from None

@@ -26,7 +26,9 @@ def _llama_cpp_refuses(model: ModelConfig, form: FolderForm) -> Iterator[str]:
     return (cause for cause, applies in causes.items() if applies)
 
 
-def engine_notes(model: ModelConfig, form: FolderForm, quantised: bool, has_byte_tokenizer: bool) -> Iterator[str]:
+def engine_notes(
+    model: ModelConfig, form: FolderForm, quantised: bool, has_byte_tokenizer: bool, with_mtp: bool = False
+) -> Iterator[str]:
     refused = [*_llama_cpp_refuses(model, form), *["the byte tokenizer"] * has_byte_tokenizer]
     eps, bound = model.norm_eps, model.kda.gate_lower_bound
     if refused:
@@ -46,3 +48,5 @@ def engine_notes(model: ModelConfig, form: FolderForm, quantised: bool, has_byte
         yield f"vLLM refuses model.kda.gate_lower_bound={bound:g}, which is below -5."
     if form == "flat":
         yield "vLLM does not know the flat layout's architecture. The nested one suits every engine."
+    if with_mtp:
+        yield "Only k3mega is known to use the MTP layer. transformers passes over it, and other engines are untried."

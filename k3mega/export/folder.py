@@ -1,16 +1,21 @@
-"""A SOURCE, or the mean of several, as a Hugging Face folder, in one process that never holds the whole model."""
+"""A SOURCE, or the mean of several, as a Hugging Face folder, by ranks that each hold one weight at a time."""
 
+import hashlib
 import json
 import shutil
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from k3mega.base.console import say
+from k3mega.base.errors import UserError
 from k3mega.base.files import read_json
 from k3mega.checkpoint.history import History, history_of, merged
+from k3mega.checkpoint.store import open_checkpoint
 from k3mega.checkpoint.stored_model import StoredModel
 from k3mega.checkpoint.stored_tokenizer import StoredTokenizer
 from k3mega.checkpoint.weights import open_weights
@@ -18,12 +23,14 @@ from k3mega.config.weights import released_weights
 from k3mega.data.tokenizer import ByteTokenizer
 from k3mega.export.average import read_mean
 from k3mega.export.card import model_card
-from k3mega.export.destination import staged
+from k3mega.export.destination import Workshop
 from k3mega.export.engines import engine_notes
-from k3mega.export.writer import plan_entries, write_shards
+from k3mega.export.writer import file_size, into_shards, plan_entries, write_index, write_shards
 from k3mega.hf import modeling_k3
 from k3mega.hf.forms import MODELLING_FILE, check_expressible, choose_form, folder_config
 from k3mega.hf.names import FolderForm
+from k3mega.runtime.launch import on_first_rank
+from k3mega.runtime.versions import commit, package_versions
 
 _GENERATION = "generation_config.json"
 _DTYPES = {"bf16": "bfloat16", "fp32": "float32"}
@@ -39,6 +46,18 @@ def _origin(sources: int, history: History) -> str:
     return f"Its run had seen {history.tokens:,} tokens." if history.tokens else "It was converted from another folder."
 
 
+def _purpose(sources: list[StoredModel], *flags: object) -> str:
+    """All that decides the shards' bytes."""
+    stamps = []
+    for source in sources:
+        if source.is_checkpoint:
+            stamps.append(repr(open_checkpoint(source.folder).files))
+        else:
+            files = sorted(source.folder.glob("*.safetensors"))
+            stamps.append(repr([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]))
+    return hashlib.sha256(repr((stamps, flags, package_versions().get("k3mega"), commit())).encode()).hexdigest()
+
+
 def export(
     sources: list[StoredModel],
     tokenizer: StoredTokenizer,
@@ -48,36 +67,63 @@ def export(
     dtype: str,
     quantised: bool,
     overwrite: bool,
+    with_mtp: bool = False,
 ) -> None:
+    """Every rank calls it, and writes some of the shards. The first writes everything else."""
     stored = sources[0]
-    model, history = stored.architecture, merged(list(map(history_of, sources)))
+    model, history = stored.architecture, on_first_rank(lambda: merged(list(map(history_of, sources))))
     check_expressible(model, quantised)
+    if with_mtp and (lacking := [source.folder for source in sources if not source.architecture.mtp.enabled]):
+        raise UserError(f"--keep-mtp needs an MTP layer, and {lacking[0]} has none. Leave it out.")
     form = choose_form(model, form, quantised)
     precision = dtype + ", with MXFP4 experts" * quantised
-    notes = list(engine_notes(model, form, quantised, isinstance(tokenizer.origin, ByteTokenizer)))
-    listed = list(released_weights(model))
-    entries = list(plan_entries(listed, form, getattr(torch, _DTYPES[dtype]), quantised))
-    size = sum(entry.size for entry in entries)
+    notes = list(engine_notes(model, form, quantised, isinstance(tokenizer.origin, ByteTokenizer), with_mtp))
+    shards = into_shards(
+        plan_entries(released_weights(model, with_mtp), form, getattr(torch, _DTYPES[dtype]), quantised)
+    )
+    size, workshop = sum(entry.size for shard in shards.values() for entry in shard), Workshop(out)
+    folder = workshop.folder
 
-    with staged(out, [each.folder for each in sources], overwrite, size, history) as folder:
-        weights = []
-        for source in sources:
-            say(f"Reading {source.folder}.")
-            weights.append(open_weights(source, {each.name: each.shape for each in listed}, streaming=True))
+    @workshop.explaining()
+    def begin() -> list[str]:
+        sizes = {name: file_size(shard) for name, shard in shards.items()}
+        unwritten = workshop.begin(_purpose(sources, form, dtype, quantised, with_mtp), sizes)
         tokenizer.save(folder)
         stored.fetch((_GENERATION,))
-        _write_json(folder / "config.json", folder_config(model, form, _DTYPES[dtype], quantised, tokenizer.token_ids))
+        config = folder_config(model, form, _DTYPES[dtype], quantised, tokenizer.token_ids, with_mtp)
+        _write_json(folder / "config.json", config)
         own = stored.folder / _GENERATION
         _write_json(folder / _GENERATION, read_json(own) if own.exists() else tokenizer.token_ids)
         (folder / "README.md").write_text(model_card(model, form, precision, _origin(len(sources), history), notes))
         if form != "kimi_linear":
             shutil.copyfile(modeling_k3.__file__, folder / MODELLING_FILE)
-        write_shards(entries, partial(read_mean, weights), folder)
+        write_index(shards, folder)
+        return unwritten
+
+    @workshop.explaining()
+    def finish() -> None:
+        if missing := [name for name in shards if not (folder / name).exists()]:
+            raise UserError(f"{missing[0]} was written on another node. Choose an OUT that all nodes share.")
+        workshop.publish([each.folder for each in sources], overwrite, history)
+
+    with ExitStack() as stack:
+        on_first_rank(lambda: stack.enter_context(workshop.held()))
+        weights = []
+        for source in sources:
+            say(f"Reading {source.folder}.")
+            weights.append(open_weights(source, with_mtp, streaming=True))
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        own_shards = {name: shards[name] for name in on_first_rank(begin)[rank::ranks]}
+        with workshop.explaining():
+            write_shards(own_shards, partial(read_mean, weights), folder)
+        if ranks > 1:
+            dist.barrier()
+        on_first_rank(finish)
 
     described = "for stock transformers' Kimi Linear" if form == "kimi_linear" else f"in the {form} layout"
     say(f"Wrote {out}, {described}: {size / 1e6:,.1f} MB of {precision}.")
-    if model.mtp.enabled:
-        say("The MTP layer is left out, as in the release.")
+    if model.mtp.enabled and not with_mtp:
+        say("The MTP layer is left out, as in the release. --keep-mtp keeps it.")
     if tokenizer.origin is None:
         say("Warning: the source has no tokenizer, so the export has none. To add one, give --tokenizer.")
     for note in notes:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from k3mega.base.console import progress_bar
 from k3mega.base.errors import UserError
+from k3mega.base.files import replacing
 from k3mega.config.weights import Weight
 from k3mega.hf.names import PACKED, SCALE, FolderForm, Shape, to_folder
 from k3mega.hf.weights import INDEX
@@ -44,7 +45,7 @@ class Entry:
         return mxfp4.quantise(values) if is_packed else (values,)
 
 
-def plan_entries(weights: list[Weight], form: FolderForm, dtype: torch.dtype, quantised: bool) -> Iterator[Entry]:
+def plan_entries(weights: Iterable[Weight], form: FolderForm, dtype: torch.dtype, quantised: bool) -> Iterator[Entry]:
     for weight in weights:
         name, shape = weight.name, weight.shape
         key, stored = to_folder(name, shape, form)
@@ -56,7 +57,8 @@ def plan_entries(weights: list[Weight], form: FolderForm, dtype: torch.dtype, qu
             yield Entry(name, shape, {key: stored}, torch.float32 if weight.fp32 else dtype)
 
 
-def _shards(entries: list[Entry]) -> list[list[Entry]]:
+def into_shards(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """By the names of their files."""
     shards: list[list[Entry]] = []
     room = 0
     for entry in entries:
@@ -66,7 +68,10 @@ def _shards(entries: list[Entry]) -> list[list[Entry]]:
         shards[-1].append(entry)
         room -= entry.size
     # The format allows no gaps, so the widest elements go first to keep every tensor aligned.
-    return [sorted(shard, key=lambda entry: -entry.dtype.itemsize) for shard in shards]
+    return {
+        f"model-{number:05d}-of-{len(shards):05d}.safetensors": sorted(shard, key=lambda entry: -entry.dtype.itemsize)
+        for number, shard in enumerate(shards, 1)
+    }
 
 
 def _header(shard: list[Entry]) -> bytes:
@@ -82,18 +87,25 @@ def _header(shard: list[Entry]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def write_shards(entries: list[Entry], read: Reader, folder: Path) -> None:
-    shards, total, done = _shards(entries), sum(entry.size for entry in entries), 0
-    weight_map: dict[str, str] = {}
-    with progress_bar("Exporting", total) as show:
-        for number, shard in enumerate(shards, 1):
-            path = folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-            with path.open("wb") as file:
+def file_size(shard: list[Entry]) -> int:
+    return len(_header(shard)) + sum(entry.size for entry in shard)
+
+
+def write_shards(shards: dict[str, list[Entry]], read: Reader, folder: Path) -> None:
+    """A shard has its name only once it is whole."""
+    done = 0
+    with progress_bar("Exporting", sum(entry.size for shard in shards.values() for entry in shard)) as show:
+        for number, (name, shard) in enumerate(shards.items(), 1):
+            with replacing(folder / name) as file:
                 file.write(_header(shard))
                 for entry in shard:
                     file.writelines(tensor.view(torch.uint8).numpy().data for tensor in entry.tensors(read))
-                    weight_map |= dict.fromkeys(entry.stored, path.name)
                     done += entry.size
                     show(done, f"shard {number} of {len(shards)}")
+
+
+def write_index(shards: dict[str, list[Entry]], folder: Path) -> None:
+    weight_map = {key: name for name, shard in shards.items() for entry in shard for key in entry.stored}
+    total = sum(entry.size for shard in shards.values() for entry in shard)
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

@@ -9,10 +9,12 @@ from pydantic import ValidationError
 from k3mega.base.errors import UserError
 from k3mega.base.files import read_json
 from k3mega.config.compose import explain
-from k3mega.config.model import ModelConfig
+from k3mega.config.model import MOST_LAYERS, ModelConfig
 
 MXFP4_FORMAT = "mxfp4-pack-quantized"
 MOONSHOT_MLA_EPS = 1e-6
+MTP_LOSS_WEIGHT = "k3mega_mtp_loss_weight"
+"""It marks an MTP layer as ours. Another's may be built otherwise, and is set aside."""
 _MODEL_TYPES = ("kimi_k3", "kimi_k3_text", "kimi_linear")
 # Keys whose other values would need maths that K3 does not have.
 _REQUIRED = {
@@ -44,7 +46,7 @@ def read_architecture(folder: Path) -> ModelConfig:
         raise UserError(f"{path} describes an impossible model: {explain(error)}") from None
     except KeyError as error:
         raise UserError(f"{path} lacks the key {error}. Add it.") from None
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{path} is not supported: {error}.") from None
 
 
@@ -52,7 +54,8 @@ def _mla_layers(text: dict[str, Any]) -> list[int]:
     if text.get("layer_types"):  # as transformers saves it
         return [layer for layer, kind in enumerate(text["layer_types"]) if kind == "full_attention"]
     layers, linear = text["num_hidden_layers"], text["linear_attn_config"]
-    if sorted(linear["kda_layers"] + linear["full_attn_layers"]) != list(range(1, layers + 1)):
+    named = sorted(linear["kda_layers"] + linear["full_attn_layers"])
+    if len(named) != layers or named != list(range(1, layers + 1)):
         raise ValueError(f"kda_layers and full_attn_layers must name each of layers 1 to {layers} once")
     return sorted(number - 1 for number in linear["full_attn_layers"])
 
@@ -107,6 +110,8 @@ def _translate(text: dict[str, Any]) -> dict[str, Any]:
     for key, value in text.items():
         if key.startswith(("num_", "topk_group")) and not isinstance(value, int | None):
             raise ValueError(f"{key} is {json.dumps(value)}, and should be a whole number")
+    if text["num_hidden_layers"] > MOST_LAYERS:
+        raise ValueError(f"num_hidden_layers is over the limit of {MOST_LAYERS:,}")
     heads = text["num_attention_heads"]
     if (text.get("num_key_value_heads") or heads) != heads:
         raise ValueError("num_key_value_heads differs from num_attention_heads")
@@ -139,6 +144,7 @@ def _translate(text: dict[str, Any]) -> dict[str, Any]:
         },
         "moe": _moe(text),
         "activation": _activation(text),
+        "mtp": {"enabled": True, "loss_weight": text[MTP_LOSS_WEIGHT]} if MTP_LOSS_WEIGHT in text else {},
     }
 
 

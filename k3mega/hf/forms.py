@@ -4,7 +4,7 @@ from typing import Any
 
 from k3mega.base.errors import UserError
 from k3mega.config.model import ModelConfig
-from k3mega.hf.config import MOONSHOT_MLA_EPS, MXFP4_FORMAT, text_config
+from k3mega.hf.config import MOONSHOT_MLA_EPS, MTP_LOSS_WEIGHT, MXFP4_FORMAT, text_config
 from k3mega.hf.names import FolderForm
 from k3mega_kernels.mxfp4 import reference as mxfp4
 
@@ -105,10 +105,12 @@ def _own_code(model_type: str, config_class: str, model_class: str) -> dict[str,
 
 
 def folder_config(
-    model: ModelConfig, form: FolderForm, dtype: str, quantised: bool, token_ids: dict[str, Any]
+    model: ModelConfig, form: FolderForm, dtype: str, quantised: bool, token_ids: dict[str, Any], with_mtp: bool = False
 ) -> dict[str, Any]:
     common = {"dtype": dtype, "tie_word_embeddings": False, **token_ids}
     text = text_config(model) | common | {"max_position_embeddings": CONTEXT, "use_cache": True}
+    if with_mtp:
+        text |= {"num_nextn_predict_layers": 1, MTP_LOSS_WEIGHT: model.mtp.loss_weight}
     if quantised:
         text["quantization_config"] = _quantization_config()
     match form:

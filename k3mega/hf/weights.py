@@ -46,22 +46,38 @@ def _open(path: Path, backend: str) -> Any:
 class HuggingFaceWeights:
     """Names are the model's own, however the folder spells them."""
 
-    def __init__(self, folder: Path, streaming: bool = False) -> None:
-        """Files are mapped, so that a slice costs only its own pages. With `streaming` no page stays in memory."""
+    def __init__(self, folder: Path, streaming: bool = False, files: dict[str, str] | None = None) -> None:
+        """One file is mapped at a time, so that a slice costs only its own pages. With `streaming` none stays.
+
+        Given another instance's `files`, it opens only those that it reads from.
+        """
         self.folder = folder
         self.set_aside: list[str] = []
+        self.files = files or {}
+        """By the name of a tensor."""
         self._stored: dict[str, tuple[Path, Place]] = {}
         self._streaming, opener = streaming, partial(_open, backend="pread" if streaming else "mmap")
-        self._file = lru_cache(_MOST_OPEN_FILES if streaming else None)(opener)
-        for path in (folder / name for name in _file_names(folder)):
-            for key in self._file(path).offset_keys():
-                if key.startswith(VISION):
-                    self.set_aside.append(key)
-                else:
-                    self._add(path, key)
+        self._file = lru_cache(_MOST_OPEN_FILES if streaming else 1)(opener)
+        for name in [] if files else _file_names(folder):
+            self._list(name)
 
-    def _add(self, path: Path, key: str) -> None:
-        header = self._file(path).get_slice(key)
+    def _list(self, file: str) -> None:
+        for key in self._file(self.folder / file).offset_keys():
+            if key.startswith(VISION):
+                self.set_aside.append(key)
+            else:
+                self._add(file, key)
+
+    def _place(self, name: str) -> tuple[Path, Place]:
+        if name not in self._stored:
+            self._list(self.files[name])
+        return self._stored[name]
+
+    def _own_name(self, name: str) -> str:
+        return name if name in self.files else name + PACKED
+
+    def _add(self, file: str, key: str) -> None:
+        header = self._file(path := self.folder / file).get_slice(key)
         if header.get_dtype() not in (("U8",) if key.endswith((PACKED, SCALE)) else _FLOATS):
             raise UserError(
                 f"{key} in {self.folder} is {header.get_dtype()}. k3mega reads plain floats and MXFP4. "
@@ -70,7 +86,7 @@ class HuggingFaceWeights:
         for name, place in from_folder(key, tuple(header.get_shape())):
             if name in self._stored:
                 raise UserError(f"{self.folder} holds {name} twice. Keep only one model's files in the folder.")
-            self._stored[name] = path, place
+            self._stored[name], self.files[name] = (path, place), file
 
     def shapes(self) -> dict[str, Shape]:
         """Of each text weight as it is stored, or for MXFP4 as it is once unpacked."""
@@ -93,10 +109,10 @@ class HuggingFaceWeights:
         return math.prod(stored) >= wanted[0] and not self._read(name).flatten()[wanted[0] :].any()
 
     def read_into(self, boxes: Iterable[Box]) -> None:
-        for box in boxes:
+        for box in sorted(boxes, key=lambda box: self.files[self._own_name(box.name)]):
             if box.name.endswith(".A_log"):
                 values = self._read(box.name).flatten()[box.index]
-            elif box.name in self._stored:
+            elif box.name in self.files:
                 values = self._read(box.name, box.index)
             else:
                 rows, columns = box.index
@@ -105,13 +121,13 @@ class HuggingFaceWeights:
 
     def as_stored(self, name: str, values: Tensor) -> tuple[str, Tensor]:
         """A tensor of the model under the name and in the shape that this folder gives it, unless it is fused."""
-        _, place = self._stored.get(name) or self._stored[name + PACKED]
+        _, place = self._place(self._own_name(name))
         if name.endswith(".A_log"):
             values = F.pad(values, (0, math.prod(place.shape) - len(values))).view(place.shape)
         return place.key.removesuffix(PACKED) if place.is_whole else name, values
 
     def _read(self, name: str, block: tuple[slice, ...] | None = None) -> Tensor:
-        path, place = self._stored[name]
+        path, place = self._place(name)
         if block is None or (place.is_whole and block == tuple(slice(0, size) for size in place.shape)):
             return self._file(path).get_tensor(place.key)
         # Unless the file is mapped, safetensors reads all of a fused tensor for each expert in it.

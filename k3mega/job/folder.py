@@ -1,9 +1,7 @@
 """Takes hold of a run's folder, and says how the run ended. It does not import torch."""
 
 import shutil
-from collections import deque
 from contextlib import AbstractContextManager
-from typing import Any
 
 from k3mega.base.console import say
 from k3mega.base.errors import UserError
@@ -14,11 +12,12 @@ from k3mega.config.effects import experiment_differences
 from k3mega.config.stored import CONFIG, is_run_folder, store_config, stored_config
 from k3mega.data.datasets import Dataset
 from k3mega.data.locate import adopt, prepare_datasets
+from k3mega.data.long_documents import long_documents
 from k3mega.data.manifest import TOKENIZER_FOLDER
 from k3mega.data.tokenizer import load_tokenizer
 from k3mega.job.starting_point import starting_progress
 from k3mega.job.training import Job
-from k3mega.tracking.metrics_log import METRICS, read_metrics
+from k3mega.tracking.metrics_log import METRICS, last_line, rewind
 from k3mega.tracking.mlflow_sync import abandon_stale_runs, charts_page, how_to_open
 
 
@@ -58,8 +57,12 @@ def open_run(job: Job) -> tuple[list[Dataset], Progress]:
     progress = starting_progress(job, datasets)
     if parent := job.parent_run:
         datasets = [adopt(dataset, job.folder, parent) for dataset in datasets]
-    if (logged := _last_line(job).get("step", 0)) > progress.step:
+    if not job.config.data.mock and any(phase.long_share for phase in job.phases):
+        for dataset in datasets:
+            long_documents(dataset, job.config.data.long_document_tokens)  # once, for all the ranks
+    if (logged := last_line(job.folder).get("step", 0)) > progress.step:
         say(f"Steps {progress.step + 1} to {logged} were logged, but no checkpoint has them. They will be run again.")
+    rewind(job.folder, progress.step)
     abandon_stale_runs(job.folder, progress.step, _settings_changed(job))
     store_config(job.folder, job.config)
     _keep_tokenizer(job, datasets)
@@ -77,10 +80,6 @@ def _keep_tokenizer(job: Job, datasets: list[Dataset]) -> None:
         load_tokenizer(job.config.data.tokenizer).save(own)
 
 
-def _last_line(job: Job) -> dict[str, Any]:
-    return next(iter(deque((metrics for metrics, _ in read_metrics(job.folder)), maxlen=1)), {})
-
-
 def record_outcome(job: Job, progress: Progress, was_ended: bool) -> None:
     """For `slurm/pretrain.sh`, which requeues a run that has more to do."""
     write_atomically(
@@ -89,7 +88,7 @@ def record_outcome(job: Job, progress: Progress, was_ended: bool) -> None:
 
 
 def summary(job: Job, progress: Progress, was_ended: bool, interruption: str | None) -> str:
-    last = _last_line(job)
+    last = last_line(job.folder)
     lines = [f"Stopped after step {progress.step}. The same command, with no train.stop_after, carries on."]
     if interruption:
         lines = [f"Stopped after step {progress.step}, by {interruption}. The same command carries on."]

@@ -6,12 +6,12 @@ from typing import Any
 from k3mega.base.console import is_first_rank, say
 from k3mega.batch.loader import Loader
 from k3mega.batch.source import BatchSource
-from k3mega.checkpoint.metadata import WEIGHTS
 from k3mega.checkpoint.progress import Progress
-from k3mega.checkpoint.reader import load_tensors
+from k3mega.checkpoint.reader import CheckpointReader
 from k3mega.checkpoint.saver import Saver
 from k3mega.checkpoint.store import open_checkpoint
-from k3mega.checkpoint.weights import load_weights
+from k3mega.checkpoint.verify import agreeing_on_damage
+from k3mega.checkpoint.weights import fill, load_weights
 from k3mega.config.curriculum import Phase
 from k3mega.data.datasets import Dataset
 from k3mega.data.mixture import Mixture
@@ -32,7 +32,6 @@ from k3mega.parallel.groups import Groups
 from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.process import has_gpu
 from k3mega.tracking.memory import MemoryGauge
-from k3mega.tracking.mlflow_sync import MlflowSync
 from k3mega.train.callback import Callback
 from k3mega.train.callbacks.benchmarks import Benchmarks
 from k3mega.train.callbacks.checkpoints import Checkpoints
@@ -46,7 +45,6 @@ from k3mega.train.callbacks.metrics_file import MetricsFile
 from k3mega.train.callbacks.peak_memory import PeakMemory
 from k3mega.train.callbacks.profiler import Profiler
 from k3mega.train.callbacks.skip_streak import SkipStreak
-from k3mega.train.callbacks.tracking import Tracking
 from k3mega.train.callbacks.validation import Validation
 from k3mega.train.loop import Trainer
 
@@ -74,9 +72,9 @@ def build_trainer(
     gauge = MemoryGauge(config, phase)
 
     model = RankModel(config.model, phase.layout, groups, choose_backend(config), phase.seq_len)
-    if checkpoint:
-        load_tensors(checkpoint, ((WEIGHTS, box) for box in model.boxes()))
-        model.weights_were_loaded()
+    reader = CheckpointReader(checkpoint) if checkpoint else None
+    if reader:
+        fill(model, reader.read_into)
     else:
         initialise(model.tensors(), config.seed, config.model.init_std)
         if job.initial_weights:
@@ -86,8 +84,8 @@ def build_trainer(
         gauge.forget_peak()
 
     optimiser = Optimiser(config.optim, model)
-    if checkpoint:
-        load_tensors(checkpoint, optimiser.state_boxes())
+    if reader:
+        agreeing_on_damage(lambda: reader.load(optimiser.state_boxes()))
         optimiser.set_updates_done(progress.updates)
 
     return Trainer(
@@ -159,7 +157,5 @@ def _callbacks(
         measuring.append(Benchmarks(harness))
     users = [_users_callback(each) for each in job.plugins.callbacks if is_first_rank() or not each.first_rank_only]
     recording: list[Callback] = [MetricsFile(), DataLog(), Display()]
-    if job.config.logging.mlflow and is_first_rank():
-        recording.append(Tracking(MlflowSync(job.folder, job.config, job.sweep)))
     everything = [*measuring, *users, Clock(), *recording, SkipStreak(), Checkpoints()]
     return [callback for callback in everything if is_first_rank() or not callback.first_rank_only]

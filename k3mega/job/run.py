@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from k3mega.base.console import is_first_rank, logging_to, note, say
-from k3mega.base.errors import DivergedError, PeerError, ReportedError, UserError
+from k3mega.base.errors import DamagedError, DivergedError, PeerError, ReportedError, UserError, explaining_shortages
 from k3mega.checkpoint.progress import Progress
 from k3mega.checkpoint.verify import fall_back_to_whole, require_whole
 from k3mega.config.counts import active_parameters, total_parameters
@@ -25,7 +25,7 @@ from k3mega.job.folder import hold_folder, open_run, record_outcome, summary
 from k3mega.job.parts import build_trainer
 from k3mega.job.training import Job
 from k3mega.parallel.groups import process_groups
-from k3mega.plan.fit import refuse_what_cannot_fit
+from k3mega.plan.fit import refuse_what_cannot_fit, refuse_what_no_cpu_here_can_hold
 from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.blame import host, watched
 from k3mega.runtime.deepep import check_deepep
@@ -35,6 +35,7 @@ from k3mega.runtime.signals import STOP_SIGNALS, catch, stop_signal, stop_was_re
 from k3mega.runtime.timeouts import patience
 from k3mega.runtime.versions import commit, package_versions
 from k3mega.tracking.memory import as_it_runs
+from k3mega.tracking.mlflow_follower import Follower
 from k3mega.train.loop import Trainer
 
 _LOG = "train.log"
@@ -46,6 +47,8 @@ class Ending(NamedTuple):
     """A signal or the deadline."""
     was_ended: bool = False
     """By a callback."""
+    damage: str | None = None
+    """That loading the checkpoint met, before any step."""
 
 
 def _announce(trainer: Trainer) -> None:
@@ -62,7 +65,8 @@ def _announce(trainer: Trainer) -> None:
 def train_phase(job: Job, datasets: list[Dataset], phase: Phase, progress: Progress) -> Ending:
     """Runs on every rank."""
     catch(*STOP_SIGNALS)
-    with logging_to(job.folder / _LOG), watched(job.folder, job.config.train.hang_seconds) as watchdog:
+    settings = job.config.train
+    with logging_to(job.folder / _LOG), watched(job.folder, settings.hang_seconds, settings.hang_factor) as watchdog:
         # The previous phase may have run in this process, and its model is full of reference cycles.
         gc.collect()
         torch.cuda.empty_cache()
@@ -71,11 +75,14 @@ def train_phase(job: Job, datasets: list[Dataset], phase: Phase, progress: Progr
                 as_it_runs(job.config), [later for later in job.phases if later.start >= phase.start]
             )
         with process_groups(phase.layout) as groups:
-            trainer = build_trainer(job, datasets, phase, progress, groups, watchdog.feed)
+            try:
+                trainer = build_trainer(job, datasets, phase, progress, groups, watchdog.feed)
+            except DamagedError as error:  # every rank has it
+                return Ending(progress, damage=str(error))
             watchdog.feed()
             _announce(trainer)
             with trainer.saver:
-                trainer.run(watchdog.feed)
+                trainer.run(watchdog.feed, watchdog.timing_a_step)
     return Ending(trainer.progress, trainer.interruption, trainer.stop_requested)
 
 
@@ -87,12 +94,15 @@ def check_machine(job: Job) -> None:
             check_deepep(phase.layout.ep, job.config.model.moe.top_k)
     if not has_gpu():
         choose_backend(job.config)
+        if job.config.train.check_memory:
+            here = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched_ranks() else None
+            refuse_what_no_cpu_here_can_hold(as_it_runs(job.config), job.phases, here)
 
 
 def _train(job: Job, datasets: list[Dataset], progress: Progress, isolate: bool) -> Ending:
     catch(*STOP_SIGNALS)
     ending = Ending(progress)
-    while not (ending.interruption or ending.was_ended) and (phase := job.next_phase(ending.progress)):
+    while not (ending.interruption or ending.was_ended or ending.damage) and (phase := job.next_phase(ending.progress)):
         ending = launch(partial(train_phase, job, datasets, phase, ending.progress), phase.layout.ranks, isolate)
         if stop_was_requested() and launched_ranks() is None:  # ranks that start now would not know of it
             ending = ending._replace(interruption=signal.Signals(stop_signal()).name)
@@ -106,13 +116,39 @@ def _logged(job: Job) -> Iterator[None]:
         slurm = f", as SLURM job {number}" if (number := os.environ.get("SLURM_JOB_ID")) else ""
         note(f"Started on {host()}{slurm}, with k3mega {commit() or package_versions().get('k3mega')}.")
         try:
-            yield
+            with explaining_shortages():
+                yield
         except BaseException as error:
             cause = str(error) if isinstance(error, ReportedError) else f"{type(error).__name__}: {error}"
             note(
                 f"Failed on {host()}: {cause}", on_any_rank=not isinstance(error, PeerError | UserError | DivergedError)
             )
             raise
+
+
+def _attempt(job: Job, isolate: bool, thorough: bool) -> Ending:
+    """With `thorough`, checkpoints are read whole before one is chosen."""
+    # A launcher's ranks already wait for each other here.
+    with watched(job.folder, patience()) if (launched_ranks() or 1) > 1 else nullcontext():
+        fall_back_to_whole(job.store, thorough)
+        if job.config.init.branch and job.initial_weights:
+            require_whole(job.initial_weights.folder)
+        datasets, progress = on_first_rank(partial(open_run, job))
+    if progress.step:
+        say(f"Resuming from step {progress.step}.")
+    if not (job.config.logging.mlflow and is_first_rank()):
+        return _train(job, datasets, progress, isolate)
+    follower, status, will_start_again = Follower(job.folder, job.sweep, job.folder / _LOG), "FAILED", True
+    try:
+        ending = _train(job, datasets, progress, isolate)
+        status = "FINISHED" if ending.was_ended or ending.progress.tokens >= job.phases[-1].end else "SCHEDULED"
+        will_start_again = ending.damage is not None or ending.interruption not in (None, "SIGINT")
+        return ending
+    except DivergedError:
+        will_start_again = False
+        raise
+    finally:
+        follower.end(status, in_a_hurry=will_start_again and status != "FINISHED")
 
 
 def carry_out(job: Job, isolate: bool) -> bool:
@@ -127,15 +163,12 @@ def carry_out(job: Job, isolate: bool) -> bool:
         say(f"Run {job.folder}: {total_parameters(model):,} parameters, {active_parameters(model):,} active.")
         for notice in (*job.notices, *describe_branch(job.config, job.phases)):
             say(notice)
-        # A launcher's ranks already wait for each other here.
-        with watched(job.folder, patience()) if (launched_ranks() or 1) > 1 else nullcontext():
-            fall_back_to_whole(job.store)
-            if job.config.init.branch and job.initial_weights:
-                require_whole(job.initial_weights.folder)
-            datasets, progress = on_first_rank(partial(open_run, job))
-        if progress.step:
-            say(f"Resuming from step {progress.step}.")
-        ending = _train(job, datasets, progress, isolate)
+        # Loading checks each block, but a run with nothing left to do loads none.
+        ending = _attempt(job, isolate, thorough=on_first_rank(job.has_nothing_to_do))
+        if ending.damage and ending.progress.step and on_first_rank(job.store.paths):
+            ending = _attempt(job, isolate, thorough=True)
+        if ending.damage:
+            raise DamagedError(ending.damage)
         if is_first_rank():
             record_outcome(job, ending.progress, ending.was_ended)
             say(summary(job, ending.progress, ending.was_ended, ending.interruption))

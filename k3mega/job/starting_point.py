@@ -16,6 +16,8 @@ from k3mega.data.tokenizer import load_tokenizer
 from k3mega.job.changes import NextStep, announce
 from k3mega.job.training import Job
 
+_MOST_DOCUMENTS_TO_CUT = 1 << 30
+
 
 def checked_tokenizer(job: Job, datasets: list[Dataset], unprepared: tuple[str, ...] = ()) -> TokenizerRecord | None:
     """The data's. It and the data must fit the model, and what that has been trained with."""
@@ -24,6 +26,11 @@ def checked_tokenizer(job: Job, datasets: list[Dataset], unprepared: tuple[str, 
     for dataset in datasets:
         if not data.mock and (tokens := sum(pair.tokens for pair in dataset.pairs)) < LEAST_TOKENS:
             raise too_few_tokens(dataset.name, tokens)
+        if data.max_document_tokens and sum(pair.documents for pair in dataset.pairs) > _MOST_DOCUMENTS_TO_CUT:
+            raise UserError(
+                f"data.max_document_tokens makes each rank count the pieces of every document, and the source "
+                f"{dataset.name} has over {_MOST_DOCUMENTS_TO_CUT:,}. Set it to null."
+            )
     tokenizer = shared_tokenizer(data, datasets, unprepared)
     if job.plugins.source and data.tokenizer:
         tokenizer = TokenizerRecord.model_validate(load_tokenizer(data.tokenizer), from_attributes=True)

@@ -65,6 +65,10 @@ class Job:
     def kept(self) -> Kept:
         return Kept(fingerprints(self.places()), tuple(filter(None, (self.folder, self.parent_run))))
 
+    def has_nothing_to_do(self) -> bool:
+        checkpoint = self.store.newest()
+        return checkpoint is not None and self.next_phase(Progress(**checkpoint.state)) is None
+
     def next_phase(self, progress: Progress) -> Phase | None:
         """None if there is nothing left to do."""
         stop = self.config.train.stop_after

@@ -83,6 +83,10 @@ class RankModel:
     def router_biases(self) -> list[Tensor]:
         return [router.expert_bias for router in self.routers]
 
+    def replicas_of(self, tensor: Tensor) -> Any:
+        """The group of the ranks that hold the same part of it."""
+        return self.groups.expt_dp if is_expert(tensor) else self.groups.dp_cp
+
     def boxes(
         self, view: Callable[[Tensor], Tensor] = lambda tensor: tensor, tensors: list[Tensor] | None = None
     ) -> Iterator[Box]:
@@ -90,8 +94,7 @@ class RankModel:
         if tensors is None:
             self._gather_update()
         for tensor in self.tensors() if tensors is None else tensors:
-            replicas = self.groups.expt_dp if is_expert(tensor) else self.groups.dp_cp
-            first = replicas.rank() == 0 and not getattr(tensor, "shared", False)
+            first = self.replicas_of(tensor).rank() == 0 and not getattr(tensor, "shared", False)
             local = view(tensor)
             yield from (shard.box(local, first) for shard in shards_of(tensor))
 

@@ -8,6 +8,7 @@ from k3mega.config.schema import Config
 from k3mega.plan.estimate import Estimate
 from k3mega.plan.memory import GIB
 from k3mega.plan.setup import set_up
+from k3mega.runtime.ram import memory_limits
 
 
 def refuse_what_cannot_fit(config: Config, phases: Iterable[Phase]) -> None:
@@ -28,3 +29,18 @@ def refuse_what_cannot_fit(config: Config, phases: Iterable[Phase]) -> None:
             "that fit. To try anyway, add train.check_memory=false."
         )
         raise UserError("\n".join([*problems, fix]))
+
+
+def refuse_what_no_cpu_here_can_hold(config: Config, phases: Iterable[Phase], ranks_here: int | None) -> None:
+    """Only tensors count, so what is refused could not have run. None stands for all the ranks."""
+    shared, each = memory_limits()
+    for phase in phases:
+        sizes = [memory.tensors for memory in Estimate(set_up(config, phase)).memories]
+        together = min(sizes) * ranks_here if ranks_here else sum(sizes) * phase.layout.ranks / len(sizes)
+        for needed, limit, who in ((together, shared, "this machine has"), (max(sizes), each, "a process may take")):
+            if needed > limit:
+                raise UserError(
+                    f"Phase {phase.name} would need {needed / GIB:,.1f} GiB of memory, and {who} {limit / GIB:,.1f}. "
+                    "Use a smaller model or batch. `k3mega plan cluster=cpu` with the same overrides shows that "
+                    "prediction. To try anyway, add train.check_memory=false."
+                )

@@ -57,6 +57,16 @@ def _time(phase: dict[str, Any]) -> Iterator[str]:
     )
 
 
+def _failures(found: dict[str, Any]) -> Iterator[str]:
+    costs = ", ".join(f"{part.replace('_up', '-up').replace('_', ' ')} {s:,.0f}" for part, s in found["cost_s"].items())
+    yield f"  A failure every {_number(found['hours_between'])} hours would cost, in seconds: {costs}."
+    yield (
+        f"  Useful share of the time: {found['useful_share']:.1%} with a checkpoint every "
+        f"{_number(found['checkpoint_interval_s'] / 60)} minutes, and at best {found['best_useful_share']:.1%} "
+        f"with one every {_number(found['best_checkpoint_interval_s'] / 60)}."
+    )
+
+
 def _traced(traced: dict[str, Any]) -> Iterator[str]:
     planned, moved = traced["planned"], traced["memory_traffic_bytes"]
     rows = [
@@ -103,6 +113,7 @@ def describe(plan: dict[str, Any]) -> str:
             *(f"  {line}" for line in phase["stages"]),
             *_memory(phase, plan),
             *_time(phase),
+            *(_failures(phase["failures"]) if phase["gpus"] > 1 else []),
             *(_traced(phase["traced"]) if "traced" in phase else []),
         ]
         if phase["step_time_s"] > plan["hang_seconds"] / 2:

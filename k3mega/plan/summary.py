@@ -9,6 +9,7 @@ from k3mega.config.curriculum import Phase, resolve_phases, steps_left
 from k3mega.config.schema import Config, ParallelConfig
 from k3mega.config.stages import describe_stages
 from k3mega.plan.estimate import Estimate, phase_seconds
+from k3mega.plan.failures import Failures
 from k3mega.plan.memory import GIB
 from k3mega.plan.search import USABLE, overrides, search
 from k3mega.plan.setup import precision_and_backend, set_up
@@ -20,6 +21,7 @@ _DAY_S = 86_400
 def _phase(config: Config, phase: Phase) -> dict[str, Any]:
     estimate, layout = Estimate(set_up(config, phase)), phase.layout
     setup, worst, times = estimate.setup, estimate.worst, estimate.times
+    seconds = phase_seconds(estimate, phase)
     slowest = max(times, key=lambda time: time.micro_batch_s)
     return {
         "name": phase.name,
@@ -51,8 +53,9 @@ def _phase(config: Config, phase: Phase) -> dict[str, Any]:
         "step_time_s": estimate.step_seconds,
         "tflops_per_gpu": estimate.flops_per_gpu / 1e12,
         "mfu": estimate.mfu,
-        "gpu_days": phase_seconds(estimate, phase) * layout.ranks / _DAY_S,
+        "gpu_days": seconds * layout.ranks / _DAY_S,
         "checkpoint_gib": estimate.checkpoint_bytes / GIB,
+        "failures": Failures(config, estimate, seconds).summary(),
     }
 
 

@@ -25,13 +25,13 @@ def host() -> str:
 
 
 @contextmanager
-def watched(run_dir: Path, seconds: float) -> Iterator[Watchdog]:
+def watched(run_dir: Path, seconds: float, factor: float | None = None) -> Iterator[Watchdog]:
     """Every rank enters it."""
     if dist.get_rank() == 0:
         clear_stacks(run_dir)
     hosts: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(hosts, host())
-    with closing(Watchdog(run_dir, dist.get_rank(), hosts, seconds)) as watchdog:
+    with closing(Watchdog(run_dir, dist.get_rank(), hosts, seconds, factor)) as watchdog:
         yield watchdog
         dist.barrier()  # a rank that left early would not answer an alarm
 

@@ -13,7 +13,6 @@ _CORE = "megatron.core."
 _ROUTER = _CORE + "transformer.moe.router:TopKRouter."
 _P2P = _CORE + "pipeline_parallel.p2p_communication:P2PCommunicator."
 _BUCKETS = _CORE + "distributed.param_and_grad_buffer:_ParamAndGradBucketGroup."
-_STRATEGIES = _CORE + "dist_checkpointing.strategies.torch:"
 _MUON = "emerging_optimizers.orthogonalized_optimizers.orthogonalized_optimizer:OrthogonalizedOptimizer."
 _TUNER = "triton.runtime.autotuner:Autotuner."
 _TE = "transformer_engine.pytorch.module."
@@ -58,9 +57,8 @@ HOOKS = {
         *(Hook(f"{_GLOO}_Options.{option}") for option in ("_devices", "_threads", "_timeout")),
         Hook("torch._dynamo:config.disable"),
         # checkpoint
-        Hook(_DCP + "filesystem:FileSystemWriter.write_data", replaced="self plan planner"),
-        Hook(_DCP + "planner_helpers:create_read_items_for_chunk_list", "fqn checkpoint_md local_chunks"),
-        Hook(_DCP + "filesystem:_StorageInfo"),
+        Hook(_DCP + "utils:_create_file_view", "file offset length"),
+        Hook(_DCP + "filesystem:_StorageInfo", "relative_path offset length"),
         Hook(_DCP + "metadata:TensorProperties.__setstate__", replaced="self state"),
         Hook(_DCP + "metadata:_MEM_FORMAT_ENCODING"),
         Hook("torch.serialization:_get_layout"),
@@ -111,9 +109,6 @@ HOOKS = {
             _CORE + "optimizer.optimizer:Float16OptimizerWithFloat16Params.__init__",
             uses="float16_groups fp32_from_float16_groups fp32_from_fp32_groups",
         ),
-        # checkpoint.tensors
-        Hook(_STRATEGIES + "_replace_state_dict_keys_with_sharded_keys", "sharded_state_dict keep_only_main_replica"),
-        Hook(_STRATEGIES + "mcore_to_pyt_state_dict", "state_dict is_loading"),
     ),
     "triton": (
         # runtime.tuning

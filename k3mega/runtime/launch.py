@@ -17,12 +17,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from k3mega.base.errors import HangError, RankError, ReportedError, UserError
+from k3mega.base.errors import HangError, RankError, ReportedError, UserError, explaining_shortages
 from k3mega.config.layout import launched_ranks
 from k3mega.runtime.blame import as_seen_here
 from k3mega.runtime.children import die_with_parent
 from k3mega.runtime.gpus import refuse_shared_gpus, take_gpu
 from k3mega.runtime.process import device, end_openmp_threads, has_gpu, set_up_libraries
+from k3mega.runtime.rendezvous import launchers_store
 from k3mega.runtime.signals import STOP_SIGNALS, catch, note_stop_request, restore
 from k3mega.runtime.timeouts import group_timeout, hold_back_nccl_monitor, outlast, patience
 from k3mega.runtime.upstream_fixes import share_gloo_device
@@ -120,7 +121,8 @@ def on_first_rank[T](work: Callable[[], T]) -> T:
     shared: list[Any] = [None]
     if dist.get_rank() == 0:
         try:
-            shared = [work()]
+            with explaining_shortages():
+                shared = [work()]
         except ReportedError as error:
             shared = [error]
     dist.broadcast_object_list(shared)
@@ -136,7 +138,8 @@ def _join_launcher() -> None:
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
         raise UserError(f"The ranks cannot find each other. Export {' and '.join(missing)} before srun.")
     rank, local = ("RANK", "LOCAL_RANK") if "RANK" in os.environ else ("SLURM_PROCID", "SLURM_LOCALID")
-    _connect(int(os.environ[rank]), launched_ranks() or 1, int(os.environ.get(local, 0)), init_method="env://")
+    number, ranks = int(os.environ[rank]), launched_ranks() or 1
+    _connect(number, ranks, int(os.environ.get(local, 0)), store=launchers_store(number, ranks))
 
 
 def _rank_main(
@@ -152,7 +155,8 @@ def _rank_main(
     torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
     try:
         function = pickle.loads(work) if isinstance(work, bytes) else work
-        result = _run(function, rank, ranks, dist.FileStore(str(rendezvous), ranks))
+        with explaining_shortages():
+            result = _run(function, rank, ranks, dist.FileStore(str(rendezvous), ranks))
     except (ReportedError, KeyboardInterrupt) as error:
         report.send(error)
     except Exception:  # whatever it is, the supervisor shows it

@@ -9,7 +9,9 @@ import os
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from k3mega.base.console import note
@@ -21,6 +23,9 @@ _ALARM = "alarm"
 _SILENT = "silent.txt"  # a rank and its host on each line, for `slurm/pretrain.sh`
 # For thousands of ranks to write a file each.
 GRACE_SECONDS = 10.0
+LEAST_STEP_SECONDS = 120.0
+"""Allowed for any step: a new shape may need a kernel compiled, and a file system may stall."""
+_STEPS_REMEMBERED, _STEPS_NEEDED = 20, 3
 
 
 def clear_stacks(run_dir: Path) -> None:
@@ -36,19 +41,46 @@ def _complain(message: str) -> None:
     note(message, on_any_rank=True)
 
 
+def _poll_seconds(seconds: float, factor: float | None) -> float:
+    return min(30.0, seconds / 10, LEAST_STEP_SECONDS / 24 if factor else 30.0)
+
+
+def answer_seconds(seconds: float, factor: float | None) -> float:
+    """That the ranks get to answer an alarm."""
+    return 2 * _poll_seconds(seconds, factor) + GRACE_SECONDS
+
+
+def step_limit(seconds: float, factor: float | None, slowest_step: float) -> float:
+    return min(seconds, max(LEAST_STEP_SECONDS, factor * slowest_step)) if factor else seconds
+
+
 class Watchdog:
-    def __init__(self, run_dir: Path, rank: int, hosts: list[str], seconds: float) -> None:
+    def __init__(self, run_dir: Path, rank: int, hosts: list[str], seconds: float, factor: float | None = None) -> None:
         self._folder, self._rank, self._hosts, self._seconds = run_dir / STACKS, rank, hosts, bounded(seconds)
-        self._poll_seconds = min(30.0, self._seconds / 10)
-        self._answer_seconds = 2 * self._poll_seconds + GRACE_SECONDS
+        self._factor, self._steps = factor, dict[int, deque[float]]()
+        self._poll_seconds = _poll_seconds(self._seconds, factor)
+        self._answer_seconds = answer_seconds(self._seconds, factor)
         self._closed = threading.Event()
         self.feed()
         threading.Thread(target=self._watch, name="k3mega-watchdog", daemon=True).start()
 
-    def feed(self) -> None:
-        self._due = time.monotonic() + self._seconds
+    @contextmanager
+    def timing_a_step(self, tokens: int) -> Iterator[None]:
+        """Once a few of this size have been measured, the next gets only a multiple of their time."""
+        recent, started = self._steps.setdefault(tokens, deque(maxlen=_STEPS_REMEMBERED)), time.monotonic()
+        is_known = len(recent) > _STEPS_NEEDED  # the first also compiles
+        self.feed(step_limit(self._seconds, self._factor, max(list(recent)[1:])) if is_known else None)
+        try:
+            yield
+        finally:
+            self.feed()
+        recent.append(time.monotonic() - started)
+
+    def feed(self, seconds: float | None = None) -> None:
+        self._limit = seconds or self._seconds
+        self._due = time.monotonic() + self._limit
         # This one needs no Python, and so also ends a rank that hangs while it holds the interpreter.
-        faulthandler.dump_traceback_later(self._seconds + self._answer_seconds + 3 * GRACE_SECONDS, exit=True, file=2)
+        faulthandler.dump_traceback_later(self._limit + self._answer_seconds + 3 * GRACE_SECONDS, exit=True, file=2)
 
     def close(self) -> None:
         self._closed.set()
@@ -76,7 +108,7 @@ class Watchdog:
                 os._exit(HangError.exit_code)
 
     def _headline(self) -> str:
-        waited = time.monotonic() - self._due + self._seconds
+        waited = time.monotonic() - self._due + self._limit
         return f"No progress for {waited:.0f} s on rank {self._rank} on {self._hosts[self._rank]}."
 
     def _raise_alarm(self) -> bool:
@@ -96,7 +128,8 @@ class Watchdog:
         if not is_first:
             # A launcher kills every rank once one exits.
             return not self._closed.wait(self._answer_seconds + GRACE_SECONDS)
-        _complain(f"{self._headline()} The limit is train.hang_seconds. Stack traces: {self._folder}")
+        setting = "train.hang_seconds" if self._limit == self._seconds else "train.hang_factor times a step"
+        _complain(f"{self._headline()} The limit is {setting}. Stack traces: {self._folder}")
         if self._closed.wait(self._answer_seconds):
             return False
         answers = self._files()

@@ -7,10 +7,15 @@ import sqlite3
 import tempfile
 from contextlib import closing
 from pathlib import Path
+from urllib.parse import quote
 
 from k3mega.base.files import flush_to_disk
 
 NAME, ARTIFACTS = "mlflow.db", "mlflow-artifacts"
+
+
+def uri_of(database: Path) -> str:
+    return f"sqlite:///{quote(str(database))}"
 
 
 class Database:

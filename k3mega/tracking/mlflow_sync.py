@@ -13,23 +13,25 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from k3mega.base.console import say
+from k3mega.base.errors import DamagedError
 from k3mega.base.files import read_json, write_atomically
 from k3mega.config.schema import Config
 from k3mega.config.tree import as_tree, as_yaml, flatten
 from k3mega.evaluate import report as eval_report
 from k3mega.runtime import versions
 from k3mega.tracking import mlflow_database
-from k3mega.tracking.metrics_log import read_metrics
+from k3mega.tracking.metrics_log import end_of_step, last_line, read_metrics
 from k3mega.tracking.mlflow_charts import GUIDE, chart_points
 
 _STATE = "mlflow.json"
 _STORE_EVERY_S = 600
-_LINES_AT_ONCE = 500
+_LINES_AT_ONCE = 25  # about the 1,000 points of one request
 _DRAW_EVERY_S = 300  # drawing takes about a second
 
 
 def tracking_uri(folder: Path) -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder.resolve() / mlflow_database.NAME}"
+    return os.environ.get("MLFLOW_TRACKING_URI") or mlflow_database.uri_of(folder.resolve() / mlflow_database.NAME)
 
 
 def how_to_open(folder: Path) -> str:
@@ -47,7 +49,14 @@ def _key_of(folder: Path, sweep: Path | None) -> str:
 
 
 def _known_runs(folder: Path) -> dict[str, Any]:
-    return read_json(folder / _STATE) if (folder / _STATE).exists() else {}
+    """A damaged record is as good as none: a new MLflow run then gets all the metrics."""
+    try:
+        runs = read_json(folder / _STATE) if (folder / _STATE).exists() else {}
+    except DamagedError:
+        return {}
+    return {
+        key: run for key, run in runs.items() if isinstance(run, dict) and run.keys() >= {"experiment", "id", "step"}
+    }
 
 
 def sweep_of(folder: Path) -> Path | None:
@@ -99,6 +108,23 @@ def _lineage(config: Config) -> dict[str, str]:
     return tags
 
 
+class _Timed:
+    """An MLflow client that notes how long it has been waiting."""
+
+    def __init__(self, client: Any, sync: "MlflowSync") -> None:
+        self._client, self._sync = client, sync
+
+    def __getattr__(self, name: str) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._sync.asked_at = time.monotonic()
+            try:
+                return getattr(self._client, name)(*args, **kwargs)
+            finally:
+                self._sync.asked_at = None
+
+        return call
+
+
 class MlflowSync:
     """`mlflow.json` keeps the run's id and the last step sent, for each tracking URI."""
 
@@ -112,6 +138,8 @@ class MlflowSync:
         self._database: mlflow_database.Database | None = None
         self._offset, self._stored_at, self._drawn_at = 0, time.monotonic(), time.monotonic()
         self._undrawn: dict[str, Any] | None = None
+        self.asked_at: float | None = None
+        """When the call to a server began that has not been answered yet."""
 
     def send(self, status: str = "RUNNING") -> None:
         """Sends every line that MLflow does not have yet."""
@@ -120,6 +148,7 @@ class MlflowSync:
         from mlflow.entities import Metric
 
         run = self._runs[self._key]
+        self._offset = self._offset or (run["step"] and end_of_step(self._folder, run["step"]))
         lines = read_metrics(self._folder, self._offset)
         while batch := list(itertools.islice(lines, _LINES_AT_ONCE)):
             now, new = int(time.time() * 1000), [metrics for metrics, _ in batch if metrics["step"] > run["step"]]
@@ -128,8 +157,9 @@ class MlflowSync:
             for metrics in new:
                 if "by_layer/activation_rms" in metrics:
                     self._undrawn = metrics
-                if (path := self._folder / eval_report.FOLDER / f"step_{metrics['step']:08d}.json").exists():
-                    _log_report(self._client, run["id"], read_json(path), f"eval/{path.stem}")
+                path = self._folder / eval_report.FOLDER / f"step_{metrics['step']:08d}.json"
+                if "val_loss" in metrics and path.exists() and (report := eval_report.read_report(path)):
+                    _log_report(self._client, run["id"], report, f"eval/{path.stem}")
             run["step"], self._offset = max(run["step"], batch[-1][0]["step"]), batch[-1][1]
             if not (self._database and self._database.is_a_copy) or time.monotonic() > self._stored_at + _STORE_EVERY_S:
                 self._save()
@@ -142,7 +172,7 @@ class MlflowSync:
 
     def finish_if_behind(self) -> None:
         """For a run that has finished."""
-        last = max((metrics["step"] for metrics, _ in read_metrics(self._folder)), default=0)
+        last = last_line(self._folder).get("step", 0)
         run = self._runs.get(self._key, {})
         if run.get("step") != last or run.get("abandoned") or self._has_moved(self._open(), run["id"]):
             self.send("FINISHED")
@@ -186,9 +216,9 @@ class MlflowSync:
 
         logging.getLogger("alembic").setLevel(logging.ERROR)
         if not self._is_local:
-            return MlflowClient(self._uri)
+            return _Timed(MlflowClient(self._uri), self)
         self._database = mlflow_database.Database(self._home)
-        return MlflowClient(f"sqlite:///{self._database.live}")
+        return MlflowClient(mlflow_database.uri_of(self._database.live))
 
     def _connect(self) -> Any:
         client = self._open()
@@ -197,6 +227,8 @@ class MlflowSync:
         before = self._runs.get(self._key, {})
         first_step = 0 if before.get("abandoned") else before.get("step", 0)
         if not self._reopen(client):
+            if not self._runs and (self._folder / _STATE).exists():
+                say(f"Warning: {self._folder / _STATE} is damaged, so the metrics go to a new MLflow run.")
             self._create(client)
         # Parameters cannot change, so these say what the latest start ran, and with which settings.
         run, tags = self._runs[self._key], {f"version.{name}": n for name, n in versions.package_versions().items()}

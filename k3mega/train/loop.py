@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from itertools import chain
@@ -17,10 +17,10 @@ from k3mega.base.errors import UserError
 from k3mega.base.files import plain_data
 from k3mega.batch.loader import Loader
 from k3mega.batch.micro_batch import RankBatch
-from k3mega.checkpoint.metadata import WEIGHTS
 from k3mega.checkpoint.progress import Progress
 from k3mega.checkpoint.saver import Saver
 from k3mega.checkpoint.store import Checkpoint
+from k3mega.checkpoint.table import WEIGHTS
 from k3mega.config.curriculum import Phase
 from k3mega.config.flops import training_flops
 from k3mega.config.schema import Config
@@ -59,8 +59,13 @@ class Trainer:
     step_is_diagnosed: bool = False
     waited_for_data_s: float = 0.0
 
-    def run(self, made_progress: Callable[[], None] = lambda: None) -> None:
-        self._peak_flops, self.made_progress = peak_flops(), made_progress
+    def run(
+        self,
+        made_progress: Callable[[], None] = lambda: None,
+        timing_a_step: Callable[[int], AbstractContextManager] = nullcontext,
+    ) -> None:
+        """Both arguments are the watchdog's."""
+        self._peak_flops, self.made_progress, self._timing_a_step = peak_flops(), made_progress, timing_a_step
         with ExitStack() as stack:
             for callback in self.callbacks:
                 # The same object may serve one run after another.
@@ -85,7 +90,9 @@ class Trainer:
         started = time.perf_counter()
         batch = next(batches)
         self.waited_for_data_s = time.perf_counter() - started
-        metrics = self.step(batch)
+        is_plain = not self.step_is_diagnosed and step - (self.config.logging.profile_step or -1) not in (0, 1)
+        with self._timing_a_step(batch.totals.tokens) if is_plain else nullcontext():
+            metrics = self.step(batch)
         metrics |= self._speed(batch, now() - started)
         for callback in self.callbacks:
             self.made_progress()  # a step, an evaluation and a save may each take long

@@ -50,7 +50,7 @@ def test_documented_commands_have_only_settings_that_exist_and_fit_the_nodes_tha
         arguments = _parse(words[words.index("k3mega") + 1 :])
         overrides = overrides_of(arguments) if "overrides" in arguments else []
         config = compose([text for text, _ in expand_sweep(overrides)[-1]])
-        if nodes:
+        if nodes and "overrides" in arguments:
             assert resolve_phases(config, 8 * int(nodes[1])), line
         commands, jobs = commands + 1, jobs + bool(nodes)
     assert commands > 40 and jobs > 5

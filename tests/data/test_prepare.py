@@ -2,6 +2,7 @@ import gzip
 import json
 import multiprocessing
 import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from k3mega.data import prepare
 from k3mega.data.manifest import read_manifest
 from k3mega.data.reading import records
 from k3mega.data.shard_writer import write_index
+from k3mega.data.tokenizer import ByteTokenizer
 from tests.support.models import small_run
 from tests.support.program import k3mega, metrics, refused, refused_at_once
 from tests.support.text import short_documents, write_jsonl
@@ -183,3 +185,31 @@ def test_an_empty_pair_is_left_out_and_a_broken_one_gets_its_own_cause(corpus):
     assert "cover 1 of its 2 sequences" in (message := refused(*small_run("data"))) and "end_document()" in message
     Path("data/b.idx").write_bytes(Path("data/b.idx").read_bytes()[:-8])
     assert "data/b.idx is cut short" in refused_at_once(*small_run("data"), "--check", 1)
+
+
+def test_a_killed_worker_gets_one_message_and_the_same_command_finishes(monkeypatch):
+    arguments = "prepare", write_jsonl(Path("a.jsonl"), DOCUMENTS), "--out", "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(ByteTokenizer, "encode", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        assert "process was killed" in refused(*arguments)
+    k3mega(*arguments)
+    assert stored() == as_tokens(DOCUMENTS)
+
+
+@pytest.mark.parametrize("damage", ["", "{", "[]", '{"format": 2}', "[" * 100_000], ids=range(5))
+def test_overwrite_needs_no_readable_manifest(damage):
+    k3mega(*(arguments := ("prepare", write_jsonl(Path("a.jsonl"), DOCUMENTS), "--out", "out")))
+    Path("out/k3mega-data.json").write_text(damage)
+    assert "--overwrite" in refused(*arguments)
+    k3mega(*arguments, "--overwrite")
+    assert stored() == as_tokens(DOCUMENTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "flags"),
+    [("a.jsonl", "", ""), ("a.csv", "id,text\n", ""), ("a.json", '[{"text": "a"}', ""), ("a.txt", "", "--split-text")],
+)
+def test_ten_billion_newlines_are_refused(name, start, flags, monkeypatch):
+    monkeypatch.setattr(records, "MAX_BLANK_LINES", 1000)
+    Path(f"{name}.gz").write_bytes(gzip.compress(start.encode()) + gzip.compress(b"\n" * 10**7) * 1000)
+    assert "over the limit" in refused("prepare", f"{name}.gz", "--out", "out", *flags.split())

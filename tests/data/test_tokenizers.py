@@ -52,7 +52,7 @@ def _one_thread_and_a_private_cache(monkeypatch, tmp_path):
 def stored():
     corpus = Corpus(*prepare_datasets(compose(["data.path=out"]).data, Path()), 10**6)
     lengths = corpus.lengths(np.arange(corpus.documents))
-    return [corpus.read(document, 0, int(length)).tolist() for document, length in enumerate(lengths)]
+    return [corpus.read([(document, 0, int(length))])[0].tolist() for document, length in enumerate(lengths)]
 
 
 def assert_round_trip(tokenizer):

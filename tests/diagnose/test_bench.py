@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from k3mega.diagnose import bench_kda, bench_kernels, bench_step, bench_tasks, timing
+from k3mega.diagnose import bench_kda, bench_kernels, bench_scale, bench_step, bench_tasks, timing
 from k3mega.diagnose.contest import Contest, race
 from tests.support.models import SMALL
 from tests.support.program import k3mega
@@ -67,3 +67,11 @@ def test_the_tasks_benchmark_gets_the_same_scores_on_both_sides(monkeypatch):
     monkeypatch.setattr(bench_tasks, "SETTINGS", [*bench_tasks.SETTINGS, *smaller, "model.layers=2"])
     monkeypatch.setattr(bench_tasks, "QUESTIONS", 3)
     assert result("tasks")["largest_relative_difference"] < 1e-4
+
+
+@pytest.mark.slow
+def test_the_scale_benchmark_measures_every_part(monkeypatch):
+    monkeypatch.setattr(bench_scale, "SHARES", {"k3": 0.001})
+    monkeypatch.setattr(bench_scale.records, "_start_up", lambda _: 1.0)
+    found = {row["figure"]: row["k3"] for row in result("scale")["figures"]}
+    assert found.keys() >= bench_scale._TARGETS.keys() and found["descriptors_held"] == 0 and found["tensors"] > 5000

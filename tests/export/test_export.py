@@ -347,13 +347,13 @@ def test_a_failed_export_leaves_no_folder_and_harms_no_earlier_one(monkeypatch):
     weights = write_folder(small_model(*TWO_LAYERS))
     before = files_in(export("source"))
 
-    def full(_shard):
+    def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(writer, "_header", full)
+        patch.setattr(writer.Entry, "tensors", full)
         assert "No space left" in refused("export", "source", "out", "--overwrite")
-        patch.setattr(writer, "_header", lambda _: os.kill(os.getpid(), signal.SIGKILL))
+        patch.setattr(writer.Entry, "tensors", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
         assert Running("export", "source", "new").wait().code == -signal.SIGKILL
     assert files_in("out") == before and not Path("new").exists()
     assert files_in(export("source", out="new")) == before

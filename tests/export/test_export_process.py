@@ -10,14 +10,13 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from packaging.requirements import Requirement
 from safetensors.torch import save_file
 
-from k3mega.checkpoint.metadata import WEIGHTS
 from k3mega.checkpoint.progress import Progress
-from k3mega.checkpoint.store import Checkpoint, CheckpointStore, checksums
-from k3mega.checkpoint.writer import save_tensors
+from k3mega.checkpoint.store import Checkpoint, CheckpointStore
+from k3mega.checkpoint.table import WEIGHTS
+from k3mega.checkpoint.writer import TableWriter, save_blocks
 from k3mega.config.compose import compose
 from k3mega.model.shards import Box
 from k3mega.runtime.launch import launch
@@ -99,8 +98,7 @@ def save_large_checkpoint(model):
     values = {shape: torch.randn(shape) for shape in set(shapes.values())}
     boxes = [(WEIGHTS, Box(name, shape, (0,) * len(shape), values[shape], True)) for name, shape in shapes.items()]
     store.begin(1)
-    save_tensors(store.staging(1), boxes, dist.group.WORLD)
-    files = checksums([*store.staging(1).glob("*.distcp"), store.staging(1) / ".metadata"])
+    files = TableWriter().write(store.staging(1), [save_blocks(store.staging(1), boxes, 0)])
     store.commit(1, Checkpoint(store.path(1), model, asdict(Progress("muon", None)), files, False), keep=1)
 
 

@@ -40,7 +40,7 @@ def test_a_model_made_and_saved_by_stock_transformers_loads(in_moonshots_format)
     assert (load_file("out.safetensors")["logits"] - model(ids).logits).abs().max() <= 1e-3
 
 
-def test_each_rank_reads_only_its_own_slices(monkeypatch):
+def test_each_slice_is_read_by_one_of_the_ranks_that_hold_it(monkeypatch):
     model, sizes, read = small_model(*MODEL), [], HuggingFaceWeights._read
     whole = sum(x.numel() for x in write_folder(model).values())
 
@@ -56,6 +56,8 @@ def test_each_rank_reads_only_its_own_slices(monkeypatch):
 
     monkeypatch.setattr(HuggingFaceWeights, "_read", counted)
     assert all(taken == held < 0.6 * whole for taken, held in on_ranks(load, model, tp=2, ep=2))
+    (one, held), (other, _) = on_ranks(load, model, dp=2)
+    assert one + other == held and 0.4 < one / held < 0.6
 
 
 @pytest.mark.parametrize(

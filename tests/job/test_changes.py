@@ -103,7 +103,7 @@ DEEDS = {
     "delete an old checkpoint": (lambda: shutil.rmtree("run/checkpoints/step_00000002"), None),
     "delete the newest checkpoint": (lambda: shutil.rmtree(NEWEST), "no checkpoint has them"),
     "delete all checkpoints": (lambda: shutil.rmtree("run/checkpoints"), "no checkpoint has them"),
-    "damage the newest checkpoint": (lambda: rewrite(f"{NEWEST}/.metadata", lambda old: old[:-1]), "damaged"),
+    "damage the newest checkpoint": (lambda: rewrite(f"{NEWEST}/blocks.npy", lambda old: old[:-1]), "damaged"),
     "renumber the newest checkpoint": (lambda: Path(NEWEST).rename("run/checkpoints/step_9"), "as checkpoints/step_0"),
     "add a file": (lambda: write_jsonl(Path("text/data/more.jsonl"), ["more"]), "is lost if its content changes"),
     "take a file away": (lambda: min(Path("text/data").iterdir()).unlink(), "is lost if its content changes"),

@@ -243,7 +243,7 @@ def test_a_diverged_run_skips_its_steps_and_stops(corpus):
 @pytest.mark.slow
 def test_a_terminal_gets_a_live_bar(corpus):
     controller, terminal = pty.openpty()
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
     with subprocess.Popen([PROGRAM, *small_run(corpus)], stdout=terminal, env=environment) as process:
         os.close(terminal)
         shown = b""
@@ -251,7 +251,9 @@ def test_a_terminal_gets_a_live_bar(corpus):
             while True:
                 shown += os.read(controller, 65536)
     assert process.returncode == 0
-    assert re.search(r"step 5/8 .*━.*loss [\d.]+ \| [\d,]+ tokens/s \| MFU \d+% \| [\d:]+ left", shown.decode())
+    assert re.search(
+        r"step 5/8 .*━.*loss [\d.]+ \| lr [\d.]+ \| [\d,]+ tokens/s \| MFU \d+% \| [\d:]+ left", shown.decode()
+    )
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from k3mega.runtime.blame import watched
 from k3mega.runtime.launch import launch
 from k3mega.train import loop as trainer
 from tests.support.models import small_run
-from tests.support.program import Running, wait_for
+from tests.support.program import Running, steps_logged, wait_for
 
 
 def test_only_the_stopped_rank_is_silent_however_the_others_were_fed(monkeypatch):
@@ -85,7 +85,7 @@ def test_so_does_one_whose_peer_cannot_write(launched, monkeypatch):
     def fail(*_):
         raise OSError(5, "Input/output error")
 
-    on_rank_one(monkeypatch, saver, "checksums", fail)
+    on_rank_one(monkeypatch, saver, "save_blocks", fail)
     waiter, culprit = (rank.wait() for rank in launched("train.stop_after=1"))
     assert (waiter.code, culprit.code) == (5, 1) and "Rank 1 failed" in waiter.err
 
@@ -101,3 +101,23 @@ def test_a_rank_that_stops_before_the_first_phase_is_named(launched, monkeypatch
     finally:
         stopped.process.kill()
     assert outcome.code == 4 and "Fell silent: rank 1 on n1." in outcome.err
+
+
+def test_a_hang_is_told_from_the_measured_steps_but_not_in_the_first_ones(corpus, monkeypatch):
+    steps = []
+
+    def slow_and_then_stuck(usual, *given):
+        steps.append(None)
+        time.sleep({1: 3, 8: 100}.get(len(steps), 0))
+        return usual(*given)
+
+    monkeypatch.setattr(watchdog, "LEAST_STEP_SECONDS", 2)
+    monkeypatch.setattr(watchdog, "GRACE_SECONDS", 0.1)
+    on_rank_one(monkeypatch, trainer, "train_step", slow_and_then_stuck)
+    outcome = Running(*small_run(corpus, "parallel.dp=2", "curriculum.tokens=1e6", "train.hang_factor=3")).wait(60)
+    assert outcome.code == 4 and "The limit is train.hang_factor" in outcome.err and steps_logged() == 7
+
+
+def test_the_limit_of_a_step():
+    limits = [watchdog.step_limit(1500, factor, step) for factor, step in ((3, 63), (3, 1), (3, 900), (None, 63))]
+    assert limits == [189, 120, 1500, 1500]

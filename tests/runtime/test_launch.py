@@ -1,14 +1,17 @@
 import os
+import random
 import signal
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 
 from k3mega.base.errors import RankError, UserError
-from k3mega.runtime import timeouts
+from k3mega.runtime import rendezvous, timeouts
 from k3mega.runtime.launch import launch
 from tests.support.models import small_run
 from tests.support.program import Running, k3mega, metrics, steps_logged, wait_for
@@ -86,3 +89,38 @@ def test_ranks_also_start_as_they_must_on_gpus(corpus, monkeypatch):
     assert len(metrics()) == 2
     monkeypatch.setattr(timeouts, "_patience", 7200)
     assert launch(timeouts.group_timeout, 1, isolate=True).total_seconds() > 7200
+
+
+@pytest.mark.slow
+def test_ranks_that_torchrun_starts_again_resume(corpus):
+    arguments = small_run(corpus, "parallel.ep=2", "curriculum.tokens=20480", "checkpoint.every=2")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--max-restarts=2"]
+    command = [*torchrun, "--local-addr=127.0.0.1", "-m", "k3mega", *arguments]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as agent:
+        try:
+            wait_for(lambda: steps_logged() > 5)
+            os.kill(int(Path(f"/proc/{agent.pid}/task/{agent.pid}/children").read_text().split()[1]), signal.SIGKILL)
+            out = agent.communicate(timeout=200)[0]
+        finally:
+            agent.terminate()
+    assert agent.returncode == 0 and "Resuming from step" in out
+    assert [line["step"] for line in metrics()] == list(range(1, 41))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_ranks_never_take_up_an_earlier_attempts_name(seed):
+    rng, store, names = random.Random(seed), dist.HashStore(), []
+
+    def join(rank, delay):
+        time.sleep(delay)
+        return rendezvous._agree_on_a_new_name(store, rank, 3)
+
+    for attempt in range(4):
+        with ThreadPoolExecutor(3) as pool:
+            (name,) = set(pool.map(join, range(3), [rng.uniform(0, 0.06) for _ in range(3)]))
+        names.append(name)
+        if attempt % 2:  # one that died while its ranks were joining
+            store.set(rendezvous._NEWEST, dead := f"dead{attempt}")
+            store.add(f"{dead}/3/1", 1)
+    assert len(set(names)) == 4 and not any(name.startswith("dead") for name in names)

@@ -149,7 +149,7 @@ def test_preparing_an_array_of_ablations_and_an_export():
     job = Job("ablate", "--array=1-2 -N1", "lines", "runs", *small_run("prepared", "train.stop_after=1")[1:])
     assert job.end()[0] == "COMPLETED COMPLETED"
     assert "name: adamw" in Path("runs/1/config.yaml").read_text() and "- 0.8" in Path("runs/2/config.yaml").read_text()
-    assert Job("export", "", "runs/1", "my model", "--layout", "flat").end() == ("COMPLETED", "0:0", "0")
+    assert Job("export", "-N2", "runs/1", "my model", "--layout", "flat").end() == ("COMPLETED", "0:0", "0")
     assert "kimi_k3_text" in Path("my model/config.json").read_text()
 
 

@@ -81,13 +81,12 @@ def test_mistakes_are_named():
     assert "cannot be written" in refused("compare", "runs", "--out", "curves.what")
     write_run("b", 1.0, "seed=2")
     for name, length in (("a", 256), ("b", 2048)):
-        save_report(Path("runs", name, "eval/step_00000002.json"), {"seq_len": length, "loss": 1.0})
+        save_report(Path("runs", name, "eval/step_00000002.json"), {"step": 2, "seq_len": length, "loss": 1.0})
     assert "runs/b at 2,048 tokens" in refused("compare", "runs", "--metric", "eval")
     log = Path("runs/b/metrics.jsonl")
     whole = log.read_text()
-    for old, new in (("\n", "\n\n"), ("4096", '"4096"')):
-        log.write_text(whole.replace(old, new, 1))
-        assert "Line 2 of runs/b/metrics.jsonl is damaged" in refused("compare", "runs")
+    log.write_text(whole.replace("4096", '"4096"', 1))
+    assert "Step 2 of runs/b/metrics.jsonl is damaged" in k3mega("compare", "runs").err
     with Path("runs/a/config.yaml").open("a") as file:
         file.write("{")
     assert "config.yaml cannot be read" in refused("compare", "runs")

@@ -1,4 +1,5 @@
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -15,9 +16,9 @@ from k3mega.checkpoint.progress import Progress
 from k3mega.job.folder import open_run
 from k3mega.job.training import load_job
 from k3mega.runtime.versions import commit
+from k3mega.tracking import mlflow_follower
 from k3mega.tracking.metrics_log import encode
 from k3mega.tracking.mlflow_sync import MlflowSync
-from k3mega.train.callbacks import tracking
 from tests.support.models import small_run
 from tests.support.program import Running, k3mega, losses, metrics, steps_logged, wait_for
 
@@ -109,7 +110,7 @@ def test_an_outage_does_not_stop_training_and_the_metrics_catch_up(corpus, monke
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
-    monkeypatch.setattr(tracking, "INTERVAL_S", 0.2)
+    monkeypatch.setattr(mlflow_follower, "INTERVAL_S", 0.2)
     arguments = small_run(corpus, "logging.mlflow=true", "curriculum.tokens=1e7")
     with mlflow_server(port):
         running = Running(*arguments)
@@ -122,3 +123,28 @@ def test_an_outage_does_not_stop_training_and_the_metrics_catch_up(corpus, monke
     with mlflow_server(port):
         k3mega(*arguments, f"train.stop_after={steps_logged() + 2}")
     assert sorted(set(only_run(f"sqlite:///{Path('server.db').resolve()}")[1])) == losses()
+
+
+def test_a_folders_name_stays_text_and_a_damaged_record_starts_a_new_run(corpus):
+    (folder := Path("what? 100%20 #1 é")).mkdir()
+    (folder / "mlflow.json").write_text("[")
+    out = k3mega(*small_run(corpus, "logging.mlflow=true", f"run.dir={folder}", "eval.retrieval_samples=0")).out
+    assert "mlflow.json is damaged" in out and "not taking" not in out
+    uri = shlex.split(out.partition("MLflow: ")[2].splitlines()[0])[-1]
+    assert only_run(uri)[1] == losses(folder) and list(Path().iterdir()) == [folder]
+    assert list(folder.glob("mlflow-artifacts/*/artifacts/by_layer.png"))
+
+
+@pytest.mark.slow
+def test_a_frozen_server_holds_neither_a_requeue_nor_the_end(corpus, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1000")
+    arguments = small_run(corpus, "logging.mlflow=true", "curriculum.tokens=1e7")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.getsockname()[1]}")
+        running = Running(*arguments)
+        with server.accept()[0]:
+            wait_for(steps_logged)
+            os.kill(running.process.pid, signal.SIGUSR1)
+            outcome = running.wait()
+        assert outcome.code == 0 and "by SIGUSR1" in outcome.out and "no answer" not in outcome.out
+        assert "no answer in 5 s" in k3mega(*arguments, f"train.stop_after={steps_logged() + 1}").out

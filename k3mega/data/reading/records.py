@@ -6,7 +6,7 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, Literal, NamedTuple
 
@@ -16,11 +16,12 @@ from k3mega.data.reading.options import Reading, ReadOptions
 from k3mega.data.reading.streams import CONTROL, decoded, decompressed
 
 MAX_DOCUMENT_CHARS = 64 << 20
+MAX_BLANK_LINES = 1 << 20
 SPLIT_TEXT_CHARS = 1 << 20
 _SAMPLE_CHARS = 4096
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_LEADING_BLANK_LINES = re.compile(r"\A(?:[ \t]*\n)+")
+_BLANK = re.compile(r"[\s\ufeff,;|]*+")  # a row of empty cells too
 
 
 class Record(NamedTuple):
@@ -140,15 +141,30 @@ def _too_large(place: str, fix: str) -> UserError:
     return UserError(f"{place} is over the limit of {MAX_DOCUMENT_CHARS:,} characters for one document. {fix}")
 
 
+def _too_blank(place: str) -> UserError:
+    return UserError(
+        f"{place} has a blank stretch over the limit of {MAX_BLANK_LINES:,} lines or {MAX_DOCUMENT_CHARS:,} "
+        "characters. Leave the file out."
+    )
+
+
+def _pieces(read: Callable[[], str], file: InputFile) -> Iterator[str]:
+    blank_chars = 0
+    for piece in iter(read, ""):
+        if (blank_chars := blank_chars + len(piece) if piece.isspace() else 0) > MAX_DOCUMENT_CHARS:
+            raise _too_blank(str(file))
+        yield piece
+
+
 def _whole(text: io.TextIOWrapper, file: InputFile, split: bool) -> Iterator[Record]:
     """A text file is one document. It loses blank lines at both ends, and ends with one newline."""
     line = 1
-    while content := text.read(SPLIT_TEXT_CHARS if split else MAX_DOCUMENT_CHARS + 1):
+    for content in _pieces(lambda: text.read(SPLIT_TEXT_CHARS if split else MAX_DOCUMENT_CHARS + 1), file):
         if split:
             content += text.readline(SPLIT_TEXT_CHARS)
         elif len(content) > MAX_DOCUMENT_CHARS:
             raise _too_large(str(file), "`k3mega prepare --split-text` reads it as many documents.")
-        body = _LEADING_BLANK_LINES.sub("", content)
+        body = content[content.rfind("\n", 0, len(content) - len(content.lstrip(" \t\n"))) + 1 :]
         first = line + content.count("\n", 0, len(content) - len(body))
         last_line_end = body.find("\n", len(body.rstrip()))
         if body.strip():
@@ -163,7 +179,11 @@ def _within_the_limit(value: Any, place: str) -> Any:
 
 
 def _lines(text: io.TextIOWrapper, file: InputFile) -> Iterator[str]:
+    blank_lines = blank_chars = 0
     for number, line in enumerate(iter(lambda: text.readline(MAX_DOCUMENT_CHARS + 1), ""), 1):
+        blank_lines, blank_chars = (blank_lines + 1, blank_chars + len(line)) if _BLANK.fullmatch(line) else (0, 0)
+        if blank_lines > MAX_BLANK_LINES or blank_chars > MAX_DOCUMENT_CHARS:
+            raise _too_blank(f"{file}, before line {number:,},")
         if len(line) > MAX_DOCUMENT_CHARS:
             raise _too_large(f"{file}, line {number}", "Split that record.")
         yield line
@@ -182,7 +202,7 @@ def _json_items(text: io.TextIOWrapper, file: InputFile, field: str) -> Iterator
 
     # A first piece of its own shows which, and the parser then takes UTF-8.
     start = text.read(_SAMPLE_CHARS)
-    pieces = (piece.encode() for source in ([start], iter(lambda: text.read(1 << 16), "")) for piece in source)
+    pieces = (piece.encode() for source in ([start], _pieces(lambda: text.read(1 << 16), file)) for piece in source)
     prefix = "item" if start.lstrip().startswith("[") else ""
     for number, item in enumerate(ijson.items(ijson.from_iter(pieces), prefix, multiple_values=True), 1):
         value, problem = (item, None) if isinstance(item, str) else _field_of(item, field)

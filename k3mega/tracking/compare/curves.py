@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +19,27 @@ _MOST_POINTS, _LETTERS_UNDER_A_PANEL = 100, 52
 _DASHES = ("-", "--", ":", "-.")
 
 
-def _points(run: Run, metric: str) -> dict[int, Any]:
+def _points(run: Run, metric: str) -> np.ndarray:
+    """[points, 2]: x and y, where y is a number."""
     if metric == EVAL:
         by_context = defaultdict(list)
         for row in run.evaluation["positions"] if run.evaluation else []:
             by_context[row["context"]].append(row["loss"])
-        return {context: np.mean(losses) for context, losses in by_context.items()}
-    history = run.history(metric)
-    return dict(enumerate(next(reversed(history.values()), []))) if metric.startswith("by_layer/") else history
+        points: Any = [(context, np.mean(losses)) for context, losses in by_context.items()]
+    elif metric.startswith("by_layer/"):
+        points = list(enumerate(run.steps.latest.get(metric, [])))
+    else:
+        points = run.steps.history(metric)
+    points = np.array(points, dtype=float).reshape(-1, 2)
+    points = points[~np.isnan(points[:, 1])]
+    return points[np.argsort(points[:, 0])]
 
 
 def _curve(variant: Variant, metric: str) -> tuple[np.ndarray, np.ndarray]:
     """x [points] and y [seeds, points]. A long history is averaged over neighbouring steps."""
     each = [_points(run, metric) for run in variant.runs]
-    shared = sorted(x for x in each[0] if all(points.get(x) is not None for points in each))
-    table = np.array([shared, *([points[x] for x in shared] for points in each)], dtype=float)
+    shared = reduce(np.intersect1d, (points[:, 0] for points in each))
+    table = np.stack([shared, *(points[np.searchsorted(points[:, 0], shared), 1] for points in each)])
     if len(shared) > 2 * _MOST_POINTS:
         table = np.stack([piece.mean(1) for piece in np.array_split(table, _MOST_POINTS, axis=1)], axis=1)
     return table[0], table[1:]

@@ -8,12 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from k3mega.base.errors import UserError
-from k3mega.base.files import read_json
 from k3mega.config import ablations
 from k3mega.config.curriculum import last_token
 from k3mega.config.effects import NOT_COMPARED, settings_in_use, unread
@@ -21,11 +19,10 @@ from k3mega.config.schema import Config
 from k3mega.config.search_path import SearchPath, shipped_options
 from k3mega.config.stored import is_run_folder, stored_config
 from k3mega.evaluate import report as eval_report
-from k3mega.tracking.metrics_log import METRICS, read_metrics
+from k3mega.tracking.compare.steps import Steps, read_steps
 
 EVAL = "eval"
 """As a metric: the run's newest evaluation."""
-_ALWAYS: dict[str, Any] = {"step": int, "tokens": int, "seq_len": int, "loss": Real | None, "tokens_per_s": Real}
 _GRIDS = ("attn_res_weights", "expert_load")
 
 
@@ -33,7 +30,7 @@ _GRIDS = ("attn_res_weights", "expert_load")
 class Run:
     folder: Path
     config: Config
-    lines: list[dict[str, Any]]
+    steps: Steps
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -48,22 +45,17 @@ class Run:
 
     @property
     def has_diverged(self) -> bool:
-        streak = self.config.train.max_skipped_steps
-        return sum(bool(line.get("skipped")) for line in self.lines[-streak:]) == streak
+        return self.steps.skipped_at_the_end >= self.config.train.max_skipped_steps
 
     @property
     def is_finished(self) -> bool:
-        return self.lines[-1]["tokens"] >= last_token(self.config) and not self.has_diverged
+        return self.steps.last["tokens"] >= last_token(self.config) and not self.has_diverged
 
     @property
     def ending(self) -> str:
         if self.is_finished:
             return ""
-        return f" ({'diverged' if self.has_diverged else 'stopped'} at step {self.lines[-1]['step']})"
-
-    def history(self, metric: str) -> dict[int, Any]:
-        """By tokens. A value that was not finite is None."""
-        return {line["tokens"]: line[metric] for line in self.lines if metric in line}
+        return f" ({'diverged' if self.has_diverged else 'stopped'} at step {self.steps.last['step']})"
 
     @cached_property
     def evaluation(self) -> eval_report.Report | None:
@@ -81,7 +73,9 @@ def reports_in(folder: Path) -> list[eval_report.Report]:
     def age(path: Path) -> list[int]:
         return [int(word) for word in path.stem.split("_") if word.isdigit()]
 
-    return list(map(read_json, sorted((folder / eval_report.FOLDER).glob("step_*.json"), key=age)))
+    return list(
+        filter(None, map(eval_report.read_report, sorted((folder / eval_report.FOLDER).glob("step_*.json"), key=age)))
+    )
 
 
 @dataclass(frozen=True)
@@ -99,22 +93,7 @@ def _result_folders(top: Path) -> Iterator[Path]:
             inner[:] = [name for name in inner if name not in ("checkpoints", "data", "mlflow-artifacts")]
 
 
-def _is_a_step(line: Any) -> bool:
-    return isinstance(line, dict) and all(key in line and isinstance(line[key], kind) for key, kind in _ALWAYS.items())
-
-
-def _read_run(folder: Path) -> Run:
-    read = list(read_metrics(folder))
-    lines, end = [line for line, _ in read], read[-1][1] if read else 0
-    # Only the last line can be torn, and it then has no newline.
-    stopped_short = (folder / METRICS).exists() and b"\n" in (folder / METRICS).read_bytes()[end:].lstrip()
-    whole = [*map(_is_a_step, lines), not stopped_short]
-    if not all(whole):
-        raise UserError(f"Line {whole.index(False) + 1} of {folder / METRICS} is damaged. Restore it, or delete it.")
-    return Run(folder, stored_config(folder), lines)
-
-
-def find_results(tops: list[Path]) -> tuple[list[Run], list[Path]]:
+def find_results(tops: list[Path], metrics: list[str]) -> tuple[list[Run], list[Path]]:
     """The runs, and the folders that hold only evaluations."""
     folders: dict[Path, Path] = {}
     for top in tops:
@@ -122,14 +101,18 @@ def find_results(tops: list[Path]) -> tuple[list[Run], list[Path]]:
             cause = "holds no run of k3mega" if top.is_dir() else "is not a folder"
             raise UserError(f"{top} {cause}. Give the run.dir of a run or a sweep.")
         folders |= {folder.resolve(): folder for folder in found}
-    runs = [_read_run(folder) for folder in folders.values() if is_run_folder(folder)]
+    runs = [
+        Run(folder, stored_config(folder), read_steps(folder, metrics))
+        for folder in folders.values()
+        if is_run_folder(folder)
+    ]
     evaluations = [folder for folder in folders.values() if not is_run_folder(folder)]
     for run in runs:
-        if not run.lines:
+        if not run.steps.last:
             print(f"Warning: {run.folder} has taken no step, and is left out.", file=sys.stderr)
-    if not evaluations and not any(run.lines for run in runs):
+    if not evaluations and not any(run.steps.last for run in runs):
         raise UserError("No run has taken a step yet, so there is nothing to compare.")
-    return [run for run in runs if run.lines], evaluations
+    return [run for run in runs if run.steps.last], evaluations
 
 
 def _differences(run: Run, everyone: list[Run]) -> dict[str, Any]:
@@ -177,7 +160,7 @@ def into_variants(runs: list[Run]) -> list[Variant]:
 
 def check_metrics(variants: list[Variant], metrics: list[str]) -> None:
     runs = [run for variant in variants for run in variant.runs]
-    known = {key for run in runs for line in run.lines for key, value in line.items() if not isinstance(value, str)}
+    known = {key for run in runs for key in run.steps.keys}
     known = (known - set(_GRIDS)) | ({EVAL} if any(run.evaluation for run in runs) else set())
     lengths = {run.evaluation["seq_len"]: run.folder for run in runs if EVAL in metrics and run.evaluation}
     if len(lengths) > 1:

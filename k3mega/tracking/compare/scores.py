@@ -18,8 +18,8 @@ def _of_report(report: Report) -> Scores:
 
 def _of_run(run: Run) -> tuple[int, Scores]:
     """Those of its last step that has any, whether training or `k3mega eval` worked them out."""
-    how = run.config.eval.task_settings
-    found = [(line["step"], {(key, how): line[key] for key in line if key.startswith("task/")}) for line in run.lines]
+    how, line = run.config.eval.task_settings, run.steps.last_scored
+    found = [(line.get("step", 0), {(key, how): line[key] for key in line if key.startswith("task/")})]
     found += [(report["step"], _of_report(report)) for report in run.reports]
     last = max((step for step, scores in found if scores), default=0)
     return last, {key: value for step, scores in found if step == last for key, value in scores.items()}

@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from k3mega.config.counts import active_parameters, total_parameters
 from k3mega.config.flops import flops_per_token
 from k3mega.tracking.compare.runs import EVAL, Run, Variant
@@ -23,17 +25,18 @@ def spread(values: Iterable[float | None]) -> Spread:
 def _last(run: Run, metric: str) -> float | None:
     if metric == EVAL:
         return run.evaluation["loss"] if run.evaluation else None
-    return next(reversed(run.history(metric).values()), None)
+    return run.steps.latest.get(metric)
 
 
 def _validation_loss(run: Run) -> float | None:
-    return run.lines[-1].get("val_loss")
+    return run.steps.last.get("val_loss")
 
 
 def _late_loss(run: Run) -> float | None:
     """Of the last tenth of the steps."""
-    late = spread(line["loss"] for line in run.lines[-max(1, len(run.lines) // 10) :])
-    return late["mean"] if late else None
+    losses = run.steps.history("loss")[:, 1]
+    late = statistics.fmean(losses[-max(1, len(losses) // 10) :])
+    return None if np.isnan(late) else late
 
 
 def _against(variant: Variant, first: Variant) -> Spread:
@@ -50,20 +53,22 @@ def tabulate(variants: list[Variant], metrics: list[str]) -> list[dict[str, Any]
     rows = []
     for variant in variants:
         runs, model = variant.runs, variant.runs[0].config.model
-        document = runs[0].config.data.longest_document(runs[0].lines[-1]["seq_len"])
+        document = runs[0].config.data.longest_document(runs[0].steps.last["seq_len"])
         rows.append(
             {
                 "run": variant.label,
                 "folders": [str(run.folder) for run in runs],
                 "seeds": [run.config.seed for run in runs],
-                "tokens": runs[0].lines[-1]["tokens"],
+                "tokens": runs[0].steps.last["tokens"],
                 "val_loss": spread(map(_validation_loss, runs)),
                 "val_loss_minus_first": _against(variant, variants[0]),
                 "train_loss": spread(map(_late_loss, runs)),
                 "metrics": {name: spread(_last(run, name) for run in runs) for name in extra},
                 "parameters": {"total": total_parameters(model), "active": active_parameters(model)},
                 "flops_per_token": flops_per_token(model, document),
-                "tokens_per_s": statistics.median(line["tokens_per_s"] for run in runs for line in run.lines),
+                "tokens_per_s": float(
+                    np.median(np.concatenate([run.steps.history("tokens_per_s")[:, 1] for run in runs]))
+                ),
             }
         )
     return rows

@@ -17,6 +17,8 @@ parallel:
     ctx_1m: {cp: 16, dp: 1, recompute: full}
 run:
   needs_dir: true
+train:
+  hang_factor: 3
 checkpoint:
   every: 0
   every_minutes: 30

@@ -31,6 +31,8 @@ parallel:
       keep_fp8_weights: false
 run:
   needs_dir: true
+train:
+  hang_factor: 3
 checkpoint:
   every: 0
   every_minutes: 30

@@ -20,6 +20,8 @@ parallel:
     ctx_1m: {tp: 2, cp: 16, dp: 1, offload: [attention, kda, ffn, experts, optimiser], pair_passes: false}
 run:
   needs_dir: true
+train:
+  hang_factor: 3
 checkpoint:
   every: 0
   every_minutes: 30

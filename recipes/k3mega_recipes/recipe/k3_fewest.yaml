@@ -22,6 +22,7 @@ parallel:
     ctx_256k: {cp: 8, dp: 2}
     ctx_1m: {cp: 16, dp: 1, keep_fp8_weights: false}
 train:
+  hang_factor: 3
   hang_seconds: 3000  # a step at 1M is predicted to take a third of this
 run:
   needs_dir: true

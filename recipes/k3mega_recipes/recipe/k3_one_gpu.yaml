@@ -12,6 +12,8 @@ parallel:
     ctx_8k: {micro_batch_size: 32}
     ctx_64k: {micro_batch_size: 4}
     ctx_1m: {recompute: full}
+train:
+  hang_factor: 3
 checkpoint:
   every: 0
   every_minutes: 30

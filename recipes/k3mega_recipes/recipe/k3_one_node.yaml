@@ -17,6 +17,8 @@ parallel:
     ctx_8k: {micro_batch_size: 4}
     ctx_64k: {tp: 2, dp: 4}
     ctx_1m: {tp: 8, dp: 1, recompute: full, tp_overlap: false}  # its buffers would take 36 GiB
+train:
+  hang_factor: 3
 checkpoint:
   every: 0
   every_minutes: 30

@@ -22,6 +22,8 @@ parallel:
     ctx_1m: {tp: 4, pp: 1, cp: 8, ep: 16, dp: 1, recompute: full}
 run:
   needs_dir: true
+train:
+  hang_factor: 3
 checkpoint:
   every: 0
   every_minutes: 30

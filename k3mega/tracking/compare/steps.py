@@ -1,0 +1,57 @@
+"""As much of a run's `metrics.jsonl` as a comparison needs. K3's whole file would take gigabytes as Python objects."""
+
+import math
+import sys
+from array import array
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from k3mega.tracking.metrics_log import METRICS, read_metrics
+
+_NUMBER = int | float | None
+_ALWAYS: dict[str, Any] = {"tokens": int, "seq_len": int, "loss": _NUMBER, "tokens_per_s": int | float}
+
+
+@dataclass
+class Steps:
+    last: dict[str, Any] = field(default_factory=dict)
+    """Empty if the run has taken none."""
+    latest: dict[str, Any] = field(default_factory=dict)
+    """Each key's value on the last step that has it."""
+    last_scored: dict[str, Any] = field(default_factory=dict)
+    """The last step with benchmark scores."""
+    skipped_at_the_end: int = 0
+    columns: dict[str, array] = field(default_factory=dict)
+    """Tokens and values in turn."""
+
+    @property
+    def keys(self) -> set[str]:
+        return {key for key, value in self.latest.items() if not isinstance(value, str)}
+
+    def history(self, metric: str) -> np.ndarray:
+        """[steps, 2]: tokens, and the value. One that was not finite is NaN."""
+        return np.array(self.columns.get(metric, ())).reshape(-1, 2)
+
+
+def read_steps(folder: Path, metrics: list[str]) -> Steps:
+    steps = Steps(columns={metric: array("d") for metric in ("loss", "val_loss", "tokens_per_s", *metrics)})
+    tasks: list[str] = []
+    for line, _ in read_metrics(folder):
+        if not all(isinstance(line.get(key, ""), kind) for key, kind in _ALWAYS.items()):
+            print(f"Warning: Step {line['step']} of {folder / METRICS} is damaged, and is left out.", file=sys.stderr)
+            continue
+        known = len(steps.latest)
+        steps.last = line
+        steps.latest.update(line)
+        if len(steps.latest) > known:
+            tasks = [key for key in steps.latest if key.startswith("task/")]
+        if any(key in line for key in tasks):
+            steps.last_scored = line
+        steps.skipped_at_the_end = steps.skipped_at_the_end + 1 if line.get("skipped") else 0
+        for metric, column in steps.columns.items():
+            if isinstance(value := line.get(metric, ""), _NUMBER):
+                column.extend((line["tokens"], math.nan if value is None else value))
+    return steps
