@@ -55,6 +55,12 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
+def _kind_of_shortage(of_the_node: bool) -> type[ReportedError]:
+    """Under SLURM only the first task writes to the run's folder. What one node lacks, the next may have."""
+    is_a_task = "SLURM_STEP_NUM_TASKS" in os.environ
+    return RankError if is_a_task and (of_the_node or os.environ.get("SLURM_PROCID", "0") != "0") else UserError
+
+
 @contextmanager
 def explaining_shortages() -> Iterator[None]:
     """A full disk can fail any write, and libraries wrap that in errors of their own, which keep only its words."""
@@ -66,11 +72,11 @@ def explaining_shortages() -> Iterator[None]:
         for cause in _causes(error):
             if reason := next((words for words in _NO_ROOM if words in str(cause)), None):
                 what = getattr(cause, "filename", None) or "A file"
-                raise UserError(
+                raise _kind_of_shortage(of_the_node=f"{os.environ.get('TMPDIR')}/" in str(cause))(
                     f"{what} cannot be written: {reason}. What was saved before is whole. Make room, and run it again."
                 ) from None
         if isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate memory" in str(error):
-            raise UserError(
+            raise _kind_of_shortage(of_the_node=True)(
                 f"This machine has run out of memory ({first_line(error)}). Use a smaller model or batch, or a larger "
                 "machine. `k3mega plan cluster.device=cpu` predicts what a run needs."
             ) from None

@@ -3,8 +3,10 @@
 k3mega writes it for megatron-core and PyTorch, and reads it only in format 1, which has no other table.
 """
 
+import copyreg
 import pickle
 from functools import cache
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +77,13 @@ def table_of_format_1(folder: Path) -> Table:
     return Table.of([as_rows(blocks)])
 
 
+class _Call(tuple):
+    """A class and its arguments, which unpickle as the instance. Real ones take twice as long to make and pickle."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+
+
 def as_metadata(table: Table, common_state: tuple[str, int, int]) -> bytes:
     """`common_state` is the file, start and length of an empty one, which megatron-core looks for."""
     # Equal parts are one object, which keeps the pickle small and quick to make.
@@ -83,16 +92,19 @@ def as_metadata(table: Table, common_state: tuple[str, int, int]) -> bytes:
     properties = cache(lambda name: TensorProperties(getattr(torch, name.decode())))
     text = cache(bytes.decode)
     entries: dict[str, Any] = {_COMMON_STATE: dcp.BytesStorageMetadata()}
-    places = {dcp.MetadataIndex(_COMMON_STATE): _StorageInfo(*common_state)}
+    places: dict[Any, Any] = {dcp.MetadataIndex(_COMMON_STATE): _StorageInfo(*common_state)}
     names = ("key", "dtype", "axes", "whole_shape", "offset", "shape", "file", "start", "length")
     for rows in np.array_split(table.rows, 1 + len(table.rows) // 4096):
         columns = (rows[name].tolist() for name in names)
         for key, dtype, axes, whole, offset, shape, file, start, length in zip(*columns, strict=True):
             key, offset = key.decode(), size(axes, *offset)
-            if (entry := entries.get(key)) is None:
-                entry = entries[key] = dcp.TensorStorageMetadata(properties(dtype), size(axes, *whole), [])
-            index = dcp.MetadataIndex(key, None, len(entry.chunks))
-            vars(index)["offset"] = offset
-            places[index] = _StorageInfo(text(file), start, length)
-            entry.chunks.append(chunk(offset, size(axes, *shape)))
-    return pickle.dumps(Metadata(entries, storage_data=places, version="1.0.0"))
+            if key not in entries:  # a key's rows follow each other
+                chunks: list[Any] = []
+                entries[key] = _Call((dcp.TensorStorageMetadata, (properties(dtype), size(axes, *whole), chunks)))
+            index = _Call((dcp.MetadataIndex, (key, offset, len(chunks))))
+            places[index] = _Call((_StorageInfo, (text(file), start, length)))
+            chunks.append(chunk(offset, size(axes, *shape)))
+    pickler = pickle.Pickler(out := BytesIO())
+    pickler.dispatch_table = copyreg.dispatch_table | {_Call: tuple}  # type: ignore[operator]
+    pickler.dump(Metadata(entries, storage_data=places, version="1.0.0"))
+    return out.getvalue()

@@ -1,6 +1,7 @@
 """Reads blocks of a checkpoint's tensors, each against its checksum. It needs no process group."""
 
 import io
+import socket
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint.utils import _create_file_view
 
-from k3mega.base.errors import DamagedError, UserError
+from k3mega.base.errors import DamagedError, RankError, UserError
 from k3mega.checkpoint.metadata import table_of_format_1
 from k3mega.checkpoint.store import open_checkpoint
 from k3mega.checkpoint.table import NO_CRC, WEIGHTS, Block, Shape, Table
@@ -57,6 +58,12 @@ class CheckpointReader:
 
     def load(self, boxes: Iterable[tuple[str, Box]]) -> None:
         """Fills each box from the tensor of its kind and name. megatron-core's loader would unpickle freely."""
+        try:
+            self._load(boxes)
+        except OSError as error:  # no sign of damage
+            raise RankError(f"{socket.gethostname()} cannot read a checkpoint: {error}") from None
+
+    def _load(self, boxes: Iterable[tuple[str, Box]]) -> None:
         wanted: dict[str, dict[Block, list[Box]]] = defaultdict(lambda: defaultdict(list))
         for kind, box in boxes:
             blocks = self._table.blocks(f"{kind}/{box.name}")

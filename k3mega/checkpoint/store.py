@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 import zlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -57,7 +58,13 @@ class Checkpoint:
         names, damage = sorted(self.files)[share::shares], []
         with ThreadPoolExecutor(_READERS if shares == 1 else 1) as pool:
             for done, (name, whole) in enumerate(zip(names, pool.map(is_whole, names), strict=True), 1):
-                damage += [] if whole else [f"{self.path / name} is damaged or missing"]
+                if not whole and name == ".metadata" and self.format > 1:
+                    print(
+                        f"Warning: {self.path / name} is damaged or missing. Only other programs need it.",
+                        file=sys.stderr,
+                    )
+                elif not whole:
+                    damage.append(f"{self.path / name} is damaged or missing")
                 show(done, f"file {done:,} of {len(names):,}")
         return damage
 

@@ -97,4 +97,6 @@ class TableWriter:
         with replacing(folder / METADATA) as file:
             file.write(self._metadata)
         save_config(CheckpointingConfig("torch_dist", 1), str(folder))
-        return {name: found for each in everyone for name, found in each.files.items()} | checksums([folder / TABLE])
+        return {name: found for each in everyone for name, found in each.files.items()} | checksums(
+            [folder / TABLE, folder / METADATA]
+        )

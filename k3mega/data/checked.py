@@ -1,10 +1,11 @@
 """What it takes a whole pass over a corpus to know. A run keeps it, so that only its first start pays."""
 
+import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
-from zipfile import BadZipFile
 
 import numpy as np
 
@@ -21,13 +22,16 @@ class CheckedFacts:
 
     def recall(self, name: str, work_out: Callable[[], Arrays]) -> Arrays:
         """`name` must change whenever the answer could. A file that is lost or damaged only costs the time again."""
-        path = self.folder / f"{name}.v{_VERSION}.npz"
-        with suppress(OSError, ValueError, EOFError, BadZipFile, NotImplementedError), np.load(path) as stored:
-            return dict(stored)
+        path = self.folder / f"{name}.v{_VERSION}"
+        with suppress(OSError):
+            content = path.read_bytes()
+            if content[-32:] == hashlib.sha256(memoryview(content)[:-32]).digest():
+                return dict(np.load(BytesIO(content[:-32])))
         arrays = work_out()
         if self.may_write:
-            with suppress(PermissionError):  # another user's run can still be evaluated
+            np.savez(archive := BytesIO(), **arrays)  # type: ignore[arg-type]
+            with suppress(PermissionError, FileNotFoundError):  # the folder is another user's, or in use by another job
                 self.folder.mkdir(parents=True, exist_ok=True)
                 with replacing(path) as file:
-                    np.savez(file, **arrays)  # type: ignore[arg-type]
+                    file.writelines((archive.getbuffer(), hashlib.sha256(archive.getbuffer()).digest()))
         return arrays

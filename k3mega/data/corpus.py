@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from k3mega.base.errors import RankError
 from k3mega.data.datasets import Dataset, beyond_vocabulary
 from k3mega.data.long_documents import long_documents
+from k3mega.data.manifest import MANIFEST, readable_manifest
 from k3mega.data.mapped import MappedFiles
 
 
@@ -13,6 +15,7 @@ class Corpus:
     def __init__(self, dataset: Dataset, vocab_size: int) -> None:
         self.dataset = dataset
         self._vocab_size = vocab_size
+        self._manifest_written: int | None = None
         pairs = dataset.pairs
         facts = ("documents", "sequences", "tokens", "itemsize", "pointers_at", "documents_at", "index_size")
         self._shards = np.array(
@@ -38,6 +41,17 @@ class Corpus:
             raise self.dataset.damaged()
         return owners, bounds
 
+    def _check_it_is_the_same(self) -> None:
+        """Preparing a folder again could leave a shard's size as it was, but always writes a new manifest."""
+        if (manifest := self.dataset.manifest) is None:
+            return
+        path = self.dataset.folder / MANIFEST
+        if (written := path.exists() and path.stat().st_mtime_ns) != self._manifest_written:
+            now = readable_manifest(self.dataset.folder)
+            if now is None or now.fingerprint != manifest.fingerprint:
+                raise RankError(f"{path.parent} has changed since the job started. Restore it, and run it again.")
+            self._manifest_written = written
+
     def lengths(self, documents: np.ndarray) -> np.ndarray:
         _, (starts, ends) = self._locate(documents)
         return ends - starts
@@ -47,6 +61,7 @@ class Corpus:
 
     def read(self, pieces: list[tuple[int, int, int]]) -> list[np.ndarray]:
         """Each is a document, and a start and a stop in it."""
+        self._check_it_is_the_same()
         owners, (firsts, _) = self._locate(np.array([document for document, _, _ in pieces], dtype=np.int64))
         found = [
             self.dataset.pairs[owner].read(first + start, stop - start)

@@ -1,18 +1,35 @@
 """A Megatron `.bin`/`.idx` pair, checked from its header and its ends. It does not import torch."""
 
+import os
+import socket
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 
 import numpy as np
 
-from k3mega.base.errors import UserError
+from k3mega.base.errors import RankError, UserError
 
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")
 """The magic, the version, the code of the tokens' type, the count of sequences, and that of documents plus one."""
 DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 _WINDOW_TOKENS = 1 << 20
+
+
+@contextmanager
+def in_use(path: Path, size: int, is_exact: bool) -> Iterator[BufferedReader]:
+    """Files are opened anew as they are needed, and may have been replaced meanwhile. The next start says by what."""
+    try:
+        with path.open("rb") as file:
+            if (found := os.fstat(file.fileno()).st_size) < size or (is_exact and found > size):
+                raise RankError(f"{path} has changed since the job started. Restore it, and run it again.")
+            yield file
+    except OSError as error:
+        raise RankError(f"{socket.gethostname()} cannot read {path} any more: {error.strerror}.") from None
 
 
 @dataclass(frozen=True)
@@ -47,10 +64,9 @@ class Pair:
 
     def read(self, first: int, count: int) -> np.ndarray:
         tokens = np.empty(count, self.dtype)
-        with Path(f"{self.prefix}.bin").open("rb") as file:
+        with in_use(Path(f"{self.prefix}.bin"), self.tokens * self.itemsize, is_exact=True) as file:
             file.seek(first * self.itemsize)
-            if file.readinto(tokens.data) != tokens.nbytes:
-                raise UserError(f"{file.name} was cut short while it was in use. Restore it.")
+            file.readinto(tokens.data)
         return tokens
 
     def document_lengths(self, one_sequence_each: bool) -> np.ndarray:

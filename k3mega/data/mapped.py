@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from k3mega.data.index import in_use
+
 _MAP_FIXED = 0x10
 _map = ctypes.CDLL(None, use_errno=True).mmap
 _map.restype = ctypes.c_void_p
@@ -34,7 +36,7 @@ class MappedFiles:
     def _map(self, file: int) -> None:
         start, size = int(self._starts[file]), int(self._sizes[file])
         address = self._at_each_byte.ctypes.data + start
-        with self._paths[file].open("rb", buffering=0) as opened:
+        with in_use(self._paths[file], size, is_exact=False) as opened:
             if _map(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, opened.fileno(), 0) != address:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(self._paths[file]))
         self._region.madvise(mmap.MADV_RANDOM, start, size)  # or each look-up would fetch megabytes around it

@@ -2,9 +2,11 @@
 system."""
 
 import os
+import secrets
 import shutil
 import sqlite3
 import tempfile
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
@@ -28,6 +30,16 @@ class Database:
             self.live = Path(self._scratch.name, NAME)
             if self._stored.exists():
                 shutil.copyfile(self._stored, self.live)
+
+    def create(self, make_tables: Callable[[str], object]) -> None:
+        """If there is none. MLflow can never open one whose making was cut short, so it is made under another name."""
+        if self.live.exists():
+            return
+        for leftover in self.live.parent.glob(f".{NAME}.new-*"):
+            leftover.unlink()
+        new = self.live.with_name(f".{NAME}.new-{secrets.token_hex(4)}")
+        make_tables(uri_of(new))
+        new.replace(self.live)
 
     def store(self) -> None:
         """Copies the live one to the run's folder, whole or not at all."""

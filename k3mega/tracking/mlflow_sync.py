@@ -163,12 +163,12 @@ class MlflowSync:
             run["step"], self._offset = max(run["step"], batch[-1][0]["step"]), batch[-1][1]
             if not (self._database and self._database.is_a_copy) or time.monotonic() > self._stored_at + _STORE_EVERY_S:
                 self._save()
+        if status != "RUNNING":  # before the pictures, for which a job that is being requeued does not wait
+            self._client.set_terminated(run["id"], status)
+            self._save()
         if self._undrawn and (status != "RUNNING" or time.monotonic() > self._drawn_at + _DRAW_EVERY_S):
             _log_pictures(self._client, run["id"], self._undrawn)
             self._undrawn, self._drawn_at = None, time.monotonic()
-        if status != "RUNNING":
-            self._client.set_terminated(run["id"], status)
-            self._save()
 
     def finish_if_behind(self) -> None:
         """For a run that has finished."""
@@ -218,6 +218,7 @@ class MlflowSync:
         if not self._is_local:
             return _Timed(MlflowClient(self._uri), self)
         self._database = mlflow_database.Database(self._home)
+        self._database.create(lambda uri: MlflowClient(uri).search_experiments())
         return MlflowClient(mlflow_database.uri_of(self._database.live))
 
     def _connect(self) -> Any:

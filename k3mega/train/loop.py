@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import torch.distributed as dist
 from numpy.typing import ArrayLike
 
 from k3mega.base.console import is_first_rank
@@ -91,6 +92,8 @@ class Trainer:
         batch = next(batches)
         self.waited_for_data_s = time.perf_counter() - started
         is_plain = not self.step_is_diagnosed and step - (self.config.logging.profile_step or -1) not in (0, 1)
+        if is_plain and self.config.train.hang_factor:
+            dist.barrier()  # one rank's wait for data must not count against the others' step
         with self._timing_a_step(batch.totals.tokens) if is_plain else nullcontext():
             metrics = self.step(batch)
         metrics |= self._speed(batch, now() - started)

@@ -89,7 +89,7 @@ def test_damage_that_one_rank_meets_turns_all_back_and_stops_no_export_that_does
     expected = losses()
     harm_block(NEWEST, "exp_avg/lm_head.weight")
     (NEWEST / ".metadata").unlink()
-    k3mega("export", "run", "out")
+    assert ".metadata is damaged or missing. Only other" in k3mega("export", "run", "out").err
     assert "Resuming from step 2" in k3mega(*arguments, "train.stop_after=5").out
     assert losses()[:4] == expected and "4.damaged" in names()
 

@@ -4,13 +4,14 @@ import hashlib
 import os
 import random
 import resource
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
-from k3mega.base.errors import UserError
+from k3mega.base.errors import RankError, UserError
 from k3mega.config.compose import compose
 from k3mega.data import datasets, long_documents
 from k3mega.data.corpus import Corpus
@@ -19,6 +20,7 @@ from k3mega.data.mixture import Mixture
 from k3mega.data.shuffle import positions_of, shuffled
 from tests.support.models import small_run
 from tests.support.program import in_a_process, k3mega, metrics
+from tests.support.text import prepare_documents
 
 
 def write_shards(count, seed=0, documents=12):
@@ -114,3 +116,20 @@ def test_an_index_that_points_outside_its_tokens_is_named():
         file.write(b"\x7f" * 8)
     with pytest.raises(UserError, match="points outside"):
         Corpus(dataset, 256).lengths(np.arange(count))
+
+
+def test_data_that_is_replaced_under_a_job_is_not_read():
+    prepare_documents(["abc"] * 9, Path("text"))
+    corpus = Corpus(*opened("data.path=text/prepared")[1], 257)
+    os.utime("text/prepared/k3mega-data.json")
+    assert corpus.read([(0, 0, 3)])[0].tolist() == list(b"abc")
+    shutil.rmtree("text")
+    prepare_documents(["xyz"] * 9, Path("text"))
+    with pytest.raises(RankError, match="has changed"):
+        corpus.read([(0, 0, 3)])
+
+    write_shards(1)
+    corpus = Corpus(*opened()[1], 256)
+    Path("shards/0000.bin").write_bytes(bytes(10_000))
+    with pytest.raises(RankError, match="has changed"):
+        corpus.read([(0, 0, 1)])

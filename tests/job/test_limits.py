@@ -1,11 +1,14 @@
 """What cannot be done is refused at once: sizes past the stated limits, and a machine with no room."""
 
+import errno
 import json
+import os
 import resource
 from pathlib import Path
 
 import pytest
 
+from k3mega.base.errors import ReportedError, explaining_shortages
 from k3mega.cli.main import main
 from tests.support.corpora import JSONL, write_files
 from tests.support.models import small_run
@@ -90,3 +93,12 @@ def test_preparing_with_no_room():
     write_files(".", {"a.jsonl": JSONL})
     assert ".bin cannot be written" in limited(resource.RLIMIT_FSIZE, 9000, "prepare", "a.jsonl", "--out", "out")
     k3mega("prepare", "a.jsonl", "--out", "out")
+
+
+@pytest.mark.parametrize(("task", "path", "code"), [(0, "/run/a", 2), (0, "/scratch/a", 1), (1, "/run/a", 1)])
+def test_under_slurm_only_the_runs_own_disk_ends_the_retries(task, path, code, monkeypatch):
+    for name, value in {"SLURM_STEP_NUM_TASKS": 2, "SLURM_PROCID": task, "TMPDIR": "/scratch"}.items():
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(ReportedError) as caught, explaining_shortages():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), path)
+    assert caught.value.exit_code == code

@@ -16,6 +16,7 @@ from k3mega.runtime import timeouts, watchdog
 from k3mega.runtime.blame import watched
 from k3mega.runtime.launch import launch
 from k3mega.train import loop as trainer
+from k3mega.train.callbacks.clock import Clock
 from tests.support.models import small_run
 from tests.support.program import Running, steps_logged, wait_for
 
@@ -111,6 +112,7 @@ def test_a_hang_is_told_from_the_measured_steps_but_not_in_the_first_ones(corpus
         time.sleep({1: 3, 8: 100}.get(len(steps), 0))
         return usual(*given)
 
+    monkeypatch.setattr(Clock, "before_step", lambda _: time.sleep(3 * (len(steps) == 5)))  # as slow data would
     monkeypatch.setattr(watchdog, "LEAST_STEP_SECONDS", 2)
     monkeypatch.setattr(watchdog, "GRACE_SECONDS", 0.1)
     on_rank_one(monkeypatch, trainer, "train_step", slow_and_then_stuck)

@@ -18,6 +18,7 @@ from k3mega.job.training import load_job
 from k3mega.runtime.versions import commit
 from k3mega.tracking import mlflow_follower
 from k3mega.tracking.metrics_log import encode
+from k3mega.tracking.mlflow_database import Database
 from k3mega.tracking.mlflow_sync import MlflowSync
 from tests.support.models import small_run
 from tests.support.program import Running, k3mega, losses, metrics, steps_logged, wait_for
@@ -148,3 +149,15 @@ def test_a_frozen_server_holds_neither_a_requeue_nor_the_end(corpus, monkeypatch
             outcome = running.wait()
         assert outcome.code == 0 and "by SIGUSR1" in outcome.out and "no answer" not in outcome.out
         assert "no answer in 5 s" in k3mega(*arguments, f"train.stop_after={steps_logged() + 1}").out
+
+
+def test_a_database_whose_making_is_cut_short_never_gets_its_name():
+    def half_made(uri):
+        Path(uri.removeprefix("sqlite:///")).write_text("half")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Database(Path()).create(half_made)
+    assert not Path("mlflow.db").exists()
+    Database(Path()).create(lambda uri: Path(uri.removeprefix("sqlite:///")).write_text("whole"))
+    assert [path.read_text() for path in Path().iterdir()] == ["whole"]
