@@ -11,10 +11,10 @@ from k3mega.plan.estimate import Estimate
 from k3mega.plan.network import pcie_rate
 from k3mega.runtime.watchdog import answer_seconds, step_limit
 
-# Measured on two CPU cores by `k3mega bench scale`, at K3's size.
-_START_UP_S = 30.0
-_TABLE_S, _FIRST_TABLE_S = 1.0, 5.0
-_CHECKSUM_RATE, _LOAD_RATE, _SAVE_RATE = 1e9, 1e9, 1e9  # bytes a second, on one rank
+# Measured on two CPU cores by `k3mega bench scale`, at K3's size. A rate is the slower of its two figures.
+_START_UP_S = 21.0  # the program, the later check of the corpus, the rank's start and the checkpoint's table
+_TABLE_S, _FIRST_TABLE_S = 0.9, 7.0
+_CHECKSUM_RATE, _LOAD_RATE, _SAVE_RATE = 1.9e9, 0.56e9, 0.29e9  # bytes a second, on one rank
 _K3_CHECKPOINT_BYTES = 22.3e12
 # Estimated from the time that Triton takes to compile each kernel's configurations, without and with `cp`.
 _WARM_UP_S = {False: 84.0, True: 445.0}

@@ -71,7 +71,7 @@ def _import(out: Path, boxes: list[tuple[str, Box]]) -> Figures:
 
 
 def _rates(folder: Path) -> Figures:
-    """Of one core, on experts of K3's size, to and from the page cache."""
+    """Of one core, on experts of K3's size. A save goes to the disk, and a load comes from the page cache."""
     torch.set_num_threads(1)
     values = torch.randn(LARGE_SHAPE)
     boxes = [(WEIGHTS, Box(str(number), LARGE_SHAPE, (0, 0), values, True)) for number in range(8)]

@@ -35,6 +35,6 @@ train:
   hang_factor: 3
 checkpoint:
   every: 0
-  every_minutes: 30
+  every_minutes: 8  # the longest at which `plan` predicts 95% of useful time
 eval:
   tokens: 8388608
