@@ -1,10 +1,12 @@
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -109,12 +111,17 @@ def test_ranks_that_torchrun_starts_again_resume(corpus):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_ranks_never_take_up_an_earlier_attempts_name(seed):
-    rng, store, names = random.Random(seed), dist.HashStore(), []
+def test_ranks_never_take_up_an_earlier_attempts_name(monkeypatch, seed):
+    """On the kind of store that torchrun has. In a HashStore, `add` wakes no one who waits."""
+    rng, names = random.Random(seed), []
+    address = (listener := socket.create_server(("127.0.0.1", 0))).getsockname()
+    store = dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    clients = [dist.TCPStore(*address, timeout=timedelta(seconds=20)) for _ in range(3)]
+    monkeypatch.setattr(rendezvous, "group_timeout", lambda: timedelta(seconds=20))
 
     def join(rank, delay):
         time.sleep(delay)
-        return rendezvous._agree_on_a_new_name(store, rank, 3)
+        return rendezvous._agree_on_a_new_name(clients[rank], rank, 3)
 
     for attempt in range(4):
         with ThreadPoolExecutor(3) as pool:
