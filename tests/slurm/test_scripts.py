@@ -36,12 +36,13 @@ def test_a_job_survives_a_signal_a_killed_rank_and_a_change_of_layout(corpus):
     job = Job("pretrain", "-N2", *settings, f"run.dir={folder}", 'logging.experiment="two words, quoted"')
     job.wait_for(lambda: steps_logged(folder) >= 3)
     shell("scancel", "--signal=USR1", job.id)
-    live_databases = set()
-    job.wait_for(lambda: live_databases.update(Path("scratch").glob("*/*/mlflow.db")) or "requeueing" in job.log)
-    assert live_databases, "the live database is on the node"
+    job.wait_for(lambda: "requeueing" in job.log)
     stopped = steps_logged(folder)
     job.wait_for(lambda: steps_logged(folder) >= stopped + 10)
     os.kill(job.rank(1), signal.SIGKILL)
+    live_databases = set()  # only a job that runs to its end waits for MLflow to start
+    job.wait_for(lambda: live_databases.update(Path("scratch").glob("*/*/*/mlflow.db")) or live_databases)
+    assert live_databases, "the live database is on the node"
 
     assert job.end() == ("COMPLETED", "0:0", "2")
     assert "status 137, first on n2" in job.log and "too small to do without n2" in job.log
