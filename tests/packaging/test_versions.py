@@ -89,6 +89,7 @@ def assert_the_other_libraries_work():
     assert k3mega("generate", "run", *sample).out in installed("generate", "exported", *sample)
 
 
+@pytest.mark.long
 def test_the_versions_of_nvidias_container(install):
     install(wheel(), *CONTAINER, "pytest", "pytest-timeout")
     assert "Warning" not in assert_trains_as_here()
