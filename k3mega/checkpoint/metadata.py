@@ -17,9 +17,8 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import Metadata, TensorProperties
 
 from k3mega.base.errors import UserError
-from k3mega.checkpoint.table import NO_CRC, Block, Table, as_rows
+from k3mega.checkpoint.table import METADATA, NO_CRC, Block, Table, as_rows
 
-METADATA = ".metadata"
 _COMMON_STATE = "common_state/shard_0_1"
 
 _ALLOWED = {

@@ -14,6 +14,7 @@ from typing import Any
 
 from k3mega.base.errors import DamagedError, UserError
 from k3mega.base.files import flush_to_disk
+from k3mega.checkpoint.table import METADATA
 from k3mega.config.model import ModelConfig
 
 FORMAT = 2
@@ -58,7 +59,7 @@ class Checkpoint:
         names, damage = sorted(self.files)[share::shares], []
         with ThreadPoolExecutor(_READERS if shares == 1 else 1) as pool:
             for done, (name, whole) in enumerate(zip(names, pool.map(is_whole, names), strict=True), 1):
-                if not whole and name == ".metadata" and self.format > 1:
+                if not whole and name == METADATA and self.format > 1:
                     print(
                         f"Warning: {self.path / name} is damaged or missing. Only other programs need it.",
                         file=sys.stderr,

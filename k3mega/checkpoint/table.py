@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 TABLE = "blocks.npy"
+METADATA = ".metadata"
+"""PyTorch's own table."""
 WEIGHTS = "weights"
 """The kind of tensor that is not an optimiser's state."""
 NO_CRC = -1

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from k3mega.base.errors import RankError
 from k3mega.data.datasets import Dataset, beyond_vocabulary
+from k3mega.data.index import changed_under_the_job
 from k3mega.data.long_documents import long_documents
 from k3mega.data.manifest import MANIFEST, readable_manifest
 from k3mega.data.mapped import MappedFiles
@@ -49,7 +49,7 @@ class Corpus:
         if (written := path.exists() and path.stat().st_mtime_ns) != self._manifest_written:
             now = readable_manifest(self.dataset.folder)
             if now is None or now.fingerprint != manifest.fingerprint:
-                raise RankError(f"{path.parent} has changed since the job started. Restore it, and run it again.")
+                raise changed_under_the_job(self.dataset.folder)
             self._manifest_written = written
 
     def lengths(self, documents: np.ndarray) -> np.ndarray:

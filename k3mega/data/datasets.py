@@ -16,7 +16,7 @@ from k3mega.data.manifest import MANIFEST, Manifest, TokenizerRecord, read_manif
 from k3mega.data.tokenizer import BYTES, load_tokenizer
 
 LEAST_TOKENS = 16
-MOST_SHARDS = 50_000
+_MOST_SHARDS = 50_000
 """Each index is mapped, and Linux allows a process 65,530 mappings."""
 _FINGERPRINT_BYTES = 1 << 20
 _TOKENS_CHECKED = 1 << 28
@@ -42,7 +42,7 @@ class Dataset:
     def of_manifest(cls, name: str, folder: Path, manifest: Manifest, checked: CheckedFacts) -> "Dataset":
         if not manifest.complete:
             raise UserError(f"The preparation of {folder} did not finish. Run the same `k3mega prepare` again.")
-        _check_count(len(manifest.shards), folder)
+        check_shard_count(len(manifest.shards), folder)
         pairs = tuple(open_pair(folder / shard.name) for shard in manifest.shards)
         ids, fingerprint = (0, max(shard.largest_id for shard in manifest.shards)), manifest.fingerprint
         return cls(name, folder, pairs, fingerprint, manifest, checked, fingerprint, ids)
@@ -51,9 +51,9 @@ class Dataset:
         return UserError(f"An .idx file in {self.folder} points outside its .bin, so it is damaged. Restore it.")
 
 
-def _check_count(shards: int, folder: Path) -> None:
-    if shards > MOST_SHARDS:
-        raise UserError(f"{folder} has {shards:,} shards, over the limit of {MOST_SHARDS:,}. Merge them into fewer.")
+def check_shard_count(shards: int, holder: Path | str) -> None:
+    if shards > _MOST_SHARDS:
+        raise UserError(f"{holder} has {shards:,} shards, over the limit of {_MOST_SHARDS:,}. Merge them into fewer.")
 
 
 def _indices(path: Path) -> list[Path]:
@@ -99,7 +99,7 @@ def open_prepared(name: str, path: Path, checked: CheckedFacts) -> Dataset:
     if manifest := read_manifest(path):
         return Dataset.of_manifest(name, path, manifest, checked)
     indices, pairs = _indices(path), []
-    _check_count(len(indices), path)
+    check_shard_count(len(indices), path)
     stamp = _stamp(indices)
     facts = checked.recall(f"shards-{stamp}", lambda: _examine(indices))
     for index, kind, counts in zip(indices, facts["types"], facts["counts"].tolist(), strict=True):

@@ -20,13 +20,17 @@ DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"
 _WINDOW_TOKENS = 1 << 20
 
 
+def changed_under_the_job(path: Path) -> RankError:
+    return RankError(f"{path} has changed since the job started. Restore it, and run it again.")
+
+
 @contextmanager
 def in_use(path: Path, size: int, is_exact: bool) -> Iterator[BufferedReader]:
     """Files are opened anew as they are needed, and may have been replaced meanwhile. The next start says by what."""
     try:
         with path.open("rb") as file:
             if (found := os.fstat(file.fileno()).st_size) < size or (is_exact and found > size):
-                raise RankError(f"{path} has changed since the job started. Restore it, and run it again.")
+                raise changed_under_the_job(path)
             yield file
     except OSError as error:
         raise RankError(f"{socket.gethostname()} cannot read {path} any more: {error.strerror}.") from None

@@ -8,7 +8,14 @@ from k3mega.checkpoint.store import Checkpoint
 from k3mega.checkpoint.stored_tokenizer import check_stored_tokenizer
 from k3mega.config.schema import Config
 from k3mega.data.cursor_log import with_whole_paths
-from k3mega.data.datasets import LEAST_TOKENS, MOST_SHARDS, Dataset, check_vocabulary, shared_tokenizer, too_few_tokens
+from k3mega.data.datasets import (
+    LEAST_TOKENS,
+    Dataset,
+    check_shard_count,
+    check_vocabulary,
+    shared_tokenizer,
+    too_few_tokens,
+)
 from k3mega.data.manifest import TokenizerRecord
 from k3mega.data.places import carry_over, seen_text
 from k3mega.data.seen import SeenText, trained_on
@@ -23,10 +30,7 @@ def checked_tokenizer(job: Job, datasets: list[Dataset], unprepared: tuple[str, 
     """The data's. It and the data must fit the model, and what that has been trained with."""
     data, checkpoint = job.config.data, job.latest_checkpoint()
     check_vocabulary(datasets, job.config.model.vocab_size)
-    if (shards := sum(len(dataset.pairs) for dataset in datasets)) > MOST_SHARDS:
-        raise UserError(
-            f"data.sources has {shards:,} shards, over the limit of {MOST_SHARDS:,}. Merge them into fewer."
-        )
+    check_shard_count(sum(len(dataset.pairs) for dataset in datasets), "data.sources")
     for dataset in datasets:
         if not data.mock and (tokens := sum(pair.tokens for pair in dataset.pairs)) < LEAST_TOKENS:
             raise too_few_tokens(dataset.name, tokens)
