@@ -17,6 +17,7 @@ class Totals:
     """Every rank knows them before the step, so no layout can change how the loss is normalised."""
 
     tokens: int
+    """With the pads."""
     targets: int
     """Tokens that have a next one."""
     weight: float
@@ -24,13 +25,18 @@ class Totals:
     mtp_weight: float
     attended_pairs: int = 0
     """Of a query and a key that it sees."""
+    pads: int = 0
+    trained: int | None = None
+    """Targets whose weight is above 0, if the source has counted them."""
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> Self:
         weight, mtp_weight = np.sum([row.weights.sum(1, dtype=np.float64) for row in rows], axis=0).tolist()
         targets = sum(int((row.tokens[1] != NO_TARGET).sum()) for row in rows)
-        pairs = attended_pairs(length for row in rows for length in row.lengths.tolist())
-        return cls(sum(map(len, rows)), targets, weight, mtp_weight, pairs)
+        pairs = attended_pairs(
+            length for row in rows for length in row.lengths[row.lengths.cumsum() <= len(row) - row.pads].tolist()
+        )
+        return cls(sum(map(len, rows)), targets, weight, mtp_weight, pairs, sum(row.pads for row in rows))
 
 
 def attended_pairs(lengths: Iterable[int]) -> int:

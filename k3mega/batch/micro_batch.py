@@ -52,7 +52,8 @@ class LaidOut:
     def __init__(self, rows: Sequence[Row], size: int, cp_group: ProcessGroup, device: torch.device) -> None:
         groups, self._device = list(batched(rows, size)), device
         self._packings = [
-            Packing(np.concatenate([x.lengths for x in own]), len(own), cp_group, device) for own in groups
+            Packing(np.concatenate([x.lengths for x in own]), len(own), cp_group, device, tuple(x.pads for x in own))
+            for own in groups
         ]
         local = self._packings[0].local
         self.ids = np.stack([np.hstack([row.tokens for row in own])[:, local] for own in groups])  # [M, 3, T]

@@ -30,6 +30,8 @@ class Row:
     """Of the documents, or pieces of documents, that fill it."""
     extras: dict[str, np.ndarray] = field(default_factory=dict)
     """[T, ...]: the next token's entries."""
+    pads: int = 0
+    """Tokens at its end that only fill it up. They are documents of their own, and count in nothing."""
 
     def __len__(self) -> int:
         return self.tokens.shape[1]
@@ -63,14 +65,17 @@ def pack_documents(documents: Iterable[ArrayLike]) -> Row:
 
 
 def filler(length: int) -> Row:
-    """A row with no targets. It evens out an evaluation; training never has one."""
+    """A row of pads."""
     tokens = np.full((3, length), NO_TARGET, dtype=np.int64)
     tokens[0] = 0
-    return Row(tokens, np.zeros((2, length), np.float32), np.diff([*range(0, length, _FILLER_DOCUMENT), length]))
+    lengths = np.diff([*range(0, length, _FILLER_DOCUMENT), length])
+    return Row(tokens, np.zeros((2, length), np.float32), lengths, pads=length)
 
 
 def padded(row: Row, length: int) -> Row:
-    """For evaluation, which reads no extras. The padding is in documents of its own, so it changes no result."""
+    """For rows that have no extras."""
     tail = filler(length - len(row))
     lengths = np.hstack([row.lengths, tail.lengths])
-    return Row(np.hstack([row.tokens, tail.tokens]), np.hstack([row.weights, tail.weights]), lengths)
+    return Row(
+        np.hstack([row.tokens, tail.tokens]), np.hstack([row.weights, tail.weights]), lengths, {}, row.pads + tail.pads
+    )

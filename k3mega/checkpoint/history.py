@@ -11,6 +11,7 @@ from k3mega.checkpoint.stored_model import StoredModel
 from k3mega.config.curriculum import phase_that_ended, phases_in_any_layout
 from k3mega.config.schema import Config
 from k3mega.data.cursor_log import record_before
+from k3mega.data.manifest import ChatRecord
 from k3mega.data.places import seen_text
 from k3mega.data.seen import SeenText
 
@@ -32,6 +33,7 @@ class History(BaseModel):
     tokens: int | None = None
     seen: list[SeenText] = []
     validation: ValidationRecord | None = None
+    chat: ChatRecord | None = None
 
 
 def run_of(checkpoint: Path) -> Path:
@@ -68,7 +70,13 @@ def _of_checkpoint(checkpoint: Checkpoint) -> History:
     elif own:
         validation = ValidationRecord(**dict(own[-1]))
     seen = [*map(SeenText.model_validate, state.get("seen_before", [])), *own]
-    return History(step=state["step"], tokens=state["tokens"], seen=seen, validation=validation)
+    return History(
+        step=state["step"],
+        tokens=state["tokens"] - state.get("pads", 0),
+        seen=seen,
+        validation=validation,
+        chat=state.get("chat"),
+    )
 
 
 def merged(histories: list[History]) -> History:
@@ -80,4 +88,5 @@ def merged(histories: list[History]) -> History:
         step=max(history.step for history in histories),
         seen=list(seen.values()) if all(history.seen for history in histories) else [],
         validation=next((history.validation for history in histories if history.validation), None),
+        chat=next((history.chat for history in histories if history.chat), None),
     )

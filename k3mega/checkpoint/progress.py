@@ -12,6 +12,8 @@ class Progress:
     updates: int = 0
     """Steps that were not skipped."""
     tokens: int = 0
+    """That the batches had room for."""
+    pads: int = 0
     data: dict[str, Any] = field(default_factory=dict)
     callbacks: dict[str, Any] = field(default_factory=dict)
     recent: dict[str, list[list[float]]] = field(default_factory=dict)
@@ -26,3 +28,7 @@ class Progress:
     """Of the start that wrote the checkpoint."""
     seen_before: list[dict[str, Any]] = field(default_factory=list)
     """The text behind the initial weights, and that of a branch's parent whose places it did not take."""
+    tuning: dict[str, Any] = field(default_factory=dict)
+    """A `TuningRecord`."""
+    chat: dict[str, Any] | None = None
+    """A `ChatRecord`, if this run or one before it has trained on conversations."""

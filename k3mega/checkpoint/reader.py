@@ -92,5 +92,8 @@ class CheckpointReader:
     def read_into(self, boxes: Iterable[Box]) -> None:
         self.load((WEIGHTS, box) for box in boxes)
 
+    def is_packed(self, name: str) -> bool:
+        return False
+
     def as_stored(self, name: str, values: Tensor) -> tuple[str, Tensor]:
         return name, values

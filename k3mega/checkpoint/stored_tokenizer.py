@@ -3,17 +3,18 @@
 import json
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from k3mega.base.console import say
 from k3mega.base.errors import UserError
 from k3mega.base.files import read_json
+from k3mega.chat.exported import add_k3_format
 from k3mega.checkpoint.history import EXPORT_RECORD
 from k3mega.checkpoint.store import TOKENIZER, open_checkpoint
 from k3mega.checkpoint.stored_model import StoredModel
-from k3mega.data.manifest import TokenizerRecord
+from k3mega.data.manifest import ChatRecord, TokenizerRecord
 from k3mega.data.tokenizer import BYTES, ByteTokenizer, Tokenizer, load_pretrained, load_tokenizer
 from k3mega.hf.hub import TOKENIZER_FILES
 
@@ -29,6 +30,20 @@ class StoredTokenizer:
     """As `config.json` has them."""
     adds_no_tokens: bool = False
     """Whether the model is known to have been trained with no token before a text."""
+    chat: ChatRecord | None = None
+    """How a checkpoint was trained on conversations. A folder's own files say that already."""
+
+    @property
+    def generation_ids(self) -> dict[str, Any]:
+        """As `generation_config.json` has them. A chat model stops at the end of a reply, or of a document."""
+        ends = [self.token_ids["eos_token_id"], self.token_ids["pad_token_id"]]
+        return self.token_ids | ({"eos_token_id": list(dict.fromkeys(ends))} if self.chat else {})
+
+    def with_chat(self, chat: dict[str, Any] | None) -> "StoredTokenizer":
+        if chat is None:
+            return self
+        record = ChatRecord.model_validate(chat)
+        return replace(self, chat=record, token_ids=self.token_ids | {"eos_token_id": record.stop})
 
     @classmethod
     def of_training(cls, origin: Path | Tokenizer | None, end_of_document: int | None) -> "StoredTokenizer":
@@ -60,6 +75,9 @@ class StoredTokenizer:
             self.origin.save(folder)
         if self.adds_no_tokens and self.origin and not isinstance(self.origin, ByteTokenizer):
             _stop_adding_tokens(folder)
+        # Moonshot's own tokenizer renders K3's format in its code.
+        if self.chat and self.chat.settings.format == "k3" and (self.chat.gained or not _auto_map(folder)):
+            add_k3_format(folder, self.chat.gained, self.chat.settings)
         if (folder / _SETTINGS).is_file():
             _allow_padding(folder / _SETTINGS)
 
@@ -159,7 +177,22 @@ def identity_of(tokenizer: Tokenizer) -> str:
 
 def find_tokenizer(stored: StoredModel, name: str | None, trust_remote_code: bool) -> StoredTokenizer:
     """`name` is for a source that does not have its own."""
-    record = open_checkpoint(stored.folder).state["tokenizer"] if stored.is_checkpoint else None
+    state = open_checkpoint(stored.folder).state if stored.is_checkpoint else {}
+    return _find(stored, name, trust_remote_code, state.get("tokenizer")).with_chat(state.get("chat"))
+
+
+def tokenizer_name(stored: StoredModel, trust_remote_code: bool, leaves_out_code: bool = True) -> str | None:
+    """The SOURCE's own, as `data.tokenizer` takes it. None stands for bytes."""
+    found = find_tokenizer(stored, None, trust_remote_code)
+    own = (
+        found.load_unless_it_has_code() if leaves_out_code and not trust_remote_code else found.load(trust_remote_code)
+    )
+    return str(found.origin) if own and identity_of(own) != BYTES else None
+
+
+def _find(
+    stored: StoredModel, name: str | None, trust_remote_code: bool, record: dict[str, Any] | None
+) -> StoredTokenizer:
     if name:
         return _named(stored, name, trust_remote_code, record)
     if not stored.is_checkpoint:

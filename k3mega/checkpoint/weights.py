@@ -1,37 +1,46 @@
 """Opens a SOURCE's weights, and loads them into a model once they are known to fit it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from k3mega.base.console import say
 from k3mega.base.errors import UserError
+from k3mega.checkpoint.adapter_base import find_base
+from k3mega.checkpoint.derived import AdaptedWeights, InitialWeights, Weights, packing
 from k3mega.checkpoint.reader import CheckpointReader
 from k3mega.checkpoint.stored_model import StoredModel
 from k3mega.checkpoint.verify import agreeing_on_damage, require_whole
+from k3mega.config.tuning import is_adapter
 from k3mega.config.weights import released_weights
 from k3mega.hf.hub import WEIGHT_FILES
-from k3mega.hf.names import Shape
 from k3mega.hf.weights import HuggingFaceWeights
+from k3mega.model.init import initialise
 from k3mega.model.shards import Box, shards_of
 from k3mega.runtime.launch import on_first_rank
 
 if TYPE_CHECKING:  # export and generation start without megatron-core
     from k3mega.model.rank_model import RankModel
 
-Weights = HuggingFaceWeights | CheckpointReader
+ReadInto = Callable[[list[Box]], None]
 
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def open_weights(stored: StoredModel, with_mtp: bool = False, streaming: bool = False) -> Weights:
+def open_weights(stored: StoredModel, with_mtp: bool = False, streaming: bool = False, merged: bool = True) -> Weights:
     """Every rank calls it. The first checks that the source holds its architecture's tensors, and no others."""
+    if stored.tuning.lora.rank:
+        require_whole(stored.folder)
+        under: Weights = InitialWeights(stored.architecture, (stored.tuning.base and stored.tuning.base.seed) or 0)
+        if base := on_first_rank(partial(find_base, stored)):
+            under = open_weights(replace(base, architecture=stored.architecture), with_mtp, streaming)
+        return AdaptedWeights(under, CheckpointReader(stored.folder), stored.architecture, stored.tuning, merged)
     if stored.is_checkpoint:
         require_whole(stored.folder)
         reader = CheckpointReader(stored.folder)
@@ -46,7 +55,7 @@ def open_weights(stored: StoredModel, with_mtp: bool = False, streaming: bool = 
     return HuggingFaceWeights(stored.folder, streaming, on_first_rank(survey))
 
 
-def _check(weights: Weights, stored: StoredModel, with_mtp: bool) -> None:
+def _check(weights: HuggingFaceWeights | CheckpointReader, stored: StoredModel, with_mtp: bool) -> None:
     folder, wanted = stored.folder, {each.name: each.shape for each in released_weights(stored.architecture, with_mtp)}
     found = weights.shapes()
     # Only an MTP layer has this tensor.
@@ -72,15 +81,8 @@ def _check(weights: Weights, stored: StoredModel, with_mtp: bool) -> None:
         say(f"Set aside {len(weights.set_aside)} vision tensors: k3mega runs the text model.")
 
 
-def read_whole(weights: Weights, name: str, shape: Shape, dtype: torch.dtype) -> Tensor:
-    values = torch.empty(shape, dtype=dtype)
-    weights.read_into([Box(name, shape, (0,) * len(shape), values, is_first_copy=True)])
-    return values
-
-
-def fill(model: "RankModel", read_into: Callable[[list[Box]], None], skipping: str | None = None) -> None:
+def fill(model: "RankModel", read_into: ReadInto, tensors: Iterable[Tensor]) -> None:
     """Of the ranks that hold the same parameter, one reads it and passes it on. K3 has 64 copies of most."""
-    tensors = [x for x in model.tensors() if not (skipping and shards_of(x)[0].weight.name.startswith(skipping))]
     shared = [(tensor, model.replicas_of(tensor)) for tensor in sorted(tensors, key=Tensor.numel, reverse=True)]
     loads = {group: [0] * group.size() for _, group in shared}
     readers = []
@@ -95,12 +97,43 @@ def fill(model: "RankModel", read_into: Callable[[list[Box]], None], skipping: s
     model.weights_were_loaded()
 
 
-def load_weights(model: "RankModel", stored: StoredModel) -> Weights:
-    """An MTP layer that only the source has is left out; one that only the model has keeps its values."""
-    architecture, skipping = model.architecture, None
-    if architecture.mtp.enabled and not stored.architecture.mtp.enabled:
-        skipping = f"model.layers.{architecture.layers}."
-        say(f"{stored.folder} has no MTP layer, so that layer starts from its initial values.")
-    weights = open_weights(replace(stored, architecture=architecture), architecture.mtp.enabled and not skipping)
-    fill(model, weights.read_into, skipping)
+def load_weights(model: "RankModel", stored: StoredModel | None, seed: int = 0) -> Weights:
+    """What only the model has starts from `seed`: an adapter, an MTP layer, more words, or with no source everything.
+
+    The source's own adapter is carried on if the model has the same one, and merged if not.
+    """
+    architecture, lora = model.architecture, model.tuning.lora
+    new = [] if stored and stored.tuning.lora == lora else [x for x in model.tensors() if is_adapter(_name_of(x))]
+    weights: Weights = InitialWeights(architecture, seed)
+    read_into = packing(weights)
+    if stored:
+        wanted = architecture
+        if architecture.mtp.enabled and not stored.architecture.mtp.enabled:
+            new += [x for x in model.tensors() if _name_of(x).startswith(f"model.layers.{architecture.layers}.")]
+            wanted = wanted.model_copy(update={"mtp": stored.architecture.mtp})
+            say(f"{stored.folder} has no MTP layer, so that layer starts from its initial values.")
+        if grows := architecture.vocab_size > (words := stored.architecture.vocab_size):
+            wanted = wanted.model_copy(update={"vocab_size": words})
+            say(f"The vocabulary grows from {words:,} to {architecture.vocab_size:,}. The new rows start at random.")
+        fresh, merged = read_into, stored.tuning.lora != lora
+        weights = open_weights(replace(stored, architecture=wanted), wanted.mtp.enabled, merged=merged)
+        read_into = partial(_with_more_words, packing(weights), fresh, words) if grows else packing(weights)
+    initialise(new, seed, architecture.init_std)
+    drawn = set(map(id, new))
+    fill(model, read_into, [tensor for tensor in model.tensors() if id(tensor) not in drawn])
     return weights
+
+
+def _name_of(tensor: Tensor) -> str:
+    return shards_of(tensor)[0].weight.name
+
+
+def _with_more_words(stored: ReadInto, fresh: ReadInto, words: int, boxes: list[Box]) -> None:
+    tables = [box for box in boxes if box.name in ("model.embed_tokens.weight", "lm_head.weight")]
+    fresh(tables)
+    known = [
+        replace(x, whole_shape=(words, x.whole_shape[1]), data=x.data[: words - x.offset[0]])
+        for x in tables
+        if x.offset[0] < words
+    ]
+    stored([*(box for box in boxes if not any(box is table for table in tables)), *known])

@@ -1,6 +1,20 @@
 """Arguments that several commands share."""
 
 import argparse
+from typing import TYPE_CHECKING, Any
+
+from k3mega.data.reading.options import FORMAT_NAMES
+
+if TYPE_CHECKING:
+    from k3mega.config.schema import ChatConfig
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"'{name}' is not a text encoding that Python knows") from None
+    return name
 
 
 def positive(text: str) -> int:
@@ -12,6 +26,34 @@ def positive(text: str) -> int:
 def add_tokenizer_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", metavar="NAME", help="for a SOURCE with none: bytes, a hub name or a folder")
     parser.add_argument("--trust-remote-code", action="store_true", help="let the tokenizer run its own code")
+
+
+def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that `prepare` and `render` share."""
+    parser.add_argument("--tokenizer", default="bytes", help="bytes (the default), a hub name or a folder")
+    parser.add_argument("--trust-remote-code", action="store_true", help="let the tokenizer run its own code")
+    parser.add_argument("--format", choices=list(FORMAT_NAMES), help="of every file, where its content leaves doubt")
+    parser.add_argument("--encoding", type=_encoding, help="of files with no byte-order mark, such as cp1252")
+    chats = parser.add_argument_group("conversations", "These are the `chat.*` settings of a run.")
+    chats.add_argument(
+        "--chat-format", choices=["auto", "k3", "template"], help="K3's, or the tokenizer's own template"
+    )
+    chats.add_argument("--no-thinking", action="store_true", help="leave thinking out, unless a record's options say")
+    chats.add_argument("--thinking-effort", choices=["low", "high", "max", "none"], help="to announce (default: max)")
+
+
+def chat_settings(arguments: argparse.Namespace) -> "ChatConfig":
+    from k3mega.config.schema import ChatConfig
+
+    effort: Any = {None: "max", "none": None}.get(arguments.thinking_effort, arguments.thinking_effort)
+    return ChatConfig(
+        format=arguments.chat_format or "auto", thinking=not arguments.no_thinking, thinking_effort=effort
+    )
+
+
+def add_source(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a run, a checkpoint, or a Hugging Face folder or hub name")
+    parser.add_argument("--base", metavar="SOURCE", help="for a LoRA run: where its base is, if that has moved")
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:

@@ -11,18 +11,18 @@ MLflow.
 
 import argparse
 
-from k3mega.cli.arguments import add_overrides, overrides_of
+from k3mega.cli.arguments import add_overrides, add_source, overrides_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a run, a checkpoint, or a Hugging Face folder or hub name")
+    add_source(parser)
     add_overrides(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from k3mega.job.evaluation import load_eval_job
 
-    job = load_eval_job(arguments.source, overrides_of(arguments))
+    job = load_eval_job(arguments.source, overrides_of(arguments), arguments.base)
 
     from k3mega.job.process import prepare_process
     from k3mega.runtime.launch import on_first_rank

@@ -5,6 +5,7 @@ model is written for stock transformers, unless --layout nested or --quantize is
 
   k3mega export runs/tiny tiny-hf
   k3mega export runs/k3/checkpoints/step_00001000 k3-hf --quantize mxfp4
+  k3mega export runs/lora my-adapter --adapter
   torchrun --nproc-per-node 8 --no-python k3mega export runs/k3 k3-hf --spread
 """
 
@@ -12,12 +13,15 @@ import argparse
 import os
 from pathlib import Path
 
-from k3mega.cli.arguments import add_tokenizer_arguments
+from k3mega.cli.arguments import add_source, add_tokenizer_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a run, a checkpoint, or a Hugging Face folder or hub name")
+    add_source(parser)
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
+    parser.add_argument(
+        "--adapter", action="store_true", help="write a LoRA run's adapter for peft, and do not merge it"
+    )
     add_folder_arguments(parser)
 
 
@@ -34,18 +38,43 @@ def add_folder_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    write_folder([arguments.source], arguments)
+    if not arguments.adapter:
+        write_folder([arguments.source], arguments, arguments.base)
+        return
+    from k3mega.base.errors import UserError
+    from k3mega.checkpoint.adapter_base import folders_behind
+    from k3mega.checkpoint.stored_model import find_model
+    from k3mega.checkpoint.stored_tokenizer import find_tokenizer
+    from k3mega.config.layout import leave_the_launcher
+    from k3mega.export.destination import check_destination
+
+    for flag in ("quantize", "keep_mtp", "spread"):
+        if getattr(arguments, flag):
+            raise UserError(f"--{flag.replace('_', '-')} is for a whole model. Leave it out, or leave out --adapter.")
+    leave_the_launcher()
+    stored = find_model(arguments.source, arguments.base)
+    if not stored.tuning.lora.rank:
+        raise UserError(f"--adapter needs a run with lora.rank, and {stored.folder} has no adapter. Leave it out.")
+    check_destination(arguments.out, folders_behind(stored), arguments.overwrite)
+    tokenizer = find_tokenizer(stored, arguments.tokenizer, arguments.trust_remote_code)
+
+    from k3mega.export.adapter import export_adapter
+
+    export_adapter(stored, tokenizer, arguments.out, arguments.layout, arguments.overwrite)
 
 
-def write_folder(names: list[str], arguments: argparse.Namespace) -> None:
+def write_folder(names: list[str], arguments: argparse.Namespace, base: str | None = None) -> None:
+    from k3mega.checkpoint.adapter_base import folders_behind
     from k3mega.checkpoint.stored_model import StoredModel, find_model
     from k3mega.checkpoint.stored_tokenizer import find_tokenizer
     from k3mega.config.layout import leave_the_launcher
     from k3mega.export.destination import check_destination
 
     def find() -> list[StoredModel]:
-        sources = list(map(find_model, names))
-        check_destination(arguments.out, [source.folder for source in sources], arguments.overwrite)
+        sources = [find_model(name, base) for name in names]
+        check_destination(
+            arguments.out, [path for each in sources for path in folders_behind(each)], arguments.overwrite
+        )
         return sources
 
     if arguments.spread:

@@ -12,11 +12,11 @@ from contextlib import redirect_stdout
 from itertools import islice, takewhile
 
 from k3mega.base.errors import UserError
-from k3mega.cli.arguments import add_tokenizer_arguments, positive
+from k3mega.cli.arguments import add_source, add_tokenizer_arguments, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="a run, a checkpoint, or a Hugging Face folder or hub name")
+    add_source(parser)
     parser.add_argument("--prompt", required=True, metavar="TEXT", help="the start of a document")
     parser.add_argument("--max-tokens", type=positive, default=200, metavar="N", help="to add (default: 200)")
     parser.add_argument("--temperature", type=float, default=1.0, help="0 takes the likeliest token (default: 1)")
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     _check(arguments)
     with redirect_stdout(sys.stderr):  # only the text goes to a pipe
-        stored = find_model(arguments.source)
+        stored = find_model(arguments.source, arguments.base)
         found = find_tokenizer(stored, arguments.tokenizer, arguments.trust_remote_code)
         tokenizer = found.load(arguments.trust_remote_code)
         if tokenizer is None:

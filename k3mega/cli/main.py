@@ -21,12 +21,14 @@ from k3mega.cli import (
     logits,
     plan,
     prepare,
+    render,
     train,
 )
 
 _COMMANDS = {
     "train": train,
     "prepare": prepare,
+    "render": render,
     "plan": plan,
     "eval": evaluate,
     "compare": compare,
@@ -50,7 +52,9 @@ class _Version(argparse.Action):
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="k3mega", description="Pre-train the Kimi K3 architecture on megatron-core.")
+    parser = argparse.ArgumentParser(
+        prog="k3mega", description="Pre-train and fine-tune the Kimi K3 architecture on megatron-core."
+    )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version, and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():

@@ -1,34 +1,26 @@
-"""Tokenise text into Megatron .bin/.idx files.
+"""Tokenise text or conversations into Megatron .bin/.idx files.
 
 Inputs are files, folders, globs and URLs, such as s3://bucket/folder or hf://datasets/owner/name. JSON Lines, JSON,
 CSV, Parquet and Arrow files have a document in each record, and any other file is one text document. Formats and
 compression are told from the content. A dataset's README and unfinished downloads are left out.
+Records with `messages`, `conversations` or a `completion`, and no text, are conversations for `method=sft`.
+
 Run the same command again to finish a preparation that was interrupted.
 """
 
 import argparse
 from pathlib import Path
 
-from k3mega.cli.arguments import positive
-from k3mega.data.reading.options import FORMAT_NAMES, ReadOptions
-
-
-def _encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"'{name}' is not a text encoding that Python knows") from None
-    return name
+from k3mega.cli.arguments import add_reading_arguments, chat_settings, positive
+from k3mega.data.reading.options import ReadOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", metavar="INPUT", nargs="+", help="a file, a folder, a glob or a URL")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder to write")
-    parser.add_argument("--tokenizer", default="bytes", help="bytes (the default), a hub name or a folder")
-    parser.add_argument("--trust-remote-code", action="store_true", help="let the tokenizer run its own code")
     parser.add_argument("--field", default="text", help="the field or column that holds the text (default: text)")
-    parser.add_argument("--format", choices=list(FORMAT_NAMES), help="of every file, where its content leaves doubt")
-    parser.add_argument("--encoding", type=_encoding, help="of files with no byte-order mark, such as cp1252")
+    parser.add_argument("--chats", action="store_true", help="read conversations, even from records that have text")
+    add_reading_arguments(parser)
     parser.add_argument("--skip-bad", action="store_true", help="count broken records and leave them out")
     parser.add_argument("--split-text", action="store_true", help="cut text files into documents of about 1 MB")
     parser.add_argument("--workers", type=positive, help="processes to use (default: one for each core)")
@@ -37,9 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     import shlex
+    from dataclasses import replace
 
     from k3mega.base.errors import UserError
-    from k3mega.data.prepare import prepare
+    from k3mega.data.chats.rendering import Renderer
+    from k3mega.data.prepare import only_fit_for_chats, prepare
     from k3mega.data.reading.inputs import find_files, is_url
     from k3mega.data.tokenizer import load_tokenizer
 
@@ -50,11 +44,21 @@ def run(arguments: argparse.Namespace) -> None:
     options = ReadOptions(
         arguments.field, arguments.skip_bad, arguments.split_text, arguments.format, arguments.encoding
     )
-    manifest = prepare(files, arguments.out, tokenizer, options, arguments.workers, arguments.overwrite)
-    print(f"{manifest.documents:,} documents and {manifest.tokens:,} tokens, with fingerprint {manifest.fingerprint}.")
+    as_chats, renderer = replace(options, chats=True), None
+    is_asked = arguments.chats or arguments.chat_format or arguments.no_thinking or arguments.thinking_effort
+    if is_asked or (options.field == "text" and only_fit_for_chats(files, options)):
+        options, renderer = as_chats, Renderer(tokenizer, chat_settings(arguments))
+    manifest = prepare(files, arguments.out, tokenizer, options, arguments.workers, arguments.overwrite, renderer)
+    if manifest.nothing_to_learn:
+        print(f"Warning: {manifest.nothing_to_learn}")
+    counts = f"{manifest.documents:,} {'conversations' if renderer else 'documents'} and {manifest.tokens:,} tokens"
+    print(f"{counts}, with fingerprint {manifest.fingerprint}.")
     if manifest.skipped:
         print(f"Skipped {manifest.skipped:,} bad records.")
-    overrides = [f"data.path={arguments.out}"]
+    overrides, words = [f"data.path={arguments.out}"], (renderer.format if renderer else tokenizer).vocab_size
+    if renderer:
+        seq_len = 1 << (max(shard.longest_document for shard in manifest.shards) - 1).bit_length()
+        overrides += ["method=sft", f"curriculum.seq_len={seq_len}", f"curriculum.batch_tokens={4 * seq_len}"]
     if arguments.tokenizer != "bytes":
-        overrides.append(f"model.vocab_size={tokenizer.vocab_size + -tokenizer.vocab_size % 128}")
+        overrides.append(f"model.vocab_size={words + -words % 128}")
     print(f"Train on it with: k3mega train {shlex.join(overrides)}")

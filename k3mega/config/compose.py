@@ -20,7 +20,7 @@ from pydantic import ValidationError
 from k3mega.base.errors import UserError, first_line
 from k3mega.config import ablations
 from k3mega.config.model import ModelConfig
-from k3mega.config.schema import Config
+from k3mega.config.schema import Config, OptimConfig
 from k3mega.config.search_path import SearchPath
 from k3mega.config.settings import Settings
 from k3mega.config.tree import as_tree, describe_settings, literal
@@ -63,6 +63,14 @@ def compose(
             for override in values:
                 if override.key_or_group.startswith(f"{group}."):
                     OmegaConf.update(tree, override.key_or_group, override.value(), force_add=True)
+        keys = {override.key_or_group for override in values}
+        if "curriculum.tokens" in keys and "data.epochs" not in keys:
+            tree.data.epochs = None  # the user's budget wins over a recipe's
+        if tree.method != "pretrain" and not stored:
+            # Batches of conversations differ far more than those of text, and the hardest would be the ones skipped.
+            for name in ("loss_spike", "grad_spike"):
+                if f"optim.{name}" not in keys and tree.optim[name] == getattr(OptimConfig(), name):
+                    tree.optim[name] = None
         named = {} if stored else _ablations_in(choices, tree, search)
         config = baseline = _validated(tree)
         if named:
@@ -237,6 +245,12 @@ def _check_it_applies(key: str, config: Config) -> None:
         )
     if (group == "fp8_recipe" or (group == "quantise" and config.quantise)) and config.precision != "fp8":
         raise UserError(f"{group} has no effect without precision=fp8. Add that, or remove it.")
+    if key == "curriculum.tokens" and config.data.epochs:
+        raise UserError("curriculum.tokens and data.epochs both set the run's length. Remove one of them.")
+    if group == "lora" and rest != ["rank"] and not config.lora.rank:
+        raise UserError(f"{key} has no effect without lora.rank. Add that, or remove it.")
+    if group == "chat" and config.method == "pretrain":
+        raise UserError(f"{key} has no effect without method=sft. Add that, or remove it.")
     if key.startswith("init.parent"):
         raise UserError(f"{key} is recorded by k3mega, and cannot be set. Name the parent with init.from=.")
     if key == "init.cooldown_shape" and not config.init.cooldown_tokens:

@@ -7,7 +7,7 @@ from k3mega.config.tree import as_tree, differences, flatten
 
 _BOOKKEEPING = ("run.", "train.", "checkpoint.", "logging.", "callbacks.")
 """Where a run is kept, when it stops and what it records."""
-_EXECUTION = ("parallel.", "cluster.", "eval.", "backend", "kernels.", "data.loader")
+_EXECUTION = ("parallel.", "cluster.", "eval.", "backend", "kernels.", "data.loader", "data.trust_")
 """How a run is carried out and measured, never what it learns."""
 _PARENT = "init.parent."
 _IMPLIED_BY_ITS_STEP = tuple(_PARENT + fact for fact in ("checkpoint", "tokens", "lr"))
@@ -27,10 +27,11 @@ _OF_A_BALANCING = {"model.moe.sign_step": "sign_bias", "model.moe.aux_loss_weigh
 
 
 def experiment_differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    derived = ("curriculum.tokens",) if old.data.epochs and new.data.epochs else ()
     return {
         key: pair
         for key, pair in differences(old, new).items()
-        if not key.startswith((*_BOOKKEEPING, *_EXECUTION, _PARENT))
+        if not key.startswith((*_BOOKKEEPING, *_EXECUTION, _PARENT, *derived))
     }
 
 

@@ -30,6 +30,8 @@ SavedKind = Literal["sums", "attention", "kda", "ffn", "experts"]
 Offloaded = Literal[SavedKind, "optimiser"]
 Quantised = Literal["dispatch", "ffn", "experts"]
 Fp8Recipe = Literal["blockwise", "tensorwise"]
+Effort = Literal["low", "high", "max"]
+Vocabulary = Literal["embed_tokens", "lm_head"]
 
 
 def _some_of(key: str, value: Any, kind: Any, alone: tuple[str, ...] = ()) -> Any:
@@ -141,9 +143,13 @@ class OptimConfig(Settings):
     final_lr_ratio: Fraction = 0.1
     """The last learning rate over the peak."""
     loss_spike: Annotated[float, Field(gt=1)] | None = 2.0
-    """A step is skipped if its loss is this many times the median of the phase's last 64. null never skips."""
+    """A step is skipped if its loss is this many times the median of the phase's last 64. null never skips, and
+    is the default outside pre-training."""
     grad_spike: Annotated[float, Field(gt=1)] | None = 10.0
     """The same for the gradient norm."""
+    freeze_balancing: bool | None = None
+    """Whether the routers' biases stand still, and no balance loss applies. null is true, except in pre-training all
+    weights."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -164,17 +170,23 @@ class SourceConfig(Settings):
 
 class DataConfig(Settings):
     path: str | None = None
-    """Prepared data, or text to prepare on first use. null is the Python standard library's source."""
+    """Prepared data, or files to prepare on first use. null is the Python standard library's source, or with
+    `method=sft` the toy chats."""
     sources: dict[Name, SourceConfig] = Field(default_factory=dict)
     """A mixture of named sources, in place of `data.path`."""
     tokenizer: str | None = None
-    """For text that is not prepared yet: `bytes` (the default), or a Hugging Face tokenizer's name or folder."""
+    """For files that are not prepared yet: `bytes`, or a Hugging Face tokenizer's name or folder. null is `bytes`, or
+    with `method=sft` that of `init.from`."""
+    trust_remote_code: bool = False
+    """Whether that tokenizer may run code of its own, as Kimi's does."""
+    epochs: Annotated[int, Field(gt=0, le=10_000)] | None = None
+    """How often each conversation is trained on. It takes the place of `curriculum.tokens`."""
     max_document_tokens: Annotated[int, Field(ge=2)] | None = None
     """Longer documents are read as pieces of this length, each shuffled and attended to on its own."""
     long_document_tokens: PositiveInt = 32_768
     """Documents of this length or more count as long, for a phase's `long_share`."""
-    validation_fraction: Annotated[float, Field(gt=0, le=0.5)] = 0.02
-    """Share of each source's documents that is held out, up to 10,000 of them."""
+    validation_fraction: Annotated[float, Field(ge=0, le=0.5)] = 0.02
+    """Share of each source's documents that is held out, up to 10,000 of them. Conversations allow 0."""
     skip_steps: tuple[PositiveInt, ...] = ()
     """Steps whose batches are not learnt from. Later steps keep their numbers and their batches."""
     loader: Literal["torch", "dali"] = "torch"
@@ -195,12 +207,55 @@ class DataConfig(Settings):
         """By source name."""
         return {name: source.path for name, source in self.sources.items()} or {"main": self.path}
 
-    def text_of(self, source: str) -> str:
+    def text_of(self, source: str, are_chats: bool) -> str:
         """In words, for messages."""
-        return "random tokens" if self.mock else self.paths[source] or "the Python standard library"
+        built_in = "the toy chats" if are_chats else "the Python standard library"
+        return "random tokens" if self.mock else self.paths[source] or built_in
 
     def longest_document(self, seq_len: int) -> int:
         return seq_len if self.mock else min(seq_len, self.max_document_tokens or seq_len)
+
+
+class ChatConfig(Settings):
+    format: Literal["auto", "k3", "template"] = "auto"
+    """K3's [chat format](chat.md), or the tokenizer's own template. `auto` takes the template if there is one and the
+    tokenizer lacks K3's markers."""
+    thinking: bool = True
+    """Whether turns have their thinking, in conversations whose `options` do not say."""
+    thinking_effort: Effort | None = "max"
+    """The effort that such conversations announce. null leaves that message out."""
+
+
+class LoraConfig(Settings):
+    rank: Annotated[int, Field(ge=0, le=1024)] = 0
+    """The rank of [LoRA's adapters](fine-tuning.md#lora), beside which all else is frozen. 0 trains every weight."""
+    alpha: PositiveFloat | None = None
+    """An adapter's product is multiplied by `alpha / rank`. null is the rank."""
+    targets: Annotated[tuple[str, ...], Field(min_length=1)] = ("attention", "experts", "ffn")
+    """Projections to adapt: these three groups, or names such as `kv_b_proj`, `w2` and `shared_experts.up_proj`."""
+    train_whole: tuple[Vocabulary, ...] = ()
+    """Which of `[embed_tokens,lm_head]` are trained in full beside the adapters."""
+    pack_experts: bool = False
+    """Whether the frozen routed experts are held in MXFP4. Those of a base that is not in MXFP4 are rounded to it."""
+
+    @field_validator("rank", mode="before")
+    @classmethod
+    def _null_is_off(cls, value: Any) -> Any:
+        return 0 if value is None else value
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _in_one_order(cls, value: Any) -> Any:
+        return sorted(set(map(str, value))) if isinstance(value, list | tuple) else [value]
+
+    @field_validator("train_whole", mode="before")
+    @classmethod
+    def _check_train_whole(cls, value: Any) -> Any:
+        return _some_of("lora.train_whole", value, Vocabulary)
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank
 
 
 class PhaseConfig(Settings):
@@ -400,6 +455,8 @@ class KernelsConfig(Settings):
 class Config(Settings):
     name: Name = "run"
     """The recipe's name. It labels the run."""
+    method: Literal["pretrain", "sft"] = "pretrain"
+    """Pre-training on text, or [fine-tuning](fine-tuning.md) on conversations."""
     ablation: tuple[Name, ...] = ()
     """[Named changes](ablations.md), as `ablation=NAME` or `ablation=[NAME,NAME]`. They win over other settings."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 1
@@ -411,13 +468,17 @@ class Config(Settings):
     quantise: tuple[Quantised, ...] = ()
     """With `precision=fp8`: what else is [rounded to FP8](memory.md#lossy-options), from `[dispatch,ffn,experts]`.
     A run that began without one of them goes on without it."""
+    qat: Literal["mxfp4"] | None = None
+    """Trains the routed experts [as they will be served](fine-tuning.md#qat), with MXFP4 weights and MXFP8 inputs."""
     backend: Literal["auto", "local", "te"] = "auto"
     """PyTorch's linears and attention, or Transformer Engine's. `auto` takes `te` wherever it can run."""
     kernels: KernelsConfig = KernelsConfig()
     model: ModelConfig = ModelConfig()
     parallel: ParallelConfig = ParallelConfig()
     optim: OptimConfig = OptimConfig()
+    lora: LoraConfig = LoraConfig()
     data: DataConfig = DataConfig()
+    chat: ChatConfig = ChatConfig()
     curriculum: CurriculumConfig = CurriculumConfig()
     cluster: ClusterConfig = ClusterConfig()
     run: RunConfig = RunConfig()
@@ -432,6 +493,10 @@ class Config(Settings):
     """[Your own loss](api.md#in-a-recipe): a `_target_`, and that class's arguments."""
     callbacks: dict[Name, dict[str, Any]] = Field(default_factory=dict)
     """[One of your own callbacks](api.md#in-a-recipe): a `_target_`, and that class's arguments."""
+
+    @property
+    def chat_in_use(self) -> ChatConfig | None:
+        return None if self.method == "pretrain" else self.chat
 
     @field_validator("source", "objective", mode="before")
     @classmethod
@@ -456,4 +521,16 @@ class Config(Settings):
             raise ValueError("precision=fp8 runs on Transformer Engine, but backend=local. Remove one of them.")
         if self.precision == "fp32" and self.backend == "te":
             raise ValueError("backend=te has no fused attention in fp32. Use precision=bf16, or backend=local.")
+        if self.lora.rank and self.optim.freeze_balancing is False:
+            raise ValueError(
+                "An adapter cannot carry router biases. Remove optim.freeze_balancing=false, or lora.rank."
+            )
+        if self.method == "pretrain" and not self.data.validation_fraction:
+            raise ValueError("data.validation_fraction=0 is for conversations. Text always holds some out: raise it.")
+        if self.data.epochs and self.method != "sft":
+            raise ValueError("data.epochs counts passes over conversations. Add method=sft, or use curriculum.tokens.")
+        if self.data.epochs and (self.curriculum.phases or self.init.cooldown_tokens):
+            raise ValueError(
+                "data.epochs sets the length of a run with one phase and no cool-down. Set data.epochs=null."
+            )
         return self

@@ -13,7 +13,7 @@ from typing import Literal
 
 from k3mega.config.model import ModelConfig
 
-Init = Literal["normal", "zeros", "ones", "conv", "dt_bias"]
+Init = Literal["normal", "zeros", "ones", "conv", "dt_bias", "adapter"]
 ROWS, COLUMNS = 0, 1
 ANY_EXPERT = "experts.*"
 """In a name, it stands for each routed expert: K3 has 82,000 of them."""

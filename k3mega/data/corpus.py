@@ -3,7 +3,7 @@
 import numpy as np
 
 from k3mega.data.datasets import Dataset, beyond_vocabulary
-from k3mega.data.index import changed_under_the_job
+from k3mega.data.index import Pair, changed_under_the_job
 from k3mega.data.long_documents import long_documents
 from k3mega.data.manifest import MANIFEST, readable_manifest
 from k3mega.data.mapped import MappedFiles
@@ -56,16 +56,23 @@ class Corpus:
         _, (starts, ends) = self._locate(documents)
         return ends - starts
 
+    def places(self, documents: list[int]) -> list[tuple[Pair, int]]:
+        """Each one's shard, and its first token there."""
+        owners, (firsts, _) = self._locate(np.array(documents, dtype=np.int64))
+        return [
+            (self.dataset.pairs[owner], first) for owner, first in zip(owners.tolist(), firsts.tolist(), strict=True)
+        ]
+
     def long_documents(self, tokens: int) -> np.ndarray | None:
         return long_documents(self.dataset, tokens)
 
     def read(self, pieces: list[tuple[int, int, int]]) -> list[np.ndarray]:
         """Each is a document, and a start and a stop in it."""
         self._check_it_is_the_same()
-        owners, (firsts, _) = self._locate(np.array([document for document, _, _ in pieces], dtype=np.int64))
+        places = self.places([document for document, _, _ in pieces])
         found = [
-            self.dataset.pairs[owner].read(first + start, stop - start)
-            for owner, first, (_, start, stop) in zip(owners.tolist(), firsts.tolist(), pieces, strict=True)
+            pair.read(first + start, stop - start)
+            for (pair, first), (_, start, stop) in zip(places, pieces, strict=True)
         ]
         # Only k3mega's own manifests vouch for their ids in advance.
         tokens = np.concatenate(found)

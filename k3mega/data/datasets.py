@@ -12,8 +12,8 @@ from k3mega.base.errors import UserError
 from k3mega.config.schema import DataConfig
 from k3mega.data.checked import Arrays, CheckedFacts
 from k3mega.data.index import Pair, open_pair
-from k3mega.data.manifest import MANIFEST, Manifest, TokenizerRecord, read_manifest
-from k3mega.data.tokenizer import BYTES, load_tokenizer
+from k3mega.data.manifest import MANIFEST, ChatRecord, Manifest, TokenizerRecord, read_manifest
+from k3mega.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 
 LEAST_TOKENS = 16
 _MOST_SHARDS = 50_000
@@ -46,6 +46,11 @@ class Dataset:
         pairs = tuple(open_pair(folder / shard.name) for shard in manifest.shards)
         ids, fingerprint = (0, max(shard.largest_id for shard in manifest.shards)), manifest.fingerprint
         return cls(name, folder, pairs, fingerprint, manifest, checked, fingerprint, ids)
+
+    @property
+    def chat(self) -> ChatRecord | None:
+        """None for text."""
+        return self.manifest.request.chat if self.manifest else None
 
     def damaged(self) -> UserError:
         return UserError(f"An .idx file in {self.folder} points outside its .bin, so it is damaged. Restore it.")
@@ -117,19 +122,31 @@ def open_prepared(name: str, path: Path, checked: CheckedFacts) -> Dataset:
     )
 
 
+def tokenizer_of(data: DataConfig) -> Tokenizer:
+    return load_tokenizer(data.tokenizer or BYTES, data.trust_remote_code)
+
+
+def shared_chat(datasets: list[Dataset]) -> ChatRecord | None:
+    chats = {dataset.name: dataset.chat for dataset in datasets if dataset.chat}
+    if len({chat.template for chat in chats.values()}) > 1:
+        listed = ", ".join(f"{name} has {chat.settings.format}" for name, chat in chats.items())
+        raise UserError(f"data.sources mixes chat formats or templates: {listed}. Prepare them all in one.")
+    return next(iter(chats.values()), None)
+
+
 def shared_tokenizer(
     data: DataConfig, datasets: list[Dataset], unprepared: Iterable[str] = ()
 ) -> TokenizerRecord | None:
     """None if no dataset records one."""
     known = {dataset.name: dataset.manifest.request.tokenizer for dataset in datasets if dataset.manifest}
     for name in unprepared:
-        known[name] = TokenizerRecord.model_validate(load_tokenizer(data.tokenizer or BYTES), from_attributes=True)
+        known[name] = TokenizerRecord.model_validate(tokenizer_of(data), from_attributes=True)
     if len({tokenizer.identity for tokenizer in known.values()}) > 1:
         listed = ", ".join(f"{name} has {tokenizer.name}" for name, tokenizer in known.items())
         raise UserError(f"data.sources mixes tokenizers: {listed}. Prepare them all with one.")
     tokenizer = next(iter(known.values()), None)
     named = data.tokenizer
-    if tokenizer and named and named != tokenizer.name and load_tokenizer(named).identity != tokenizer.identity:
+    if tokenizer and named and named != tokenizer.name and tokenizer_of(data).identity != tokenizer.identity:
         raise UserError(f"data.tokenizer={named}, but the data was prepared with {tokenizer.name}. Remove the setting.")
     return tokenizer
 
@@ -152,4 +169,9 @@ def check_vocabulary(datasets: list[Dataset], vocab_size: int) -> None:
         if outside := [token for token in dataset.id_range if not 0 <= token < vocab_size]:
             manifest = dataset.manifest
             needed = manifest.request.tokenizer.vocab_size if manifest else max(vocab_size, *outside) + 1
-            raise beyond_vocabulary(dataset.folder, max(outside), vocab_size, needed)
+            if dataset.chat and needed <= vocab_size:
+                raise UserError(
+                    f"The chat markers take the ids up to {max(outside)}, and the model has no spare ones among its "
+                    f"{vocab_size:,}. Set model.vocab_size={(max(outside) // 128 + 1) * 128}: new rows start at random."
+                )
+            raise beyond_vocabulary(dataset.folder, max(outside), vocab_size, max(needed, max(outside) + 1))

@@ -10,17 +10,20 @@ from pathlib import Path
 
 from k3mega.base.console import say
 from k3mega.base.errors import UserError
-from k3mega.config.schema import DataConfig
+from k3mega.config.schema import ChatConfig, DataConfig
+from k3mega.data.chats.rendering import Renderer, holds_chats
+from k3mega.data.chats.toy import write_toy_chats
 from k3mega.data.checked import CheckedFacts
-from k3mega.data.datasets import Dataset, is_prepared, open_prepared
+from k3mega.data.datasets import Dataset, is_prepared, open_prepared, tokenizer_of
 from k3mega.data.manifest import MANIFEST, Manifest, readable_manifest
-from k3mega.data.prepare import describe_request, how_rules_have_changed, prepare
+from k3mega.data.prepare import describe_request, how_rules_have_changed, only_fit_for_chats, prepare
 from k3mega.data.reading.inputs import InputFile, find_files, is_url, standard_library
 from k3mega.data.reading.options import ReadOptions
 from k3mega.data.reading.survey import survey
-from k3mega.data.tokenizer import BYTES, Tokenizer, load_tokenizer
+from k3mega.data.tokenizer import Tokenizer
 
 _FOLDER = "data"
+_CHATS = ReadOptions(chats=True)
 _CHECKED = f"{_FOLDER}/.checked"
 
 
@@ -57,6 +60,8 @@ class Unprepared:
     options: ReadOptions
     tokenizer: Tokenizer
     folder: Path
+    renderer: Renderer | None = None
+    """For conversations."""
 
 
 @contextmanager
@@ -84,6 +89,10 @@ def check_paths(data: DataConfig, run_dir: Path, kept: Kept) -> None:
                 _files_of(name, path, run_dir, kept)
 
 
+def _needs_sft(path: str) -> UserError:
+    return UserError(f"{path} holds conversations. Add method=sft.")
+
+
 def _way_on(folder: Path) -> str:
     return f"To carry on with the tokens that the run has prepared, give {folder} as the path."
 
@@ -100,13 +109,14 @@ def _files_of(name: str, path: str, run_dir: Path, kept: Kept) -> list[InputFile
 
 def _already_prepared(text: Unprepared, kept: Kept) -> tuple[Path, Manifest] | None:
     """A run never prepares the same files by other rules than it began with."""
-    inputs = describe_request(text.files, text.tokenizer, text.options).inputs
+    request = describe_request(text.files, text.tokenizer, text.options, text.renderer)
+    inputs = request.inputs
     candidates = kept.manifests()
     if (manifest := readable_manifest(text.folder)) and manifest.complete:
         candidates |= {text.folder: manifest}
     read = None
     for folder, manifest in candidates.items():
-        if manifest.request.tokenizer.identity != text.tokenizer.identity:
+        if (manifest.request.tokenizer.identity, manifest.request.chat) != (text.tokenizer.identity, request.chat):
             continue
         is_same = manifest.request.inputs == inputs
         is_a_copy = [file.looks for file in manifest.request.inputs] == [file.looks for file in inputs]
@@ -127,6 +137,11 @@ def _already_prepared(text: Unprepared, kept: Kept) -> tuple[Path, Manifest] | N
         ]
         if manifest.inputs_read == read:
             return folder, manifest
+    if (own := kept.of(text.name)) and (was := own[1].request.chat) and request.chat and was != request.chat:
+        raise UserError(
+            f"The run's place in the source {text.name} is lost if its chat settings or template change, and it had "
+            f"{was.settings}. Change them back, or choose another run.dir."
+        )
     if read and (own := kept.of(text.name)):
         before, now = ({file.looks for file in files} for files in (own[1].inputs_read, read))
         if before != now and dict(before).keys() & dict(now).keys():
@@ -137,28 +152,54 @@ def _already_prepared(text: Unprepared, kept: Kept) -> tuple[Path, Manifest] | N
     return None
 
 
-def _locate_text(data: DataConfig, name: str, run_dir: Path, kept: Kept, checked: CheckedFacts) -> Dataset | Unprepared:
-    path, tokenizer = data.paths[name], load_tokenizer(data.tokenizer or BYTES)
+def _kept_as(folder: Path, kept: Kept) -> tuple[Path, Manifest] | None:
+    places = (place for place in (folder, *kept.manifests()) if place.name == folder.name)
+    return next(((x, manifest) for x in places if (manifest := readable_manifest(x)) and manifest.complete), None)
+
+
+def _locate_text(
+    data: DataConfig, name: str, run_dir: Path, kept: Kept, checked: CheckedFacts, chat: ChatConfig | None
+) -> Dataset | Unprepared:
+    path, tokenizer = data.paths[name], tokenizer_of(data)
+    if path is None and chat:
+        renderer = Renderer(tokenizer, chat)
+        digest = hashlib.sha256(renderer.record.model_dump_json().encode()).hexdigest()[:8]
+        folder = run_dir / _FOLDER / f"toy-{tokenizer.identity}-{digest}"
+        if found := _kept_as(folder, kept):
+            return Dataset.of_manifest(name, *found, checked)
+        return Unprepared(name, [], _CHATS, tokenizer, folder, renderer)
     if path is None:
         # A run keeps its copy, so that it still resumes after Python is upgraded.
         folder = run_dir / _FOLDER / f"stdlib-{tokenizer.identity}"
-        for place in (folder, *kept.manifests()):
-            if place.name == folder.name and (manifest := readable_manifest(place)) and manifest.complete:
-                return Dataset.of_manifest(name, place, manifest, checked)
+        if found := _kept_as(folder, kept):
+            return Dataset.of_manifest(name, *found, checked)
         return Unprepared(
             name, list(map(InputFile.at, standard_library())), ReadOptions(format="text"), tokenizer, folder
         )
     files = _files_of(name, path, run_dir, kept)
-    request = describe_request(files, tokenizer, ReadOptions()).model_dump_json(exclude_none=True)
+    options, own = ReadOptions(), None
+    if chat and holds_chats(files, _CHATS, even_beside_text=True):
+        options, own = _CHATS, Renderer(tokenizer, chat)
+    elif not (chat or kept.of(name)) and only_fit_for_chats(files, options):
+        raise _needs_sft(path)
+    request = describe_request(files, tokenizer, options, own).model_dump_json(exclude_none=True)
     folder = run_dir / _FOLDER / f"{name}-{hashlib.sha256(request.encode()).hexdigest()[:8]}"
-    text = Unprepared(name, files, ReadOptions(), tokenizer, folder)
+    text = Unprepared(name, files, options, tokenizer, folder, own)
     return Dataset.of_manifest(name, *found, checked) if (found := _already_prepared(text, kept)) else text
 
 
 def locate(
-    data: DataConfig, run_dir: Path, kept: Kept = _NOTHING, as_trained: bool = False, may_write: bool = False
+    data: DataConfig,
+    run_dir: Path,
+    kept: Kept = _NOTHING,
+    as_trained: bool = False,
+    may_write: bool = False,
+    chat: ChatConfig | None = None,
 ) -> list[Dataset | Unprepared]:
-    """It prepares nothing. With `as_trained`, kept tokens stand for their source whatever has become of its files."""
+    """It prepares nothing. With `as_trained`, kept tokens stand for their source whatever has become of its files.
+
+    With `chat`, a source may hold conversations.
+    """
     located: list[Dataset | Unprepared] = []
     checked = CheckedFacts(run_dir / _CHECKED, may_write)
     for name, path in data.paths.items():
@@ -170,19 +211,28 @@ def locate(
             elif path and _is_prepared(path):
                 located.append(open_prepared(name, Path(path).expanduser(), checked))
             else:
-                located.append(_locate_text(data, name, run_dir, kept, checked))
+                located.append(_locate_text(data, name, run_dir, kept, checked, chat))
+            if not chat and isinstance(found := located[-1], Dataset) and found.chat:
+                raise _needs_sft(str(path))
     return located
 
 
-def prepare_datasets(data: DataConfig, run_dir: Path, kept: Kept = _NOTHING, as_trained: bool = False) -> list[Dataset]:
+def prepare_datasets(
+    data: DataConfig, run_dir: Path, kept: Kept = _NOTHING, as_trained: bool = False, chat: ChatConfig | None = None
+) -> list[Dataset]:
     datasets = []
-    for found in locate(data, run_dir, kept, as_trained, may_write=not as_trained):
+    for found in locate(data, run_dir, kept, as_trained, may_write=not as_trained, chat=chat):
         if isinstance(found, Unprepared):
-            say(f"Preparing {data.text_of(found.name)} with the {found.tokenizer.name} tokenizer.")
+            say(
+                f"Preparing {data.text_of(found.name, bool(found.renderer))} with the {found.tokenizer.name} tokenizer."
+            )
             with blaming(data, found.name):
                 begun = readable_manifest(found.folder)
                 is_stale = begun is None or begun.format == 1
-                manifest = prepare(found.files, found.folder, found.tokenizer, found.options, overwrite=is_stale)
+                if not (files := found.files):
+                    write_toy_chats(toy := run_dir / _FOLDER / "toy.jsonl")
+                    files, is_stale = [InputFile.at(toy)], True
+                manifest = prepare(files, found.folder, found.tokenizer, found.options, None, is_stale, found.renderer)
             found = Dataset.of_manifest(found.name, found.folder, manifest, CheckedFacts(run_dir / _CHECKED, True))
         datasets.append(found)
     return datasets

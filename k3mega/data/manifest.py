@@ -7,10 +7,11 @@ from pydantic import BaseModel, Field, ValidationError
 
 from k3mega.base.errors import DamagedError, UserError
 from k3mega.base.files import read_json, write_atomically
+from k3mega.config.schema import ChatConfig
 from k3mega.data.reading.options import Format, Reading
 
-FORMAT = 2
-"""Format 1 has no `readings`, and told what a file is from its name alone."""
+FORMAT, TEXT_FORMAT = 3, 2
+"""Format 3 adds conversations, so text stays in format 2. Format 1 has no `readings`, and went by files' names."""
 MANIFEST = "k3mega-data.json"
 TOKENIZER_FOLDER = "tokenizer"
 
@@ -21,6 +22,16 @@ class TokenizerRecord(BaseModel):
     """Equal for tokenizers that give the same ids, whatever their names."""
     vocab_size: int
     end_of_document: int
+
+
+class ChatRecord(BaseModel):
+    settings: ChatConfig
+    """With the format that was chosen."""
+    template: str
+    """Its identity."""
+    stop: int
+    gained: dict[str, int]
+    """The ids of the markers that the tokenizer lacks."""
 
 
 class InputRecord(BaseModel):
@@ -44,6 +55,7 @@ class Request(BaseModel):
     split_text: bool
     format: Format | None = None
     encoding: str | None = None
+    chat: ChatRecord | None = None
 
 
 class ShardRecord(BaseModel):
@@ -56,7 +68,7 @@ class ShardRecord(BaseModel):
     documents_by_length: dict[int, int]
     """How many have a length from this power of two up to the next. The `.idx` has each one's."""
     sha256: str
-    """Of the `.bin`."""
+    """Of the `.bin`, and for conversations of the weights too."""
 
 
 class Tally(BaseModel):
@@ -67,21 +79,25 @@ class Tally(BaseModel):
     skipped: int = 0
     skipped_chars: int = 0
     first_problem: str | None = None
+    unlearnt: int = 0
+    """Conversations with nothing to learn."""
+    first_unlearnt: int | None = None
 
     def add(self, other: "Tally") -> None:
-        for count in ("records", "chars", "skipped", "skipped_chars"):
+        for count in ("records", "chars", "skipped", "skipped_chars", "unlearnt"):
             setattr(self, count, getattr(self, count) + getattr(other, count))
         self.first_problem = self.first_problem or other.first_problem
+        self.first_unlearnt = self.first_unlearnt or other.first_unlearnt
 
 
 class Manifest(BaseModel):
-    format: int = FORMAT
+    format: int = TEXT_FORMAT
     complete: bool = False
     request: Request
     readings: list[Reading] = Field(default_factory=list)
     """One for each input."""
     tallies: dict[int, Tally] = Field(default_factory=dict)
-    """By the number of the input. They are kept only with `skip_bad`."""
+    """By the number of the input. They are kept only with `skip_bad`, and for conversations."""
     shards: list[ShardRecord] = Field(default_factory=list)
     skipped: int = 0
     resume_at: tuple[int, int] = (0, 0)
@@ -103,6 +119,23 @@ class Manifest(BaseModel):
     def inputs_read(self) -> list[InputRecord]:
         readings = self.readings or [Reading("text")] * len(self.request.inputs)
         return [file for file, reading in zip(self.request.inputs, readings, strict=True) if reading.format]
+
+    def place_of(self, file: int, number: int) -> str:
+        unit = {"json": "item", "parquet": "row", "arrow": "row"}.get(str(self.readings[file].format), "line")
+        return f"{self.request.inputs[file].path}, {unit} {number}"
+
+    @property
+    def nothing_to_learn(self) -> str | None:
+        """In words."""
+        firsts = [(file, tally.first_unlearnt) for file, tally in self.tallies.items() if tally.first_unlearnt]
+        count = sum(tally.unlearnt for tally in self.tallies.values())
+        if not firsts:
+            return None
+        return (
+            f"{count:,} conversation{'s have' if count > 1 else ' has'} nothing to learn, for lack of an assistant's "
+            f"message with a weight above 0, and {'are' if count > 1 else 'is'} left out. "
+            f"The first is {self.place_of(*min(firsts))}."
+        )
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / MANIFEST, self.model_dump_json(indent=1))

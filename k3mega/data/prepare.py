@@ -3,15 +3,21 @@
 import itertools
 import shutil
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from k3mega.base.console import progress_bar, say
 from k3mega.base.errors import UserError
 from k3mega.base.files import locked
+from k3mega.data.chats.files import SUFFIXES, is_whole
+from k3mega.data.chats.rendering import Renderer, holds_chats
 from k3mega.data.manifest import (
     FORMAT,
     MANIFEST,
+    TEXT_FORMAT,
     TOKENIZER_FOLDER,
     InputRecord,
     Manifest,
@@ -35,10 +41,20 @@ _FILES_NAMED = 10
 _FILES_TRIED, _RECORDS_TRIED = 64, 64
 
 
-def describe_request(files: list[InputFile], tokenizer: Tokenizer, options: ReadOptions) -> Request:
+def _flags(options: ReadOptions) -> dict[str, Any]:
+    return {name: value for name, value in asdict(options).items() if name != "chats"}
+
+
+def _dtype(request: Request) -> np.dtype:
+    return token_dtype(request.tokenizer.vocab_size + (len(request.chat.gained) if request.chat else 0))
+
+
+def describe_request(
+    files: list[InputFile], tokenizer: Tokenizer, options: ReadOptions, renderer: Renderer | None = None
+) -> Request:
     inputs = [InputRecord(path=file.location, size=file.size, modified_ns=file.modified_ns) for file in files]
     record = TokenizerRecord.model_validate(tokenizer, from_attributes=True)
-    return Request(tokenizer=record, inputs=inputs, **asdict(options))
+    return Request(tokenizer=record, inputs=inputs, chat=renderer.record if renderer else None, **_flags(options))
 
 
 def how_rules_have_changed(files: list[InputFile], tokenizer: Tokenizer, options: ReadOptions) -> str | None:
@@ -63,9 +79,11 @@ def prepare(
     options: ReadOptions,
     workers: int | None = None,
     overwrite: bool = False,
+    renderer: Renderer | None = None,
 ) -> Manifest:
+    """With a `renderer` the records are conversations."""
     with locked(folder, "--out"):
-        manifest = _earlier_work(folder, files, tokenizer, options, overwrite)
+        manifest = _earlier_work(folder, files, tokenizer, options, overwrite, renderer)
         if manifest.complete:
             return manifest
         for line in describe(files, manifest.readings):
@@ -74,13 +92,13 @@ def prepare(
         tokenizer.save(folder / TOKENIZER_FOLDER)
 
         def next_shard() -> ShardWriter:
-            return ShardWriter(folder / f"shard_{len(manifest.shards):05d}", token_dtype(tokenizer.vocab_size))
+            return ShardWriter(folder / f"shard_{len(manifest.shards):05d}", _dtype(manifest.request))
 
         writer = next_shard()
         tasks = _tasks(files, manifest.readings, options, *manifest.resume_at)
         with progress_bar("Tokenising", sum(file.size for file in files)) as show:
-            for result in tokenise_all(tasks, tokenizer, options, workers or available_cores()):
-                writer.add(result.tokens, result.lengths)
+            for result in tokenise_all(tasks, tokenizer, options, workers or available_cores(), renderer):
+                writer.add(result.tokens, result.lengths, result.beside)
                 for number, tally in result.tallies.items():
                     manifest.tallies.setdefault(number, Tally()).add(tally)
                     manifest.skipped += tally.skipped
@@ -94,6 +112,8 @@ def prepare(
             manifest.shards.append(writer.finish())
         for line in _losses(files, manifest):
             say(line)
+        if not manifest.shards and manifest.nothing_to_learn:
+            raise UserError(f"No conversation is left: {manifest.nothing_to_learn}")
         if not manifest.shards:
             what = str(files[0]) if len(files) == 1 else f"the {len(files)} files from {files[0]} on"
             skipped = f", after skipping {manifest.skipped} bad records" if manifest.skipped else ""
@@ -119,19 +139,29 @@ def _losses(files: list[InputFile], manifest: Manifest) -> Iterator[str]:
 
 
 def _missing_shard(folder: Path, manifest: Manifest) -> str | None:
-    itemsize = token_dtype(manifest.request.tokenizer.vocab_size).itemsize
+    itemsize = _dtype(manifest.request).itemsize
     for shard in manifest.shards:
         tokens = folder / f"{shard.name}.bin"
         is_there = tokens.with_suffix(".idx").exists() and tokens.exists()
+        is_there &= not manifest.request.chat or is_whole(folder / shard.name, shard.tokens, shard.documents)
         if not is_there or tokens.stat().st_size != shard.tokens * itemsize:
             return f"{shard.name} is missing or cut short"
     return None
 
 
 def _earlier_work(
-    folder: Path, files: list[InputFile], tokenizer: Tokenizer, options: ReadOptions, overwrite: bool
+    folder: Path,
+    files: list[InputFile],
+    tokenizer: Tokenizer,
+    options: ReadOptions,
+    overwrite: bool,
+    renderer: Renderer | None,
 ) -> Manifest:
-    earlier, request = None if overwrite else read_manifest(folder), describe_request(files, tokenizer, options)
+    earlier, request = (
+        None if overwrite else read_manifest(folder),
+        describe_request(files, tokenizer, options, renderer),
+    )
+    version = FORMAT if renderer else TEXT_FORMAT
     if not (folder / MANIFEST).is_file() and any(not path.name.startswith(".") for path in folder.iterdir()):
         raise UserError(f"--out {folder} already holds other files. Choose a new or empty folder.")
     if earlier and earlier.shards:
@@ -144,15 +174,15 @@ def _earlier_work(
         if not (change := change or other_rules):
             readings = survey(files, options)
             if earlier.readings in ([], readings):
-                return earlier.model_copy(update={"format": FORMAT, "readings": readings})
+                return earlier.model_copy(update={"format": version, "readings": readings})
             change = "k3mega now reads its files otherwise"
         raise UserError(
             f"{folder} holds an earlier preparation, and {change}. Add --overwrite, or choose another --out."
         )
     # The manifest goes first, so that no crash can leave it naming shards that are gone.
-    fresh = Manifest(request=request, readings=survey(files, options))
+    fresh = Manifest(format=version, request=request, readings=survey(files, options))
     fresh.save(folder)
-    for path in (*folder.glob("shard_*.bin"), *folder.glob("shard_*.idx")):
+    for path in [path for suffix in (".bin", ".idx", *SUFFIXES) for path in folder.glob(f"shard_*{suffix}")]:
         path.unlink()
     shutil.rmtree(folder / TOKENIZER_FOLDER, ignore_errors=True)
     return fresh
@@ -164,7 +194,9 @@ def _change(old: Request, new: Request) -> str | None:
     for before, after in itertools.zip_longest(old.inputs, new.inputs):
         if before != after:
             return f"the inputs have changed, first at {(after or before).path}"
-    for option in asdict(ReadOptions()):
+    if old.chat != new.chat:
+        return f"it was of conversations, with {old.chat.settings}" if old.chat else "it was of text"
+    for option in _flags(ReadOptions()):
         if getattr(old, option) != getattr(new, option):
             return f"its --{option.replace('_', '-')} was {getattr(old, option)}"
     return None
@@ -195,3 +227,14 @@ def first_texts(files: list[InputFile], options: ReadOptions) -> Iterator[str]:
     for file, reading in pairs[:: 1 + len(pairs) // _FILES_TRIED]:
         for record, _ in itertools.islice(read_records(file, reading, options), _RECORDS_TRIED):
             yield parse(record, str(file), reading.encoding, options.field)
+
+
+def only_fit_for_chats(files: list[InputFile], options: ReadOptions) -> bool:
+    """Whatever can be read as text still is: among source code, a file of conversations is one more document."""
+    if not holds_chats(files, replace(options, chats=True), even_beside_text=False):
+        return False
+    try:
+        list(first_texts(files, options))
+    except UserError:
+        return True
+    return False

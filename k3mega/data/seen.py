@@ -54,5 +54,5 @@ def name_text(dataset: Dataset, data: DataConfig, seen: list[SeenText]) -> dict[
     doubt = trained_on(dataset, data, seen)
     if not doubt and all(text.fingerprint != dataset.fingerprint for text in seen):
         doubt = "the model's training did not set it aside" if seen else "the model does not say what it was trained on"
-    text = data.text_of(dataset.name)
+    text = data.text_of(dataset.name, bool(dataset.chat))
     return {"text": text, "fingerprint": dataset.fingerprint, "held_out": doubt is None, "doubt": doubt}

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from k3mega.base.files import flush_to_disk, naming
+from k3mega.data.chats.files import SUFFIXES
 from k3mega.data.index import DTYPES, HEADER, MAGIC
 from k3mega.data.manifest import ShardRecord
 
@@ -24,17 +25,21 @@ class ShardWriter:
         self._bin, self._idx = prefix.with_suffix(".bin"), prefix.with_suffix(".idx")
         self._dtype = dtype
         self._lengths: list[np.ndarray] = []
-        self._hash = hashlib.sha256()
+        self._hash, self._hash_of_weights = hashlib.sha256(), hashlib.sha256()
         self._largest_id = 0
         self.tokens = self.documents = 0
 
-    def add(self, tokens: np.ndarray, lengths: np.ndarray) -> None:
-        """Some documents, end to end."""
+    def add(self, tokens: np.ndarray, lengths: np.ndarray, beside: tuple[np.ndarray, ...] = ()) -> None:
+        """Some documents, end to end. Conversations have their weights and their facts `beside` them."""
         if not len(lengths):
             return
-        with naming(self._bin), self._bin.open("ab" if self.documents else "wb") as file:
-            file.write(tokens.data)
+        self._written = [self._bin, *map(self._bin.with_suffix, SUFFIXES[: len(beside)])]
+        for path, values in zip(self._written, (tokens, *beside), strict=True):
+            with naming(path), path.open("ab" if self.documents else "wb") as file:
+                file.write(values.data)
         self._hash.update(tokens.data)
+        if beside:
+            self._hash_of_weights.update(beside[0].data)
         self._lengths.append(lengths)
         self._largest_id = max(self._largest_id, int(tokens.max()))
         self.tokens += len(tokens)
@@ -43,8 +48,10 @@ class ShardWriter:
     def finish(self) -> ShardRecord:
         lengths = np.concatenate(self._lengths)
         write_index(self._idx, lengths, self._dtype)
-        flush_to_disk(self._bin)
-        flush_to_disk(self._idx)
+        for path in (*self._written, self._idx):
+            flush_to_disk(path)
+        if len(self._written) > 1:
+            self._hash.update(self._hash_of_weights.digest())
         powers, counts = np.unique(np.log2(lengths).astype(int), return_counts=True)
         return ShardRecord(
             name=self._bin.stem,

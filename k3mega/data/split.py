@@ -1,29 +1,19 @@
 """Divides a dataset between training and validation. The division does not depend on the seed."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from k3mega.batch.example import Example
 from k3mega.batch.row import Row, pack
 from k3mega.config.schema import Config, DataConfig
+from k3mega.data.chats.split import ChatSplit
 from k3mega.data.corpus import Corpus, MockCorpus
 from k3mega.data.datasets import LEAST_TOKENS, Dataset, too_few_tokens
 from k3mega.data.shuffle import positions_of, shuffled
+from k3mega.data.span import MOST_HELD_OUT, SPLIT_KEY, Span
 
-_MAX_VALIDATION_DOCUMENTS = 10_000
-_SPLIT_KEY = "validation"
 _AT_ONCE = 1 << 16
-
-
-class Span(NamedTuple):
-    """Tokens `start` to `stop` of a document. Targets may reach as far as `limit`."""
-
-    document: int
-    start: int
-    stop: int
-    limit: int
 
 
 class Split:
@@ -36,7 +26,7 @@ class Split:
         self.corpus = corpus
         self._fraction = data.validation_fraction
         self._piece = data.max_document_tokens
-        self._held_out = min(int(corpus.documents * self._fraction), _MAX_VALIDATION_DOCUMENTS)
+        self._held_out = min(int(corpus.documents * self._fraction), MOST_HELD_OUT)
         documents = self._in_split_order(np.arange(self._held_out))
         if corpus.lengths(documents).sum() > max(0.25, 1.5 * self._fraction) * corpus.tokens:
             self._held_out = 0
@@ -77,7 +67,7 @@ class Split:
             return np.empty(0, np.int64)
         if (documents := self.corpus.long_documents(tokens)) is None:
             return None
-        numbers = positions_of(documents, self.corpus.documents, _SPLIT_KEY) - self._held_out
+        numbers = positions_of(documents, self.corpus.documents, SPLIT_KEY) - self._held_out
         numbers = numbers[numbers >= 0]
         if self._held_out and not self._piece:
             return numbers
@@ -91,6 +81,9 @@ class Split:
         """The two tokens after a span are its last targets."""
         pieces = self.corpus.read([(span.document, span.start, min(span.stop + 2, span.limit)) for span in spans])
         return pack([Example(tokens, inputs=x.stop - x.start) for tokens, x in zip(pieces, spans, strict=True)])
+
+    def has_held_out(self, _seq_len: int) -> bool:
+        return True
 
     def held_out_rows(self, seq_len: int, tokens: int) -> list[Row]:
         return list(map(self.read, self.validation(seq_len, tokens)))
@@ -116,7 +109,7 @@ class Split:
         return spans
 
     def _in_split_order(self, positions: np.ndarray) -> np.ndarray:
-        return shuffled(positions, self.corpus.documents, _SPLIT_KEY)
+        return shuffled(positions, self.corpus.documents, SPLIT_KEY)
 
     def _training_lengths(self, lengths: np.ndarray) -> np.ndarray:
         if self._held_out:
@@ -128,7 +121,9 @@ class Split:
         return np.stack([documents, 0 * documents, self._training_lengths(self.corpus.lengths(documents))], axis=1)
 
 
-def open_split(config: Config, dataset: Dataset) -> Split:
+def open_split(config: Config, dataset: Dataset) -> Split | ChatSplit:
+    if dataset.chat:
+        return ChatSplit(Corpus(dataset, config.model.vocab_size), config.data)
     if not config.data.mock:
         return Split(Corpus(dataset, config.model.vocab_size), config.data)
     # Documents that every phase's sequences divide, so that each sequence is one unbroken piece.

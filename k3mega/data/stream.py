@@ -11,7 +11,8 @@ from functools import lru_cache
 import numpy as np
 
 from k3mega.data.shuffle import positions_of, shuffled
-from k3mega.data.split import Span, Split
+from k3mega.data.span import Span
+from k3mega.data.split import Split
 
 _WAITING = 64
 _BLOCK, _LONG_BLOCK = 4096, 256

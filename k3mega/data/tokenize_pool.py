@@ -4,15 +4,18 @@ import multiprocessing
 import os
 import signal
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from k3mega.base.errors import UserError
+from k3mega.data.chats.files import WEIGHT, facts_of
+from k3mega.data.chats.rendering import Renderer
 from k3mega.data.manifest import Tally
 from k3mega.data.reading.options import ReadOptions
 from k3mega.data.reading.records import BadRecordError, Record, parse
@@ -44,31 +47,56 @@ class Tokenised:
     tallies: dict[int, Tally]
     reaches: tuple[int, int]
     bytes_read: int
+    beside: tuple[np.ndarray, ...] = ()
 
 
-_worker: tuple[Tokenizer, ReadOptions]
+_worker: tuple[Tokenizer, ReadOptions, Renderer | None]
 
 
-def _start_worker(tokenizer: Tokenizer, options: ReadOptions) -> None:
+def _start_worker(tokenizer: Tokenizer, options: ReadOptions, renderer: Renderer | None) -> None:
     global _worker
-    _worker = tokenizer, options
+    _worker = tokenizer, options, renderer
     die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _tokenise(task: Task) -> Tokenised:
-    tokenizer, options = _worker
-    texts, tallies = [], defaultdict[int, Tally](Tally)
+def _parsed[T](
+    task: Task, read: Callable[[Record, str, str | None], T], options: ReadOptions, tallies: dict[int, Tally]
+) -> Iterator[tuple[Origin, Record, T]]:
     for origin, record in task.records:
         tally = Tally(records=1, chars=record.size) if options.skip_bad else None
         try:
-            texts.append(parse(record, origin.shown, origin.encoding, options.field))
+            yield origin, record, read(record, origin.shown, origin.encoding)
         except BadRecordError as error:
             if tally is None:
                 raise
             tally.skipped, tally.skipped_chars, tally.first_problem = 1, record.size, error.cause
         if tally:
             tallies[origin.number].add(tally)
+
+
+def _render(task: Task, renderer: Renderer, options: ReadOptions) -> Tokenised:
+    ids, weights, origins, tallies = [], [], [], defaultdict[int, Tally](Tally)
+    for origin, record, examples in _parsed(task, renderer, options, tallies):
+        learnt = [(each.ids, own) for each in examples if (own := each.weights.astype(WEIGHT)).any()]
+        if not learnt:
+            tallies[origin.number].add(Tally(unlearnt=1, first_unlearnt=record.number))
+        for tokens, own in learnt:
+            ids.append(tokens)
+            weights.append(own)
+            origins.append((origin.number, record.number))
+    facts = facts_of(weights, origins)
+    tokens = np.concatenate([[], *ids]).astype(token_dtype(renderer.format.vocab_size))
+    beside = np.concatenate([[], *weights]).astype(WEIGHT), facts
+    return Tokenised(tokens, facts["length"].copy(), dict(tallies), task.reaches, task.bytes_read, beside)
+
+
+def _tokenise(task: Task) -> Tokenised:
+    tokenizer, options, renderer = _worker
+    if renderer:
+        return _render(task, renderer, options)
+    tallies = defaultdict[int, Tally](Tally)
+    texts = [text for _, _, text in _parsed(task, partial(parse, field=options.field), options, tallies)]
     documents = tokenizer.encode([text for text in texts if text and not text.isspace()])
     lengths = np.array([len(ids) + 1 for ids in documents], dtype=np.int64)
     tokens = np.full(lengths.sum(), tokenizer.end_of_document, dtype=token_dtype(tokenizer.vocab_size))
@@ -82,10 +110,12 @@ def available_cores() -> int:
 
 
 def tokenise_all(
-    tasks: Iterable[Task], tokenizer: Tokenizer, options: ReadOptions, workers: int
+    tasks: Iterable[Task], tokenizer: Tokenizer, options: ReadOptions, workers: int, renderer: Renderer | None = None
 ) -> Iterator[Tokenised]:
     # Forked, so that a tokenizer with code of its own need not be pickled.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (tokenizer, options))
+    pool = ProcessPoolExecutor(
+        workers, multiprocessing.get_context("fork"), _start_worker, (tokenizer, options, renderer)
+    )
     pending: deque[Future[Tokenised]] = deque()
     try:
         for task in tasks:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from k3mega.base.errors import UserError, first_line
+from k3mega.chat.exported import GAINED
 from k3mega.data.long_text import PIECE_CHARS, in_pieces
 
 BYTES = "bytes"
@@ -24,13 +25,16 @@ class ByteTokenizer:
     name = identity = BYTES
     vocab_size = 257
     end_of_document = 256
-    could_give_special_ids = False
+    could_give_special_ids = has_template = False
 
     def encode(self, texts: list[str]) -> list[Any]:
         return [np.frombuffer(text.encode(), dtype=np.uint8) for text in texts]
 
     def decode(self, ids: list[int]) -> str:
         return bytes(token for token in ids if token < 256).decode(errors="replace")
+
+    def id_of(self, token: str) -> int | None:
+        return None
 
     def save(self, folder: Path) -> None:
         """Prepared data needs no files for it."""
@@ -53,8 +57,11 @@ class HuggingFaceTokenizer:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         self.name = name
         self._tokenizer = load_pretrained(name, trust_remote_code)
-        vocabulary = self._tokenizer.get_vocab()
-        self.vocab_size = max(vocabulary.values()) + 1
+        self._trust_remote_code, self.has_template = trust_remote_code, bool(self._tokenizer.chat_template)
+        vocabulary, gained = self._tokenizer.get_vocab(), self._tokenizer.init_kwargs.get(GAINED, ())
+        own = {token: number for token, number in vocabulary.items() if token not in gained}
+        self.vocab_size = max(own.values()) + 1
+        self._added = {token.content: number for number, token in self._tokenizer.added_tokens_decoder.items()}
         ends = (self._tokenizer.eos_token_id, self._tokenizer.sep_token_id)
         if ends == (None, None):
             raise UserError(f"The tokenizer {name} has no token to end a document. Set its eos_token.")
@@ -73,7 +80,7 @@ class HuggingFaceTokenizer:
         self.could_give_special_ids = bool(self._leaks)
         if self._leaks and self._fast is not None:
             self._fast = _without(self._fast, set(self._specials.values()))
-        described = json.dumps([sorted(vocabulary.items()), self.end_of_document, self.encode([_PROBE])])
+        described = json.dumps([sorted(own.items()), self.end_of_document, self.encode([_PROBE])])
         self.identity = hashlib.sha256(described.encode()).hexdigest()[:16]
 
     def _special_ids(self) -> set[int]:
@@ -102,6 +109,14 @@ class HuggingFaceTokenizer:
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids)
+
+    def id_of(self, token: str) -> int | None:
+        """Of a special token. Any other could come out of ordinary text."""
+        return self._added[token] if self._added.get(token) in self._specials else None
+
+    def as_transformers_has_it(self) -> Any:
+        """Its own copy is set never to give a special token."""
+        return load_pretrained(self.name, self._trust_remote_code)
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)
@@ -143,8 +158,8 @@ def load_pretrained(name: str, trust_remote_code: bool) -> Any:
     except Exception as error:  # the `tokenizers` library raises a bare Exception for a malformed file
         if "trust_remote_code" in str(error):
             raise UserError(
-                f"The tokenizer {name} runs code of its own. If you trust it, prepare the data with "
-                "`k3mega prepare --trust-remote-code`, and give `documents`, `export` and `generate` the same flag."
+                f"The tokenizer {name} runs code of its own. If you trust it, add data.trust_remote_code=true, or give "
+                "`prepare`, `render`, `documents`, `export` and `generate` the flag --trust-remote-code."
             ) from None
         reason = first_line(error)
         raise UserError(

@@ -19,6 +19,7 @@ from k3mega.config.compose import compose
 from k3mega.config.curriculum import Phase
 from k3mega.config.layout import resolve_layout
 from k3mega.config.schema import Config, RankSettings
+from k3mega.config.tuning import Tuning
 from k3mega.diagnose.bandwidth import measure_groups
 from k3mega.diagnose.timing import machine
 from k3mega.job.kernel_checks.case import Case, Finding, relative_error
@@ -147,7 +148,7 @@ def _cases(config: Config, backend: Backend, phases: list[Phase]) -> Iterator[Ca
         layout = phase.layout
         tokens = layout.micro_batch_size * phase.seq_len // layout.cp if has_gpu() else 0
         group = dist.new_subgroups(layout.cp, timeout=group_timeout())[0] if layout.cp > 1 else None
-        cases = Cases(config.model, backend, tokens, layout.tp, group)
+        cases = Cases(config.model, backend, tokens, layout.tp, group, Tuning.of(config))
         yield from cases if phase is phases[0] else cases.kda()
 
 

@@ -8,6 +8,7 @@ from k3mega.base.errors import UserError
 from k3mega.batch.loader import HASH_MODULUS, row_hash
 from k3mega.config.curriculum import resolve_phases
 from k3mega.config.schema import ParallelConfig
+from k3mega.data.chats.rendering import Renderer
 from k3mega.data.cursor_log import DataRecord
 from k3mega.data.datasets import Dataset
 from k3mega.data.locate import Kept, prepare_datasets
@@ -22,14 +23,15 @@ def _decoder(dataset: Dataset, trust_remote_code: bool) -> Callable[[list[int]],
     if dataset.manifest is None:
         return lambda ids: " ".join(map(str, ids))  # Megatron's own datasets record no tokenizer
     is_bytes = dataset.manifest.request.tokenizer.identity == BYTES
-    return load_tokenizer(BYTES if is_bytes else str(dataset.folder / TOKENIZER_FOLDER), trust_remote_code).decode
+    tokenizer = load_tokenizer(BYTES if is_bytes else str(dataset.folder / TOKENIZER_FOLDER), trust_remote_code)
+    return Renderer(tokenizer, dataset.chat.settings).format.decode if dataset.chat else tokenizer.decode
 
 
 def step_documents(folder: Path, record: DataRecord, step: int, trust_remote_code: bool) -> dict[str, Any]:
     # The layout changes no batch, and may not fit this machine.
     config = record.config.model_copy(update={"parallel": ParallelConfig()})
     phases, places = resolve_phases(config), record.cursors or {}
-    datasets = prepare_datasets(config.data, folder, Kept(fingerprints(places), (folder,)), as_trained=True)
+    datasets = prepare_datasets(config.data, folder, Kept(fingerprints(places), (folder,)), True, config.chat_in_use)
     check_places(config, {dataset.name: dataset.fingerprint for dataset in datasets}, places)
     mixture, seen = Mixture(config, datasets, phases), record.tokens
     mixture.restore(places)
@@ -43,9 +45,9 @@ def step_documents(folder: Path, record: DataRecord, step: int, trust_remote_cod
     decoders = {dataset.name: _decoder(dataset, trust_remote_code) for dataset in datasets}
     digest, documents = 0, []
     for row, (name, spans) in enumerate(plan.rows):
-        sequence, first = mixture.splits[name].read(spans), 0
+        sequence, first = mixture.read(plan, phase.seq_len, row), 0
         digest += row_hash(row, sequence)
-        for span, length in zip(spans, sequence.lengths.tolist(), strict=True):
+        for span, length in zip(spans, sequence.lengths.tolist(), strict=False):
             text = decoders[name](sequence.tokens[0, first : first + length].tolist())
             place = {"sequence": row, "source": name, "document": span.document, "start": span.start, "stop": span.stop}
             documents.append(place | {"text": text})

@@ -14,6 +14,7 @@ from k3mega.config.curriculum import Phase
 from k3mega.config.layout import Layout
 from k3mega.config.model import ModelConfig
 from k3mega.config.schema import Config
+from k3mega.config.tuning import Tuning
 from k3mega.model.rank_model import RankModel
 from k3mega.parallel.groups import Groups
 from k3mega.plan.setup import set_up
@@ -33,13 +34,13 @@ def pretend_rank(rank: int, ranks: int, on: torch.device = _META) -> Iterator[No
         dist.destroy_process_group()
 
 
-def built_parameters(model: ModelConfig, layout: Layout, backend: Backend) -> list[int]:
+def built_parameters(model: ModelConfig, layout: Layout, backend: Backend, tuning: Tuning) -> list[int]:
     """For the first rank of each pipeline stage."""
     counts = []
     for rank in range(0, layout.ranks, layout.ranks // layout.pp):
         with pretend_rank(rank, layout.ranks):
             try:
-                built = RankModel(model, layout, Groups(layout), backend, on=_META)
+                built = RankModel(model, layout, Groups(layout), backend, on=_META, tuning=tuning)
             except (AssertionError, ValueError, ImportError) as error:
                 raise UserError(f"megatron-core refuses rank {rank} of {layout}: {error}") from None
             counts.append(sum(parameter.numel() for parameter in built.stages.parameters()))
@@ -54,7 +55,7 @@ def trial_build(config: Config, phases: tuple[Phase, ...], planned: list[list[in
         dtype=torch.float32 if setup.value_bytes == 4 else torch.bfloat16,
         fp8=config.fp8_recipe if setup.fp8 else None,
     )
-    build = cache(partial(built_parameters, config.model, backend=backend))
+    build = cache(partial(built_parameters, config.model, backend=backend, tuning=setup.tuning))
     for phase, expected in zip(phases, planned, strict=True):
         if (counts := build(phase.layout)) != expected:
             raise RuntimeError(f"In phase {phase.name} the ranks have {counts} parameters, and the plan {expected}.")

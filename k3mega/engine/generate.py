@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 
 from k3mega.base.errors import UserError
+from k3mega.checkpoint.derived import read_whole
 from k3mega.checkpoint.stored_model import StoredModel
-from k3mega.checkpoint.weights import open_weights, read_whole
+from k3mega.checkpoint.weights import open_weights
 from k3mega.config.counts import total_parameters
 from k3mega.config.weights import released_weights
 from k3mega.data.tokenizer import Tokenizer
-from k3mega.hf.config import text_config
+from k3mega.hf.config import MXFP8_INPUTS, text_config
 from k3mega.hf.forms import check_modelling_file_has
 from k3mega.hf.modeling_k3 import KimiK3LinearForCausalLM, KimiK3TextConfig
 from k3mega.runtime.process import device, has_gpu
+from k3mega_kernels.mxfp4 import reference as mxfp4
 
 _PROMPT_PIECE = 2048
 
@@ -46,11 +48,16 @@ def load_model(stored: StoredModel) -> KimiK3LinearForCausalLM:
     listed = list(released_weights(stored.architecture))
     weights = open_weights(stored, streaming=True)
     with torch.device("meta"):
-        model = KimiK3LinearForCausalLM(KimiK3TextConfig(**text_config(stored.architecture)))
+        model = KimiK3LinearForCausalLM(
+            KimiK3TextConfig(**text_config(stored.architecture), **{MXFP8_INPUTS: bool(stored.tuning.qat)})
+        )
     tensors = {
         each.name: read_whole(weights, each.name, each.shape, torch.float32 if each.fp32 else dtype).to(device())
         for each in listed
     }
+    for each in listed if stored.tuning.qat else []:
+        if each.is_routed_expert:
+            tensors[each.name] = mxfp4.dequantise(*mxfp4.quantise(tensors[each.name])).to(dtype)
     model.load_state_dict(tensors, assign=True)
     return model.eval()
 

@@ -18,6 +18,7 @@ from k3mega.checkpoint.stored_model import StoredModel
 from k3mega.checkpoint.weights import load_weights
 from k3mega.config.layout import Layout
 from k3mega.config.schema import Config
+from k3mega.config.tuning import Tuning
 from k3mega.evaluate.log_probs import row_width
 from k3mega.model.k3 import Prediction
 from k3mega.model.rank_model import RankModel
@@ -40,8 +41,9 @@ def gather_whole(boxes: Iterable[Box]) -> dict[str, Tensor]:
 
 
 def gather_gradients(model: RankModel) -> dict[str, Tensor]:
-    """Router biases have none, and get zeros."""
-    return gather_whole(model.boxes(lambda tensor: getattr(tensor, "main_grad", torch.zeros_like(tensor))))
+    """Router biases have none, and get zeros. What LoRA freezes is left out."""
+    trained = [tensor for tensor in model.tensors() if tensor.requires_grad] if model.tuning.lora.rank else None
+    return gather_whole(model.boxes(lambda tensor: getattr(tensor, "main_grad", torch.zeros_like(tensor)), trained))
 
 
 def score(model: RankModel, input_ids: np.ndarray, with_gradients: bool) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -76,7 +78,7 @@ def write_logits(
     config: Config, layout: Layout, stored: StoredModel, input_ids: np.ndarray, out: Path, with_gradients: bool
 ) -> float | None:
     """Returns the loss on rank 0."""
-    model = RankModel(config.model, layout, Groups(layout), choose_backend(config))
+    model = RankModel(config.model, layout, Groups(layout), choose_backend(config), tuning=Tuning.of(config))
     weights = load_weights(model, stored)
     results, gradients = score(model, input_ids, with_gradients)
     if not results:

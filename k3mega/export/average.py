@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from k3mega.base.errors import UserError
+from k3mega.checkpoint.derived import Weights, read_whole
 from k3mega.checkpoint.stored_model import StoredModel
 from k3mega.checkpoint.stored_tokenizer import StoredTokenizer, identity_of
-from k3mega.checkpoint.weights import Weights, read_whole
 from k3mega.config.tree import describe_changes, flatten
 from k3mega.hf.config import text_config
 from k3mega.hf.forms import check_expressible, check_modelling_file_has

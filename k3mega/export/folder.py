@@ -19,7 +19,7 @@ from k3mega.checkpoint.store import open_checkpoint
 from k3mega.checkpoint.stored_model import StoredModel
 from k3mega.checkpoint.stored_tokenizer import StoredTokenizer
 from k3mega.checkpoint.weights import open_weights
-from k3mega.config.weights import released_weights
+from k3mega.config.weights import moe_weights, released_weights
 from k3mega.data.tokenizer import ByteTokenizer
 from k3mega.export.average import read_mean
 from k3mega.export.card import model_card
@@ -44,6 +44,19 @@ def _origin(sources: int, history: History) -> str:
     if sources > 1:
         return f"Its weights are the mean of {sources} models'."
     return f"Its run had seen {history.tokens:,} tokens." if history.tokens else "It was converted from another folder."
+
+
+def _rounding_warning(source: StoredModel, quantised: bool) -> str | None:
+    tuning, model = source.tuning, source.architecture
+    if tuning.qat and not quantised:
+        return "it was trained with qat=mxfp4, and only an export with --quantize mxfp4 computes what the trainer did."
+    experts = (weight for weight in moe_weights(model) if weight.is_routed_expert)
+    if quantised and not tuning.qat and any(map(tuning.as_tuning.factors, experts)):
+        return (
+            "rounding to MXFP4 may erase the experts' adapter, which is far smaller than a step of that format. "
+            "Train with qat=mxfp4, or leave out --quantize."
+        )
+    return None
 
 
 def _purpose(sources: list[StoredModel], *flags: object) -> str:
@@ -78,8 +91,11 @@ def export(
     form = choose_form(model, form, quantised)
     precision = dtype + ", with MXFP4 experts" * quantised
     notes = list(engine_notes(model, form, quantised, isinstance(tokenizer.origin, ByteTokenizer), with_mtp))
+    as_trained = quantised and len(sources) == 1 and stored.tuning.qat is not None
+    # QAT rounds the trainer's own copy of a weight, and not its fp32 master. An adapter's reader sees to that itself.
+    rounded_from = getattr(torch, stored.tuning.dtype) if as_trained and not stored.tuning.lora.rank else torch.float32
     shards = into_shards(
-        plan_entries(released_weights(model, with_mtp), form, getattr(torch, _DTYPES[dtype]), quantised)
+        plan_entries(released_weights(model, with_mtp), form, getattr(torch, _DTYPES[dtype]), quantised, rounded_from)
     )
     size, workshop = sum(entry.size for shard in shards.values() for entry in shard), Workshop(out)
     folder = workshop.folder
@@ -90,10 +106,10 @@ def export(
         unwritten = workshop.begin(_purpose(sources, form, dtype, quantised, with_mtp), sizes)
         tokenizer.save(folder)
         stored.fetch((_GENERATION,))
-        config = folder_config(model, form, _DTYPES[dtype], quantised, tokenizer.token_ids, with_mtp)
+        config = folder_config(model, form, _DTYPES[dtype], quantised, tokenizer.token_ids, with_mtp, as_trained)
         _write_json(folder / "config.json", config)
         own = stored.folder / _GENERATION
-        _write_json(folder / _GENERATION, read_json(own) if own.exists() else tokenizer.token_ids)
+        _write_json(folder / _GENERATION, read_json(own) if own.exists() else tokenizer.generation_ids)
         (folder / "README.md").write_text(model_card(model, form, precision, _origin(len(sources), history), notes))
         if form != "kimi_linear":
             shutil.copyfile(modeling_k3.__file__, folder / MODELLING_FILE)
@@ -126,5 +142,7 @@ def export(
         say("The MTP layer is left out, as in the release. --keep-mtp keeps it.")
     if tokenizer.origin is None:
         say("Warning: the source has no tokenizer, so the export has none. To add one, give --tokenizer.")
+    for warning in dict.fromkeys(filter(None, (_rounding_warning(source, quantised) for source in sources))):
+        say(f"Warning: {warning}")
     for note in notes:
         say(f"Note: {note}")

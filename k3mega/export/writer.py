@@ -13,8 +13,9 @@ from k3mega.base.console import progress_bar
 from k3mega.base.errors import UserError
 from k3mega.base.files import replacing
 from k3mega.config.weights import Weight
-from k3mega.hf.names import PACKED, SCALE, FolderForm, Shape, to_folder
+from k3mega.hf.names import FolderForm, Shape, to_folder
 from k3mega.hf.weights import INDEX
+from k3mega_kernels.mxfp4 import GROUP, PACKED, SCALE
 from k3mega_kernels.mxfp4 import reference as mxfp4
 
 SHARD_BYTES = 5 * 10**9
@@ -31,6 +32,8 @@ class Entry:
     shape: Shape
     stored: dict[str, Shape]
     dtype: torch.dtype
+    rounded_from: torch.dtype = torch.float32
+    """If it is packed."""
 
     @property
     def size(self) -> int:
@@ -38,21 +41,27 @@ class Entry:
 
     def tensors(self, read: Reader) -> tuple[Tensor, ...]:
         is_packed = self.dtype == torch.uint8
-        values = read(self.name, self.shape, torch.float32 if is_packed else self.dtype)
+        values = read(self.name, self.shape, self.rounded_from if is_packed else self.dtype)
         # Unlike `isfinite`, this makes no copy.
         if not all(extreme.isfinite() for extreme in values.aminmax()):
             raise UserError(f"{self.name} holds values that are not finite. Export an earlier checkpoint.")
         return mxfp4.quantise(values) if is_packed else (values,)
 
 
-def plan_entries(weights: Iterable[Weight], form: FolderForm, dtype: torch.dtype, quantised: bool) -> Iterator[Entry]:
+def plan_entries(
+    weights: Iterable[Weight],
+    form: FolderForm,
+    dtype: torch.dtype,
+    quantised: bool,
+    rounded_from: torch.dtype = torch.float32,
+) -> Iterator[Entry]:
     for weight in weights:
         name, shape = weight.name, weight.shape
         key, stored = to_folder(name, shape, form)
         if quantised and weight.is_routed_expert:
             rows, columns = shape
-            pair: dict[str, Shape] = {key + PACKED: (rows, columns // 2), key + SCALE: (rows, columns // mxfp4.GROUP)}
-            yield Entry(name, shape, pair, torch.uint8)
+            pair: dict[str, Shape] = {key + PACKED: (rows, columns // 2), key + SCALE: (rows, columns // GROUP)}
+            yield Entry(name, shape, pair, torch.uint8, rounded_from)
         else:
             yield Entry(name, shape, {key: stored}, torch.float32 if weight.fp32 else dtype)
 

@@ -15,6 +15,8 @@ MXFP4_FORMAT = "mxfp4-pack-quantized"
 MOONSHOT_MLA_EPS = 1e-6
 MTP_LOSS_WEIGHT = "k3mega_mtp_loss_weight"
 """It marks an MTP layer as ours. Another's may be built otherwise, and is set aside."""
+MXFP8_INPUTS = "mxfp8_expert_inputs"
+"""Our own key, for a model that was trained with QAT. The release leaves the experts' inputs to each engine."""
 _MODEL_TYPES = ("kimi_k3", "kimi_k3_text", "kimi_linear")
 # Keys whose other values would need maths that K3 does not have.
 _REQUIRED = {
@@ -48,6 +50,11 @@ def read_architecture(folder: Path) -> ModelConfig:
         raise UserError(f"{path} lacks the key {error}. Add it.") from None
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{path} is not supported: {error}.") from None
+
+
+def rounds_inputs(folder: Path) -> bool:
+    outer = read_json(folder / "config.json")
+    return bool((outer.get("text_config") or outer).get(MXFP8_INPUTS))
 
 
 def _mla_layers(text: dict[str, Any]) -> list[int]:

@@ -4,9 +4,10 @@ from typing import Any
 
 from k3mega.base.errors import UserError
 from k3mega.config.model import ModelConfig
-from k3mega.hf.config import MOONSHOT_MLA_EPS, MTP_LOSS_WEIGHT, MXFP4_FORMAT, text_config
+from k3mega.config.tuning import check_mxfp4_shapes
+from k3mega.hf.config import MOONSHOT_MLA_EPS, MTP_LOSS_WEIGHT, MXFP4_FORMAT, MXFP8_INPUTS, text_config
 from k3mega.hf.names import FolderForm
-from k3mega_kernels.mxfp4 import reference as mxfp4
+from k3mega_kernels.mxfp4 import GROUP
 
 MODELLING_FILE = "modeling_k3.py"
 # With no positional encoding there is no true limit, but engines need a number. This is K3's.
@@ -63,14 +64,8 @@ def check_expressible(model: ModelConfig, quantised: bool) -> None:
     if problems:
         fix = "To export, train on with init.from= and that setting changed."
         raise UserError("\n  ".join(["Moonshot's format cannot express this model:", *problems]) + f"\n{fix}")
-    if not quantised:
-        return
-    if not model.moe_layers:
-        raise UserError("--quantize mxfp4 packs routed experts, and this model has none. Leave it out.")
-    inputs = ("model.moe.latent_size", moe.latent_size) if moe.latent_size else ("model.hidden_size", model.hidden_size)
-    for setting, width in (inputs, ("model.moe.expert_width", moe.expert_width)):
-        if width % mxfp4.GROUP:
-            raise UserError(f"--quantize mxfp4 needs multiples of {mxfp4.GROUP}, and {setting}={width}. Leave it out.")
+    if quantised:
+        check_mxfp4_shapes(model, "--quantize mxfp4")
 
 
 def _quantization_config() -> dict[str, Any]:
@@ -79,7 +74,7 @@ def _quantization_config() -> dict[str, Any]:
         "num_bits": 4,
         "type": "float",
         "strategy": "group",
-        "group_size": mxfp4.GROUP,
+        "group_size": GROUP,
         "symmetric": True,
         "dynamic": False,
         "observer": "minmax",
@@ -105,7 +100,13 @@ def _own_code(model_type: str, config_class: str, model_class: str) -> dict[str,
 
 
 def folder_config(
-    model: ModelConfig, form: FolderForm, dtype: str, quantised: bool, token_ids: dict[str, Any], with_mtp: bool = False
+    model: ModelConfig,
+    form: FolderForm,
+    dtype: str,
+    quantised: bool,
+    token_ids: dict[str, Any],
+    with_mtp: bool = False,
+    rounds_inputs: bool = False,
 ) -> dict[str, Any]:
     common = {"dtype": dtype, "tie_word_embeddings": False, **token_ids}
     text = text_config(model) | common | {"max_position_embeddings": CONTEXT, "use_cache": True}
@@ -113,6 +114,8 @@ def folder_config(
         text |= {"num_nextn_predict_layers": 1, MTP_LOSS_WEIGHT: model.mtp.loss_weight}
     if quantised:
         text["quantization_config"] = _quantization_config()
+    if rounds_inputs:
+        text[MXFP8_INPUTS] = True
     match form:
         case "kimi_linear":
             return text

@@ -55,6 +55,13 @@ def linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=False)
 
 
+def weight_of(module: nn.Module, x: Tensor) -> Tensor:
+    """Of a linear that takes `x`. If peft has wrapped it, its `weight` would be the one without the adapter."""
+    if type(module) is nn.Linear:
+        return module.weight
+    return module(torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)).T
+
+
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
@@ -185,7 +192,7 @@ class GatedLatentAttention(nn.Module):
             keys, _ = cache.update(keys, keys[..., :0], self.layer)  # the values are in the keys
 
         q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x))) if self.q_rank else self.q_proj(x)
-        q, up = q.unflatten(-1, (self.heads, -1)), self.kv_b_proj.weight.unflatten(0, (self.heads, -1))
+        q, up = q.unflatten(-1, (self.heads, -1)), weight_of(self.kv_b_proj, latent).unflatten(0, (self.heads, -1))
         q = torch.cat([torch.einsum("bthd,hdr->bthr", q[..., : self.own], up[:, : self.own]), q[..., self.own :]], -1)
         mixed, seen = [], keys.shape[2] - x.shape[1]
         for some in q.split(max(1, QUERIES_AT_ONCE // self.heads), dim=1):
@@ -220,19 +227,36 @@ class FeedForward(nn.Module):
         return self.down_proj(glu(self.gate_proj(x), self.up_proj(x), self.config))
 
 
-class PackedLinear(nn.Module):
-    """An MXFP4 weight: four bits a value, and a power of two for each 32. It is unpacked for each use."""
+class PackedLinear(nn.Linear):
+    """An MXFP4 weight: four bits a value, and a power of two for each 32. It is unpacked for each use.
+
+    It derives from `nn.Linear` so that peft can adapt it.
+    """
 
     def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
+        self.in_features, self.out_features, self.bias = inputs, outputs, None  # type: ignore[assignment]
         self.weight_packed = nn.Buffer(torch.zeros(outputs, inputs // 2, dtype=torch.uint8))
         self.weight_scale = nn.Buffer(torch.zeros(outputs, inputs // 32, dtype=torch.uint8))
 
-    def forward(self, x: Tensor) -> Tensor:
-        magnitudes = x.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=self.weight_packed.device)
         codes = torch.stack([self.weight_packed & 15, self.weight_packed >> 4], dim=-1)
         values = torch.cat([magnitudes, -magnitudes])[codes.view(*self.weight_scale.shape, 32).long()]
-        return F.linear(x, (values * (self.weight_scale[..., None].float() - 127).exp2()).flatten(1).to(x.dtype))
+        return (values * (self.weight_scale[..., None].float() - 127).exp2()).flatten(1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(x.dtype))
+
+
+def in_mxfp8(x: Tensor) -> Tensor:
+    """E4M3, times the least power of two for each 32 values that keeps them within its 448."""
+    groups = x.float().unflatten(-1, (-1, 32))
+    fraction, exponent = groups.abs().amax(-1, keepdim=True).clamp(min=2.0**-118).frexp()
+    scales = (exponent + (fraction > 0.875) - 9.0).exp2()
+    rounded = ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(-2).to(x.dtype)
+    return rounded.detach() + (x - x.detach())  # the gradient passes straight through
 
 
 class Expert(nn.Module):
@@ -242,7 +266,9 @@ class Expert(nn.Module):
         self.config, self.w1, self.w3, self.w2 = config, make(width, inner), make(width, inner), make(inner, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.w2(glu(self.w1(x), self.w3(x), self.config))
+        taken = in_mxfp8 if getattr(self.config, "mxfp8_expert_inputs", False) else lambda values: values
+        x = taken(x)
+        return self.w2(taken(glu(self.w1(x), self.w3(x), self.config)))
 
 
 class Router(nn.Module):
@@ -378,6 +404,10 @@ class KimiK3PreTrainedModel(PreTrainedModel):
         self.text.model = Stack(settings)
         self.text.lm_head = linear(settings.hidden_size, settings.vocab_size)
         self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if not isinstance(module, PackedLinear):
+            super()._init_weights(module)
 
     @property
     def text(self) -> Any:

@@ -12,8 +12,6 @@ from typing import Literal
 Shape = tuple[int, ...]
 FolderForm = Literal["nested", "flat", "kimi_linear"]
 
-PACKED, SCALE = "_packed", "_scale"
-"""In MXFP4 a weight is two tensors, whose names end in these."""
 VISION = ("vision_tower.", "mm_projector.")
 
 _NESTED = "language_model."

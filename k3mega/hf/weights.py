@@ -12,8 +12,9 @@ from torch import Tensor
 
 from k3mega.base.errors import UserError
 from k3mega.base.files import read_json
-from k3mega.hf.names import PACKED, SCALE, VISION, Place, Shape, from_folder
+from k3mega.hf.names import VISION, Place, Shape, from_folder
 from k3mega.model.shards import Box
+from k3mega_kernels.mxfp4 import GROUP, PACKED, SCALE
 from k3mega_kernels.mxfp4 import reference as mxfp4
 
 INDEX = "model.safetensors.index.json"
@@ -94,10 +95,10 @@ class HuggingFaceWeights:
         for name in [name.removesuffix(PACKED) for name in shapes if name.endswith(PACKED)]:
             if name + SCALE in shapes and name not in shapes:
                 packed, scales = shapes.pop(name + PACKED), shapes.pop(name + SCALE)
-                if len(scales) != 2 or packed != (scales[0], scales[1] * mxfp4.GROUP // 2):
+                if len(scales) != 2 or packed != (scales[0], scales[1] * GROUP // 2):
                     raise UserError(
                         f"{name + SCALE} in {self.folder} is {list(scales)}, which is not one scale for each "
-                        f"{mxfp4.GROUP // 2} bytes of {list(packed)}. Download or copy the folder again."
+                        f"{GROUP // 2} bytes of {list(packed)}. Download or copy the folder again."
                     )
                 shapes[name] = (packed[0], 2 * packed[1])
         return shapes
@@ -118,6 +119,9 @@ class HuggingFaceWeights:
                 rows, columns = box.index
                 values = mxfp4.dequantise(*(self._read(box.name + end, (rows,)) for end in (PACKED, SCALE)))[:, columns]
             box.data.copy_(values)
+
+    def is_packed(self, name: str) -> bool:
+        return name + PACKED in self.files
 
     def as_stored(self, name: str, values: Tensor) -> tuple[str, Tensor]:
         """A tensor of the model under the name and in the shape that this folder gives it, unless it is fused."""

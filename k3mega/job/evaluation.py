@@ -9,8 +9,8 @@ from k3mega.base.errors import UserError
 from k3mega.checkpoint.history import History, history_of, run_of
 from k3mega.checkpoint.store import open_checkpoint
 from k3mega.checkpoint.stored_model import StoredModel, find_model
-from k3mega.checkpoint.stored_tokenizer import check_stored_tokenizer, find_tokenizer, identity_of
-from k3mega.config.compose import compose, key_of
+from k3mega.checkpoint.stored_tokenizer import check_stored_tokenizer, tokenizer_name
+from k3mega.config.compose import key_of
 from k3mega.config.curriculum import phase_that_ended, phases_in_any_layout
 from k3mega.config.fp8 import check_fp8_shapes
 from k3mega.config.layout import Layout, launched_ranks, resolve_layout
@@ -19,9 +19,8 @@ from k3mega.data.cursor_log import DataRecord, record_before
 from k3mega.data.datasets import Dataset, check_vocabulary, shared_tokenizer
 from k3mega.data.locate import Kept, has_raw_text, prepare_datasets
 from k3mega.data.places import fingerprints
-from k3mega.data.tokenizer import BYTES
 from k3mega.job.benchmarks import require_harness
-from k3mega.job.settings import with_lossy_options_among
+from k3mega.job.settings import as_it_was_tuned, with_lossy_options_among
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,13 @@ class EvalJob:
             return []
         data = self.config.data
         if has_raw_text(data) and not (data.tokenizer or self.takes_own_data):
-            data = data.model_copy(update={"tokenizer": _own_tokenizer(self.stored)})
+            data = data.model_copy(update={"tokenizer": tokenizer_name(self.stored, data.trust_remote_code)})
         datasets = prepare_datasets(
-            data, self.folder, self.kept if self.takes_own_data else Kept(), self.takes_own_data
+            data,
+            self.folder,
+            self.kept if self.takes_own_data else Kept(),
+            self.takes_own_data,
+            self.config.chat_in_use,
         )
         for dataset in datasets if self.takes_own_data else []:
             if self.kept.fingerprints.get(dataset.name, dataset.fingerprint) != dataset.fingerprint:
@@ -60,26 +63,22 @@ class EvalJob:
         return datasets
 
 
-def _own_tokenizer(stored: StoredModel) -> str | None:
-    found = find_tokenizer(stored, None, trust_remote_code=False)
-    own = found.load_unless_it_has_code()
-    return str(found.origin) if own and identity_of(own) != BYTES else None
-
-
 def _inherited(record: DataRecord | None, history: History, keys: set[str]) -> dict[str, Any]:
     """Never the tasks, whose files may run code."""
     if record:
-        groups = {group: getattr(record.config, group) for group in ("data", "curriculum", "logging")}
+        groups = {group: getattr(record.config, group) for group in ("data", "chat", "curriculum", "logging")}
+        groups["data"] = groups["data"].model_copy(update={"epochs": None, "trust_remote_code": False})
         tasks = {"tasks": (), "task_dir": None, "trust_remote_code": False}
         if keys & {"data", "data.path", "data.mock"}:
-            groups["data"] = record.config.data.model_copy(update={"path": None, "sources": {}, "mock": False})
+            groups["data"] = groups["data"].model_copy(update={"path": None, "sources": {}, "mock": False})
         return groups | {"eval": record.config.eval.model_copy(update=tasks)}
     if "recipe" in keys:
         return {}
+    chat = {"chat": history.chat.settings} if history.chat else {}
     if not (how := history.validation):
-        return {"data": DataConfig()}
+        return chat | {"data": DataConfig()}
     data = DataConfig(validation_fraction=how.validation_fraction, max_document_tokens=how.max_document_tokens)
-    return {"data": data} | ({"eval": EvalConfig(tokens=how.tokens)} if how.tokens else {})
+    return chat | {"data": data} | ({"eval": EvalConfig(tokens=how.tokens)} if how.tokens else {})
 
 
 def _length_and_weights(
@@ -98,15 +97,16 @@ def _length_and_weights(
     return how.seq_len or phase.seq_len, how.weights if is_same_mixture else phase.weights
 
 
-def load_eval_job(name: str, overrides: Sequence[str]) -> EvalJob:
+def load_eval_job(name: str, overrides: Sequence[str], base: str | None = None) -> EvalJob:
     """Unless overrides say otherwise, a model is validated as its run was, and a run on its own data."""
-    stored = find_model(name)
+    stored = find_model(name, base)
     state: dict[str, Any] = open_checkpoint(stored.folder).state if stored.is_checkpoint else {}
     history, run = history_of(stored), run_of(stored.folder)
     record = record_before(run, history.step) if stored.is_checkpoint else None
     keys = set(map(key_of, overrides))
+    method = [f"method={'sft' if history.chat else 'pretrain'}"] * ("recipe" not in keys)
     names_data = "data" in keys or any(key.startswith(("data.path", "data.sources", "data.mock")) for key in keys)
-    config = compose([*overrides, "model.mtp.enabled=false"], stored.architecture, **_inherited(record, history, keys))
+    config = as_it_was_tuned(stored, [*method, *overrides], **_inherited(record, history, keys))
     if stored.is_checkpoint and "quantise" not in keys:  # a recipe's, which the run may have begun without
         config = with_lossy_options_among(config, state.get("quantise", ()))
     require_harness(config.eval)

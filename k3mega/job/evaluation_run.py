@@ -6,14 +6,15 @@ from itertools import count
 import torch
 
 from k3mega.base.console import is_first_rank, say
-from k3mega.base.errors import first_line
-from k3mega.batch.source import HeldOut
+from k3mega.base.errors import UserError, first_line
 from k3mega.checkpoint.history import run_of
 from k3mega.checkpoint.stored_tokenizer import find_tokenizer
 from k3mega.checkpoint.weights import load_weights
+from k3mega.config.tuning import Tuning
 from k3mega.data.datasets import Dataset
+from k3mega.data.mixture import held_out_of
 from k3mega.data.seen import name_text
-from k3mega.data.split import open_split
+from k3mega.data.split import Split, open_split
 from k3mega.evaluate import report as eval_report
 from k3mega.evaluate.harness.run import Harness
 from k3mega.evaluate.suite import evaluate
@@ -31,7 +32,9 @@ def _evaluate(job: EvalJob, datasets: list[Dataset]) -> eval_report.Report:
     settings, harness = job.config.eval, None
     if settings.tasks:
         harness = Harness(settings, lambda trust: find_tokenizer(job.stored, None, trust).as_exported(trust))
-    model = RankModel(job.config.model, job.layout, Groups(job.layout), choose_backend(job.config))
+    model = RankModel(
+        job.config.model, job.layout, Groups(job.layout), choose_backend(job.config), tuning=Tuning.of(job.config)
+    )
     load_weights(model, job.stored)
     if has_gpu() and job.layout.pp > 1:
         with torch.no_grad():
@@ -42,9 +45,14 @@ def _evaluate(job: EvalJob, datasets: list[Dataset]) -> eval_report.Report:
     for name, split in splits.items():
         say(
             f"Source {name}: {split.describe(texts[name]['held_out'])}"
-            + (f", cut into documents of {cut:,} tokens." if cut else ".")
+            + (f", cut into documents of {cut:,} tokens." if cut and isinstance(split, Split) else ".")
         )
-    held_out = [HeldOut(name, job.weights[name], split.held_out_rows) for name, split in splits.items()]
+    held_out = held_out_of(splits, job.weights, job.seq_len)
+    if splits and not held_out:
+        raise UserError(
+            f"No held-out conversation fits a sequence of {job.seq_len:,} tokens. Raise eval.seq_len or "
+            "data.validation_fraction."
+        )
     report = evaluate(model, held_out, texts, job.seq_len, settings)
     tasks = harness.run(model, job.seq_len) if harness else []
     is_own = job.stored.is_checkpoint and run_of(job.stored.folder.resolve()) == job.folder.resolve()

@@ -10,11 +10,11 @@ from k3mega.checkpoint.progress import Progress
 from k3mega.checkpoint.store import MANIFEST, TOKENIZER, open_checkpoint
 from k3mega.config.effects import experiment_differences
 from k3mega.config.stored import CONFIG, is_run_folder, store_config, stored_config
-from k3mega.data.datasets import Dataset
+from k3mega.data.datasets import Dataset, tokenizer_of
 from k3mega.data.locate import adopt, prepare_datasets
 from k3mega.data.long_documents import long_documents
 from k3mega.data.manifest import TOKENIZER_FOLDER
-from k3mega.data.tokenizer import load_tokenizer
+from k3mega.job.epochs import budget_as_before, count_budget
 from k3mega.job.starting_point import starting_progress
 from k3mega.job.training import Job
 from k3mega.tracking.metrics_log import METRICS, last_line, rewind
@@ -51,9 +51,19 @@ def _settings_changed(job: Job) -> bool:
         return True
 
 
+def _datasets(job: Job) -> list[Dataset]:
+    config = job.config
+    return [] if job.plugins.source else prepare_datasets(config.data, job.folder, job.kept(), chat=config.chat_in_use)
+
+
+def budget_of_epochs(job: Job) -> int:
+    """For the process that holds the folder."""
+    return budget_as_before(job) or count_budget(job, _datasets(job))
+
+
 def open_run(job: Job) -> tuple[list[Dataset], Progress]:
     """For the process that holds the folder."""
-    datasets = [] if job.plugins.source else prepare_datasets(job.config.data, job.folder, job.kept())
+    datasets = _datasets(job)
     progress = starting_progress(job, datasets)
     if parent := job.parent_run:
         datasets = [adopt(dataset, job.folder, parent) for dataset in datasets]
@@ -77,7 +87,7 @@ def _keep_tokenizer(job: Job, datasets: list[Dataset]) -> None:
     if found := next((place for place in places if place.is_dir()), None):
         shutil.copytree(found, own, dirs_exist_ok=True, copy_function=shutil.copyfile)
     elif job.plugins.source and job.config.data.tokenizer:
-        load_tokenizer(job.config.data.tokenizer).save(own)
+        tokenizer_of(job.config.data).save(own)
 
 
 def record_outcome(job: Job, progress: Progress, was_ended: bool) -> None:
@@ -95,7 +105,7 @@ def summary(job: Job, progress: Progress, was_ended: bool, interruption: str | N
     if was_ended:
         lines = [f"A callback stopped the run after step {progress.step}."]
     if progress.tokens >= job.phases[-1].end:
-        lines = [f"Finished: {progress.step:,} steps, {progress.tokens:,} tokens."]
+        lines = [f"Finished: {progress.step:,} steps, {progress.tokens - progress.pads:,} tokens."]
     if skipped := progress.step - progress.updates:
         streak = progress.callbacks.get("SkipStreak", {}).get("steps", 0)
         lines.append(f"  Skipped steps: {skipped:,}" + f", among them the last {streak}" * (streak > 1))

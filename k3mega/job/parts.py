@@ -6,16 +6,21 @@ from typing import Any
 from k3mega.base.console import is_first_rank, say
 from k3mega.batch.loader import Loader
 from k3mega.batch.source import BatchSource
+from k3mega.checkpoint.adapter_base import record_base
 from k3mega.checkpoint.progress import Progress
 from k3mega.checkpoint.reader import CheckpointReader
 from k3mega.checkpoint.saver import Saver
 from k3mega.checkpoint.store import open_checkpoint
+from k3mega.checkpoint.stored_model import StoredModel
+from k3mega.checkpoint.tuning_record import TuningRecord
 from k3mega.checkpoint.verify import agreeing_on_damage
 from k3mega.checkpoint.weights import fill, load_weights
 from k3mega.config.curriculum import Phase
+from k3mega.config.tuning import Tuning
 from k3mega.data.datasets import Dataset
 from k3mega.data.mixture import Mixture
 from k3mega.data.seen import name_text
+from k3mega.data.stream import Cursor
 from k3mega.evaluate.harness.run import Harness
 from k3mega.job.benchmarks import tokenizer_of_run
 from k3mega.job.kernel_checks.cases import Cases
@@ -24,12 +29,12 @@ from k3mega.job.plugins import Plugin
 from k3mega.job.starting_point import all_seen
 from k3mega.job.training import Job
 from k3mega.job.warm_up import warm_up
-from k3mega.model.init import initialise
 from k3mega.model.rank_model import RankModel
 from k3mega.objectives.next_token import NextToken
 from k3mega.optim.optimiser import Optimiser
 from k3mega.parallel.groups import Groups
 from k3mega.runtime.backend import choose_backend
+from k3mega.runtime.launch import on_first_rank
 from k3mega.runtime.process import has_gpu
 from k3mega.tracking.memory import MemoryGauge
 from k3mega.train.callback import Callback
@@ -71,14 +76,11 @@ def build_trainer(
     objective = job.plugins.objective.build() if job.plugins.objective else NextToken()
     gauge = MemoryGauge(config, phase)
 
-    model = RankModel(config.model, phase.layout, groups, choose_backend(config), phase.seq_len)
+    model = RankModel(
+        config.model, phase.layout, groups, choose_backend(config), phase.seq_len, tuning=Tuning.of(config)
+    )
     reader = CheckpointReader(checkpoint) if checkpoint else None
-    if reader:
-        fill(model, reader.read_into)
-    else:
-        initialise(model.tensors(), config.seed, config.model.init_std)
-        if job.initial_weights:
-            load_weights(model, job.initial_weights)
+    _fill(model, job, progress, reader)
     if has_gpu():  # while the memory that the optimiser will take is still free
         _ready_the_kernels(model, phase.seq_len, config.kernels.check, made_progress)
         gauge.forget_peak()
@@ -103,6 +105,23 @@ def build_trainer(
     )
 
 
+def _fill(model: RankModel, job: Job, progress: Progress, reader: CheckpointReader | None) -> None:
+    """It also notes in `progress` what the next checkpoint must say of the weights."""
+    config, lora, start = job.config, model.tuning.lora, job.initial_weights
+    if reader:
+        start = StoredModel(reader.folder, config.model, True, tuning=TuningRecord.model_validate(progress.tuning))
+    if reader and not lora.rank:
+        fill(model, reader.read_into, model.tensors())
+    else:
+        load_weights(model, start, config.seed)
+    base = None
+    if lora.rank:
+        carries_on = start and start.tuning.lora == lora
+        base = start.tuning.base if start and carries_on else on_first_rank(lambda: record_base(start, config.seed))
+    dtype: Any = str(model.backend.dtype).removeprefix("torch.")
+    progress.tuning = TuningRecord(lora=lora, base=base, qat=config.qat, dtype=dtype).model_dump(mode="json")
+
+
 def _source(job: Job, datasets: list[Dataset], progress: Progress) -> BatchSource:
     source = job.plugins.source.build() if job.plugins.source else Mixture(job.config, datasets, job.phases)
     source.restore(progress.data)
@@ -112,7 +131,12 @@ def _source(job: Job, datasets: list[Dataset], progress: Progress) -> BatchSourc
 def _announce_sources(mixture: Mixture, phase: Phase, texts: dict[str, dict[str, Any]]) -> None:
     for name, stream in mixture.streams.items():
         text, cursor = texts[name], stream.cursor
-        place = f" It stands {cursor.tokens:,} tokens into epoch {cursor.epoch}." * bool(cursor.tokens or cursor.epoch)
+        if isinstance(cursor, Cursor):
+            place = f" It stands {cursor.tokens:,} tokens into epoch {cursor.epoch}." * bool(
+                cursor.tokens or cursor.epoch
+            )
+        else:
+            place = f" It is in epoch {cursor.epoch}." * bool(cursor.taken)
         say(
             f"Source {name}: {stream.split.describe(text['held_out'])}. It is {text['text']}, with fingerprint "
             f"{text['fingerprint']} and weight {phase.weights[name]:.4g}.{place}"
@@ -124,7 +148,7 @@ def _ready_the_kernels(model: RankModel, seq_len: int, check: bool, made_progres
     made_progress()
     if check:
         tokens = layout.micro_batch_size * seq_len // layout.cp
-        cases = Cases(model.architecture, model.backend, tokens, layout.tp, model.groups.cp)
+        cases = Cases(model.architecture, model.backend, tokens, layout.tp, model.groups.cp, model.tuning)
         check_kernels_before_training(cases, made_progress)
     warm_up(model, seq_len, made_progress)
 

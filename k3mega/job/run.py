@@ -4,7 +4,7 @@ import gc
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -21,7 +21,9 @@ from k3mega.config.layout import launched_ranks
 from k3mega.config.stages import describe_stages
 from k3mega.data.datasets import Dataset
 from k3mega.job.branch import describe_branch
-from k3mega.job.folder import hold_folder, open_run, record_outcome, summary
+from k3mega.job.epochs import lasting
+from k3mega.job.fine_tuning import describe_tuning
+from k3mega.job.folder import budget_of_epochs, hold_folder, open_run, record_outcome, summary
 from k3mega.job.parts import build_trainer
 from k3mega.job.training import Job
 from k3mega.parallel.groups import process_groups
@@ -126,10 +128,14 @@ def _logged(job: Job) -> Iterator[None]:
             raise
 
 
+def _waiting_for_the_first_rank(job: Job) -> AbstractContextManager[object]:
+    """A launcher's ranks already wait for each other before training."""
+    return watched(job.folder, patience()) if (launched_ranks() or 1) > 1 else nullcontext()
+
+
 def _attempt(job: Job, isolate: bool, thorough: bool) -> Ending:
     """With `thorough`, checkpoints are read whole before one is chosen."""
-    # A launcher's ranks already wait for each other here.
-    with watched(job.folder, patience()) if (launched_ranks() or 1) > 1 else nullcontext():
+    with _waiting_for_the_first_rank(job):
         fall_back_to_whole(job.store, thorough)
         if job.config.init.branch and job.initial_weights:
             require_whole(job.initial_weights.folder)
@@ -163,6 +169,11 @@ def carry_out(job: Job, isolate: bool) -> bool:
         say(f"Run {job.folder}: {total_parameters(model):,} parameters, {active_parameters(model):,} active.")
         for notice in (*job.notices, *describe_branch(job.config, job.phases)):
             say(notice)
+        for notice in describe_tuning(job.config, job.initial_weights):
+            say(notice)
+        if job.config.data.epochs:
+            with _waiting_for_the_first_rank(job):
+                job = lasting(job, on_first_rank(partial(budget_of_epochs, job)))
         # Loading checks each block, but a run with nothing left to do loads none.
         ending = _attempt(job, isolate, thorough=on_first_rank(job.has_nothing_to_do))
         if ending.damage and ending.progress.step and on_first_rank(job.store.paths):

@@ -12,11 +12,14 @@ from k3mega.config.fp8 import check_fp8_shapes
 from k3mega.config.layout import Layout, resolve_layout
 from k3mega.config.run_dir import run_dir
 from k3mega.config.schema import Config
+from k3mega.config.settings import Settings
 from k3mega.config.stored import CONFIG, is_run_folder, stored_config
 from k3mega.config.tree import as_tree
+from k3mega.config.tuning import Tuning
 from k3mega.data.cursor_log import FOLDER_SETTINGS, record_before
 from k3mega.data.reading.inputs import is_url
 from k3mega.job.branch import beginning_from, carrying_on
+from k3mega.job.fine_tuning import check_adaptable, with_the_models_tokenizer
 
 
 def _to_carry_on(folder: Path) -> Config:
@@ -64,6 +67,9 @@ def load_config(overrides: Sequence[str], resume: Path | None = None) -> tuple[C
         architecture = stored.architecture
     if config.model != architecture:  # if they are equal, the parent's own overrides may name a `model=`
         config = compose(overrides, architecture, earlier)
+    config = with_the_models_tokenizer(config, folder, stored, checkpoint)
+    if stored:
+        check_adaptable(config, stored)
     if config.init.branch and checkpoint:
         config = carrying_on(config, checkpoint)
     elif config.init.branch and stored:
@@ -78,8 +84,16 @@ def with_lossy_options_among(config: Config, allowed: Sequence[str]) -> Config:
     return config.model_copy(update={"quantise": tuple(kind for kind in config.quantise if kind in allowed)})
 
 
+def as_it_was_tuned(stored: StoredModel, overrides: Sequence[str], **inherited: Settings) -> Config:
+    """For scoring: with the SOURCE's adapter and QAT, unless overrides turn them off, and with no MTP layer."""
+    own = [f"qat={stored.tuning.qat or 'null'}", *overrides, "model.mtp.enabled=false"]
+    config = compose(own, stored.architecture, None, lora=stored.tuning.lora, **inherited)
+    Tuning.of(config).check(config.model)
+    return config
+
+
 def scoring_settings(stored: StoredModel, overrides: Sequence[str], ranks: int | None) -> tuple[Config, Layout]:
-    config = compose([*overrides, "model.mtp.enabled=false"], stored.architecture)
+    config = as_it_was_tuned(stored, overrides)
     layout = resolve_layout(config.model, config.parallel, None, ranks, node=config.cluster.gpus_per_node)
     if config.precision == "fp8":
         check_fp8_shapes(config.model, layout, None)

@@ -6,21 +6,25 @@ from k3mega.checkpoint.history import history_of, settings_of
 from k3mega.checkpoint.progress import Progress
 from k3mega.checkpoint.store import Checkpoint
 from k3mega.checkpoint.stored_tokenizer import check_stored_tokenizer
-from k3mega.config.schema import Config
+from k3mega.config.schema import ChatConfig, Config
+from k3mega.data.chats.split import ChatSplit
 from k3mega.data.cursor_log import with_whole_paths
 from k3mega.data.datasets import (
     LEAST_TOKENS,
     Dataset,
     check_shard_count,
     check_vocabulary,
+    shared_chat,
     shared_tokenizer,
+    tokenizer_of,
     too_few_tokens,
 )
 from k3mega.data.manifest import TokenizerRecord
 from k3mega.data.places import carry_over, seen_text
 from k3mega.data.seen import SeenText, trained_on
-from k3mega.data.tokenizer import load_tokenizer
+from k3mega.data.split import open_split
 from k3mega.job.changes import NextStep, announce
+from k3mega.job.fine_tuning import note_where_the_base_is, unknown_markers, with_its_base
 from k3mega.job.training import Job
 
 _MOST_DOCUMENTS_TO_CUT = 1 << 30
@@ -41,7 +45,7 @@ def checked_tokenizer(job: Job, datasets: list[Dataset], unprepared: tuple[str, 
             )
     tokenizer = shared_tokenizer(data, datasets, unprepared)
     if job.plugins.source and data.tokenizer:
-        tokenizer = TokenizerRecord.model_validate(load_tokenizer(data.tokenizer), from_attributes=True)
+        tokenizer = TokenizerRecord.model_validate(tokenizer_of(data), from_attributes=True)
     if tokenizer and job.initial_weights and not checkpoint:
         check_stored_tokenizer(job.initial_weights, tokenizer)
     if tokenizer and checkpoint and (own := checkpoint.state["tokenizer"]) and own["identity"] != tokenizer.identity:
@@ -74,6 +78,7 @@ def _carrying_on(job: Job, checkpoint: Checkpoint) -> Progress:
     progress = Progress(**checkpoint.state)
     if job.initial_weights:
         _begin_branch(job, progress)
+    note_where_the_base_is(progress, with_its_base(job.config, checkpoint, is_own=not job.initial_weights))
     before, now = settings_of(checkpoint), Config.model_validate(with_whole_paths(job.config))
     if before is None:
         say(f"Warning: {checkpoint.path} does not say how it was trained, so changed settings cannot be shown.")
@@ -91,6 +96,27 @@ def all_seen(progress: Progress) -> list[SeenText]:
     return [*map(SeenText.model_validate, progress.seen_before), *([] if progress.source else seen_text(progress.data))]
 
 
+def _take_up_chats(job: Job, datasets: list[Dataset], progress: Progress) -> None:
+    if not (chat := shared_chat(datasets)):
+        if job.config.method == "sft" and not job.config.data.mock:
+            raise UserError(
+                "method=sft needs conversations, and every source is plain text. A record needs `messages`, "
+                "`conversations`, or `prompt` and `completion`."
+            )
+        return
+    progress.chat = chat.model_dump()
+    for dataset in datasets:
+        if dataset.chat and isinstance(split := open_split(job.config, dataset), ChatSplit):
+            lengths = {phase.seq_len for phase in job.phases if phase.weights[dataset.name]}
+            for notice in dict.fromkeys(notice for length in sorted(lengths) for notice in split.left_out(length)):
+                say(f"Warning: {notice}")
+            own = dataset.chat.settings
+            if job.config.chat not in (own, own.model_copy(update={"format": "auto"}), ChatConfig()):
+                say(f"Warning: The source {dataset.name} was prepared with {own}, so chat.* does not apply to it.")
+    if warning := unknown_markers(job.config, chat, job.initial_weights):
+        say(warning)
+
+
 def starting_progress(job: Job, datasets: list[Dataset]) -> Progress:
     """Says what has changed since the checkpoint, and refuses what must not."""
     config, tokenizer = job.config, checked_tokenizer(job, datasets)
@@ -99,11 +125,14 @@ def starting_progress(job: Job, datasets: list[Dataset]) -> Progress:
     else:
         progress = Progress(config.optim.name, None, quantise=list(config.quantise), **job.plugins.names())
         if job.initial_weights:
-            progress.seen_before = [text.model_dump() for text in history_of(job.initial_weights).seen]
+            history = history_of(job.initial_weights)
+            progress.seen_before = [text.model_dump() for text in history.seen]
+            progress.chat = history.chat.model_dump() if history.chat else None
     progress.tokenizer = progress.tokenizer or (tokenizer.model_dump() if tokenizer else None)
     progress.settings = with_whole_paths(config)
     if job.plugins.source:
         return progress
+    _take_up_chats(job, datasets, progress)
     progress.data, notices = carry_over(config, datasets, progress.data, job.kept().manifests().values())
     for notice in notices:
         say(notice)

@@ -16,6 +16,7 @@ from k3mega.config.effects import experiment_differences, settings_in_use
 from k3mega.config.schema import Config
 from k3mega.config.stored import is_run_folder, stored_config
 from k3mega.config.tree import describe_changes, differences
+from k3mega.job.epochs import budget_as_before
 from k3mega.job.settings import load_config
 from k3mega.job.training import Job
 
@@ -77,7 +78,8 @@ def members(overrides: Sequence[str]) -> Iterator[tuple[list[str], Path | None]]
 
 def is_finished(job: Job) -> bool:
     checkpoint = job.store.newest()
-    return checkpoint is not None and checkpoint.state["tokens"] >= job.phases[-1].end
+    end = (job.config.data.epochs and budget_as_before(job)) or job.phases[-1].end
+    return checkpoint is not None and checkpoint.state["tokens"] >= end
 
 
 def check_sweep(jobs: list[Job]) -> None:

@@ -11,7 +11,7 @@ from k3mega.checkpoint.progress import Progress
 from k3mega.checkpoint.store import Checkpoint, CheckpointStore, open_checkpoint
 from k3mega.checkpoint.stored_model import StoredModel
 from k3mega.config.compose import search_path
-from k3mega.config.curriculum import Phase, resolve_phases
+from k3mega.config.curriculum import Phase, resolve_phases, with_budget
 from k3mega.config.layout import launched_ranks
 from k3mega.config.schema import Config
 from k3mega.config.tree import describe_changes, differences
@@ -19,9 +19,12 @@ from k3mega.data.locate import Kept, check_paths
 from k3mega.data.places import Places, fingerprints
 from k3mega.job.benchmarks import require_harness
 from k3mega.job.branch import check_branch
+from k3mega.job.fine_tuning import tuning_changes
 from k3mega.job.plugins import Plugins, find_plugins, with_module_dirs
 from k3mega.job.settings import load_config, with_lossy_options_among
 from k3mega.tracking.mlflow_sync import sweep_of
+
+_UNTIL_THE_DATA_SAYS = 1 << 60
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,8 @@ def load_job(
     if config.run.needs_dir and config.run.dir is None:
         raise UserError(f"recipe={config.name} needs a folder that every node can reach. Add run.dir=PATH.")
     config, notices = _lossy_options_in_force(config, folder)
+    if config.data.epochs:
+        config = with_budget(config, _UNTIL_THE_DATA_SAYS)
     phases = resolve_phases(config, ranks or launched_ranks())
     if config.init.branch and stored:
         check_branch(config, phases)
@@ -124,6 +129,8 @@ def _check_data(job: Job) -> None:
         raise UserError(
             f"The data comes from {source.name}, so data.path, .sources and .mock cannot apply. Remove them."
         )
+    if config.data.epochs and (source or config.data.mock):
+        raise UserError("data.epochs counts passes over conversations in files. Set it to null.")
     if config.run.needs_dir and not (names_data or source):
         raise UserError(f"recipe={config.name} needs data. Add data.path=PATH, or data.mock=true for random tokens.")
     if not source:
@@ -144,7 +151,7 @@ def _check_same_plugins(plugins: Plugins, checkpoint: Checkpoint) -> None:
 
 
 def _check_same_model(config: Config, checkpoint: Checkpoint) -> None:
-    changes = differences(checkpoint.architecture, config.model, "model.")
+    changes = differences(checkpoint.architecture, config.model, "model.") | tuning_changes(config, checkpoint)
     if checkpoint.state["optimiser"] != config.optim.name:
         changes["optim"] = (checkpoint.state["optimiser"], config.optim.name)
     if changes:

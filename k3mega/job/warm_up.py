@@ -29,7 +29,8 @@ from k3mega_kernels.attention.spans import bucket
 def _leaving_no_mark(module: nn.Module) -> Iterator[None]:
     """It lends the sums that fused kernels add gradients to, and takes back what the routers count."""
     before = [buffer.clone() for buffer in module.buffers()]
-    for parameter in module.parameters():
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    for parameter in trained:
         vars(parameter)["main_grad"] = torch.zeros_like(parameter, dtype=torch.float32)
     attentions = [each for each in module.modules() if isinstance(each, GatedLatentAttention)]
     for attention in attentions:
@@ -38,7 +39,7 @@ def _leaving_no_mark(module: nn.Module) -> Iterator[None]:
     for attention in attentions:
         attention.logit_floor = None
     module.zero_grad()
-    for parameter in module.parameters():
+    for parameter in trained:
         del vars(parameter)["main_grad"]
     for buffer, values in zip(module.buffers(), before, strict=True):
         buffer.copy_(values)

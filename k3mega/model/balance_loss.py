@@ -18,15 +18,21 @@ from k3mega.config.model import MoeConfig
 from k3mega.parallel.packing import Packing
 
 
-def balance_loss(scores: Tensor, chosen: Tensor, moe: MoeConfig, packing: Packing, tp_cp: ProcessGroup) -> Tensor:
-    """Summed over this rank's tokens. scores: [T, experts]. chosen: [T, top_k]."""
+def balance_loss(
+    scores: Tensor, chosen: Tensor, moe: MoeConfig, packing: Packing, tp_cp: ProcessGroup, real: Tensor | None
+) -> Tensor:
+    """Summed over this rank's tokens, or those at `real`. scores: [T, experts]. chosen: [T, top_k]."""
     length = len(scores) * tp_cp.size() // packing.sequences
     sequence = (torch.arange(len(scores), device=scores.device) + tp_cp.rank() * len(scores)) // length
+    if real is not None:
+        scores, chosen, sequence = scores[real], chosen[real], sequence[real]
     places = (sequence[:, None] * moe.experts + chosen).flatten()
     counts = places.new_zeros(packing.sequences, moe.experts)
     counts.view(-1).index_add_(0, places, torch.ones_like(places))
     dist.all_reduce(counts, group=tp_cp)
     shares = counts * (moe.experts / (moe.top_k * length))
+    if real is not None:
+        shares = counts * moe.experts / counts.sum(1, keepdim=True).clamp(min=1)
     return moe.aux_loss_weight * (shares[sequence] * scores / scores.sum(-1, keepdim=True)).sum()
 
 

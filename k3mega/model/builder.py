@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from k3mega.config.weights import COLUMNS, ROWS, Weight, find_weight
+from k3mega.model.lora import AdaptedLinear, WeightAdapter
 from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.model.shards import declare, local_shape
 from k3mega_kernels.attn_res.bank import Bank
@@ -48,6 +49,7 @@ class Leaves:
     choose_experts: Callable[..., Routes]
     sum_rows: Callable[..., Tensor]
     fp8_rows: ModuleType
+    mxfp4: ModuleType
     cross_entropy: ModuleType
 
 
@@ -71,6 +73,15 @@ class Builder:
 
     def linear(self, *names: str) -> nn.Module:
         weights = self.weights(*(f"{name}.weight" for name in names))
+        linear, tuning = self._linear(*weights), self.config.k3_tuning
+        if not any(factors := [tuning.factors(weight) for weight in weights]):
+            return linear
+        down = self._linear(*(pair[0] for pair in factors if pair))
+        ups = [self._linear(pair[1]) if pair else None for pair in factors]
+        widths = [local_shape([weight], self.groups.tp)[0] for weight in weights]
+        return AdaptedLinear(linear, down, ups, widths, tuning.lora)
+
+    def _linear(self, *weights: Weight) -> nn.Module:
         outputs, inputs = sum(weight.shape[0] for weight in weights), weights[0].shape[1]
         spec = LinearSpec(inputs, outputs, _SPLITS[weights[0].split], self.is_fp8(weights))
         linear = self.leaves.linear(spec, self.config, self.groups.tp)
@@ -84,7 +95,16 @@ class Builder:
         return norm
 
     def parameter(self, *names: str) -> nn.Parameter:
-        weights = self.weights(*names)
+        return self._parameter(*self.weights(*names))
+
+    def weight_adapter(self, name: str) -> WeightAdapter | None:
+        """For a matrix that a module holds as a bare parameter."""
+        factors = self.config.k3_tuning.factors(*self.weights(name))
+        return (
+            WeightAdapter(*map(self._parameter, factors), scale=self.config.k3_tuning.lora.scale) if factors else None
+        )
+
+    def _parameter(self, *weights: Weight) -> nn.Parameter:
         dtype = torch.float32 if weights[0].fp32 else self.config.params_dtype
         tensor = nn.Parameter(torch.empty(local_shape(weights, self.groups.tp), dtype=dtype))
         declare(tensor, weights, self.groups.tp)
@@ -101,6 +121,12 @@ class Builder:
     def declare_experts(self, tensor: Tensor, weights: Sequence[Weight]) -> None:
         declare(tensor, weights, self.groups.expt_tp)
         vars(tensor)["allreduce"] = False  # megatron-core's mark for the experts' process groups
+
+    def stacked_experts(self, weights: Sequence[Weight], dtype: torch.dtype | None = None) -> nn.Parameter:
+        """2-D, with the experts along the rows, as megatron-core's Muon needs. With a `dtype` it is never trained."""
+        values = torch.empty(local_shape(weights, self.groups.expt_tp), dtype=dtype or self.config.params_dtype)
+        self.declare_experts(parameter := nn.Parameter(values, requires_grad=dtype is None), weights)
+        return parameter
 
     def is_fp8(self, weights: Sequence[Weight]) -> bool:
         """Weights that share a product must agree."""

@@ -24,8 +24,8 @@ def draw(weight: Weight, seed: int, std: float) -> Tensor:
             return values.zero_()
         case "ones":
             return values.fill_(1)
-        case "conv":
-            bound = weight.shape[-1] ** -0.5  # PyTorch's default, which Kimi Linear inherits
+        case "conv" | "adapter":
+            bound = weight.shape[-1] ** -0.5  # PyTorch's default, which Kimi Linear and peft inherit
             return values.uniform_(-bound, bound, generator=generator)
         case "dt_bias":
             # As in Mamba-2: softplus(dt_bias) is log-uniform.

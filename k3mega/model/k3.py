@@ -23,6 +23,7 @@ from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.model.shards import declare
 from k3mega.parallel.block_cache import BlockCache
 from k3mega.parallel.cross_entropy import TokenLosses, head_cross_entropy
+from k3mega.parallel.packing import Packing
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,10 @@ class K3Model(HybridModel):
         payload, self.payload = self.payload, None
         if payload is None:
             blocks: list[Tensor] = []
-            running_sum = self._embed(batch.tokens)
+            running_sum = self._embed(batch.tokens, batch.packing)
+            if torch.is_grad_enabled() and not running_sum.requires_grad:
+                # The embedding is frozen. Backward must still reach every layer, whose collectives other ranks await.
+                running_sum.requires_grad_()
         else:
             blocks, running_sum = self.cache.unpack(self.stage, number, payload)
         bank, running_sum = self.decoder(blocks, running_sum, batch.packing)
@@ -123,9 +127,12 @@ class K3Model(HybridModel):
             return self.cache.pack(self.stage, number, list(bank.blocks), running_sum)
         return self._predict(partial(self.decoder.readout, bank, running_sum), batch, goal)
 
-    def _embed(self, tokens: Tensor) -> Tensor:
-        """[T] -> [T / tp, hidden]."""
-        return self.embedding.word_embeddings(tokens[None]).flatten(0, 1)
+    def _embed(self, tokens: Tensor, packing: Packing) -> Tensor:
+        """[T] -> [T / tp, hidden]. A pad is zeros. No layer has a bias, so it stays that, and sets no maximum."""
+        embedded = self.embedding.word_embeddings(tokens[None]).flatten(0, 1)
+        if (real := packing.real_tokens(self.tp_group)) is None:
+            return embedded
+        return embedded * embedded.new_zeros(len(embedded), 1).index_fill_(0, real, 1)
 
     def _predict(self, read: Callable[..., Tensor], batch: MicroBatch, goal: Goal) -> Prediction:
         hidden = gather_from_sequence_parallel_region(read(), group=self.tp_group)
@@ -137,7 +144,7 @@ class K3Model(HybridModel):
         (mtp,) = self.mtp.layers
         # A document's last token has no next one. It stands in for it, so that no other document leaks in.
         following = torch.where(batch.targets == NO_TARGET, batch.tokens, batch.targets)
-        further = mtp(read, self._embed(following), batch.packing)
+        further = mtp(read, self._embed(following, batch.packing), batch.packing)
         both = torch.cat([hidden, gather_from_sequence_parallel_region(further, group=self.tp_group)])
         targets = torch.cat([batch.targets, batch.mtp_targets])
         weights = torch.cat([batch.weights, goal.mtp_scale * batch.mtp_weights])

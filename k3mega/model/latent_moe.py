@@ -60,10 +60,10 @@ class LatentMoE(MegatronModule):
         """[T, hidden] -> [T, hidden]."""
         if self.config.k3_layout.pair_passes:
             give_way_in_backward(x)  # where forward waits for the counts of tokens
-        weights, routes = self.router(x)
-        if (moe := self.config.k3.moe).balancing == "aux_loss" and self.training:
+        weights, routes = self.router(x, real := packing.real_tokens(self.router.tp_group))
+        if (moe := self.config.k3.moe).balancing == "aux_loss" and self.training and not self.router.frozen_expert_bias:
             scores, group = self.router.gating(x).sigmoid(), self.router.tp_cp_group
-            loss = balance_loss(scores, routes.experts, moe, packing, group)
+            loss = balance_loss(scores, routes.experts, moe, packing, group, real)
             weights = WithLoss.apply(weights, self.balance_scale * loss)
         shared = self.shared
         latent, shared_out = self.dispatcher(

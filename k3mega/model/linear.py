@@ -17,13 +17,15 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, fp32_out: bool) -> Tensor:
         ctx.weight = weight  # a saved tensor can come back without its attributes
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(x if weight.requires_grad else None)
         return (fp32_product if fp32_out else product)(x, weight.T)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None, None]:
         (x,), weight = ctx.saved_tensors, ctx.weight
-        d_out = d_out.to(x.dtype)
+        d_out = d_out.to(weight.dtype)
+        if x is None:
+            return product(d_out, weight), None, None
         add_weight_gradient(weight.main_grad, d_out, x)
         # The wrapper learns that a gradient is ready only if there is one. With this mark it does not read it.
         weight.grad_added_to_main_grad = True

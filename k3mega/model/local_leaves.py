@@ -1,13 +1,13 @@
 """The `local` back end's linears, norms and experts: PyTorch alone, on CPU or GPU."""
 
 from collections.abc import Callable
+from itertools import chain
 
 import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from k3mega.config.weights import Weight
 from k3mega.model import linear as whole
 from k3mega.model.builder import Builder, LinearSpec
 from k3mega.model.ffn import bind_glu
@@ -59,25 +59,14 @@ class RMSNorm(nn.Module):
 
 
 class GroupedExperts(nn.Module):
-    """This rank's routed experts, as two grouped matrix products.
-
-    The weights are 2-D, with the experts stacked along the rows, as megatron-core's Muon needs.
-    """
+    """This rank's routed experts, as two grouped matrix products."""
 
     def __init__(self, make: Builder, numbers: range) -> None:
         super().__init__()
         self.count = len(numbers)
         self.glu = bind_glu(make)
-
-        def stacked(by_expert: tuple[list[Weight], ...]) -> nn.Parameter:
-            weights = [weight for own in by_expert for weight in own]
-            shape = (sum(weight.shape[0] for weight in weights), weights[0].shape[1])
-            parameter = nn.Parameter(torch.empty(shape, dtype=make.config.params_dtype))
-            make.declare_experts(parameter, weights)
-            return parameter
-
-        each = map(make.expert_weights, numbers)
-        self.gate_up, self.down = map(stacked, zip(*each, strict=True))
+        gate_up, down = zip(*map(make.expert_weights, numbers), strict=True)
+        self.gate_up, self.down = (make.stacked_experts(list(chain(*each))) for each in (gate_up, down))
 
     def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> Tensor:
         """tokens: [N, width], sorted by expert. counts: [experts]. weights: [N], the router's."""

@@ -10,6 +10,7 @@ from megatron.core.transformer.enums import AttnBackend
 from k3mega.config.layout import Layout
 from k3mega.config.model import ModelConfig
 from k3mega.config.schema import Fp8Recipe, Quantised
+from k3mega.config.tuning import UNTUNED, Tuning
 from k3mega.runtime.backend import Backend
 
 
@@ -19,6 +20,7 @@ class K3TransformerConfig(TransformerConfig):
 
     k3: ModelConfig = None  # type: ignore[assignment]
     k3_layout: Layout = None  # type: ignore[assignment]
+    k3_tuning: Tuning = UNTUNED
     k3_quantised: tuple[Quantised, ...] = ()
     # Not megatron-core's own `fp8`, which would put whole layers in FP8.
     k3_fp8: Fp8Recipe | None = None
@@ -40,11 +42,14 @@ def _balancing(model: ModelConfig) -> dict[str, Any]:
     }
 
 
-def megatron_config(model: ModelConfig, layout: Layout, backend: Backend) -> K3TransformerConfig:
+def megatron_config(
+    model: ModelConfig, layout: Layout, backend: Backend, tuning: Tuning = UNTUNED
+) -> K3TransformerConfig:
     interleaved, dtype = layout.vpp > 1, backend.dtype
     settings: dict[str, Any] = {
         "k3": model,
         "k3_layout": layout,
+        "k3_tuning": tuning,
         "k3_quantised": backend.quantised,
         "k3_fp8": backend.fp8,
         "gradient_accumulation_fusion": backend.apex,

@@ -46,6 +46,7 @@ class GatedLatentAttention(MegatronModule):
         self.latent_norm = make.norm("kv_a_layernorm", mla.norm_eps)
         # A bare weight, since long sequences apply it a few heads at a time.
         self.latent_up = make.parameter("kv_b_proj.weight")  # [H (key_dim + value_dim), kv_rank]
+        self.adapt_latent_up = make.weight_adapter("kv_b_proj.weight")
         if mla.output_gate:
             self.gate = make.linear("g_proj")
         self.project_out = make.linear("o_proj")
@@ -69,8 +70,10 @@ class GatedLatentAttention(MegatronModule):
 
         # A rank expands cp times as many keys as it holds, so it takes a cp-th of its heads at a time.
         step, again = max(1, self.heads // packing.cp_group.size()), self.config.k3_layout.repeats_attention
+        up = self.adapt_latent_up(self.latent_up) if self.adapt_latent_up else self.latent_up
+        keys = latent, shared_key, up
         outputs = [
-            recompute.run(self._attend, group, latent, shared_key, slice(first, first + step), deal, recompute=again)
+            recompute.run(self._attend, group, *keys, slice(first, first + step), deal, recompute=again)
             for first, group in zip(range(0, self.heads, step), _split(queries, step), strict=True)
         ]
         out = deal.collect((torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]).flatten(1))
@@ -80,9 +83,9 @@ class GatedLatentAttention(MegatronModule):
         mla = self.mla
         return rotate(x, packing.positions, mla.shared_key_dim, mla.rope_base) if mla.rope_base else x
 
-    def _expand(self, heads: slice, latent: Tensor, shared_key: Tensor) -> tuple[Tensor, Tensor]:
+    def _expand(self, heads: slice, latent: Tensor, shared_key: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values of these heads, laid out so that the attention kernel need not copy them."""
-        mla, weight = self.mla, self.latent_up.unflatten(0, (self.heads, -1))[heads]
+        mla, weight = self.mla, up.unflatten(0, (self.heads, -1))[heads]
         expanded = F.linear(latent, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
         own_key, values = expanded.split([mla.key_dim, mla.value_dim], dim=-1)
         keys = torch.cat([own_key, shared_key[:, None].expand(-1, len(weight), -1)], dim=-1)
@@ -90,9 +93,11 @@ class GatedLatentAttention(MegatronModule):
             values = F.pad(values, (0, max(0, mla.query_dim - mla.value_dim)))
         return keys, values.contiguous()
 
-    def _attend(self, queries: Tensor, latent: Tensor, shared_key: Tensor, heads: slice, deal: QueryDeal) -> Tensor:
+    def _attend(
+        self, queries: Tensor, latent: Tensor, shared_key: Tensor, up: Tensor, heads: slice, deal: QueryDeal
+    ) -> Tensor:
         """queries: [Tq, h, query_dim] for these heads. The next two have a row for each key."""
-        mla, expand, inputs = self.mla, partial(self._expand, heads), (latent, shared_key)
+        mla, expand, inputs = self.mla, partial(self._expand, heads), (latent, shared_key, up)
         keys, values = shelf.remade(expand, *inputs) if self.config.k3_layout.recomputes("keys") else expand(*inputs)
         if not len(queries):
             # This rank was dealt nothing, but its backward must still reach the collectives.

@@ -20,6 +20,7 @@ from k3mega.config.layout import Layout
 from k3mega.config.limits import bucket_size
 from k3mega.config.model import ModelConfig
 from k3mega.config.pipeline_order import Visit, backward_order
+from k3mega.config.tuning import UNTUNED, Tuning
 from k3mega.model.k3 import Goal, K3Model, Prediction
 from k3mega.model.latent_moe import LatentMoE
 from k3mega.model.megatron_config import megatron_config
@@ -48,26 +49,29 @@ class RankModel:
         backend: Backend,
         seq_len: int | None = None,
         on: torch.device | None = None,
+        tuning: Tuning = UNTUNED,
     ) -> None:
         """Give `seq_len` if every sequence will have that length: tensor-parallel overlap needs fixed shapes."""
         self.backend = backend
         self.architecture = architecture
-        self.layout = layout
+        self.layout, self.tuning = layout, tuning
         self.device = on or device()
         self.groups = groups
-        self.config = megatron_config(architecture, layout, backend)
+        self.config = megatron_config(architecture, layout, backend, tuning)
         if seq_len and backend.name == "te":
             from k3mega.model.te_leaves import set_up_tp_overlap
 
             self.config.k3_tp_overlap = layout.tp_overlap and backend.fp8 != "blockwise"
             set_up_tp_overlap(self.config, layout.micro_batch_size * seq_len // layout.cp)
         self.cache = BlockCache(layout.stages, layout.pp)
-        spec = stack_spec(architecture, choose_leaves(backend, architecture))
+        spec = stack_spec(architecture, choose_leaves(backend, architecture, tuning))
         with self.device:
             self.stages: Any = nn.ModuleList(
                 K3Model(self.config, spec, layout, stage, self.groups, self.cache)
                 for stage in layout.stages[self.groups.pp.rank() :: layout.pp]
             )
+        for parameter in self.stages.parameters():
+            parameter.requires_grad_(tuning.trains(shards_of(parameter)[0].weight))
         self.chunks: list[Any] = list(self.stages)
         self.routers, self._attentions = self.modules(Router), self.modules(GatedLatentAttention)
         self._moe_layers = self.modules(LatentMoE)
@@ -142,9 +146,8 @@ class RankModel:
         self.chunks = []
         for stage in self.stages:
             bucket = bucket_size(groups.dp_cp.size()) if self.layout.fills_buckets(stage.stage) else None
-            buffers = lay_out and lay_out(
-                list(stage.parameters()), bucket, groups.dp_cp.size(), settings, groups.expt_dp.size()
-            )
+            trained = [parameter for parameter in stage.parameters() if parameter.requires_grad]
+            buffers = lay_out and lay_out(trained, bucket, groups.dp_cp.size(), settings, groups.expt_dp.size())
             self.chunks.append(
                 DistributedDataParallel(self.config, settings, stage, pg_collection=groups, full_param_layout=buffers)
             )

@@ -23,17 +23,18 @@ class Router(TopKRouter):
     def __init__(self, choose: Callable[..., Routes], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.kernel = choose
+        self.frozen_expert_bias = self.config.k3_tuning.freezes_balancing  # megatron-core's update reads it
         # Tokens that this rank has sent to each expert in the current step.
         self.load = torch.zeros(self.num_experts, dtype=torch.int64)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Routes]:
-        """x: [T, hidden]. Returns the weights, [T, top_k], and the experts that they are for."""
+    def forward(self, x: Tensor, real: Tensor | None = None) -> tuple[Tensor, Routes]:
+        """x: [T, hidden], with no pads at the places `real`. Returns the weights, [T, top_k], and their experts."""
         logits = self.gating(x)
-        routes = recompute.decide_once(lambda: self._choose(logits.detach()))
+        routes, counts = recompute.decide_once(lambda: self._route(logits.detach(), real))
         if recompute.is_counted(self):
-            self.load += routes.counts
+            self.load += counts
             if self.enable_expert_bias and torch.is_grad_enabled():
-                self.local_tokens_per_expert += routes.counts  # for the `sign_bias` rule
+                self.local_tokens_per_expert += counts  # for the `sign_bias` rule
         return self.weigh(logits, routes), routes
 
     def weigh(self, logits: Tensor, routes: Routes) -> Tensor:
@@ -41,10 +42,24 @@ class Router(TopKRouter):
         shares = scores / (scores.sum(-1, keepdim=True) + 1e-20) if self.topk > 1 else scores
         return shares * self.config.moe_router_topk_scaling_factor
 
+    def _route(self, logits: Tensor, real: Tensor | None) -> tuple[Routes, Tensor]:
+        """With counts that leave out pads. Those are dealt out evenly, or all would meet on one rank."""
+        if real is None:
+            routes = self._choose(logits)
+            return routes, routes.counts
+        chosen = self._choose(logits[real])
+        experts = torch.arange(len(logits) * self.topk, device=logits.device).view(-1, self.topk) % self.num_experts
+        every = experts.index_copy_(0, real, chosen.experts).flatten()
+        return Routes(
+            experts, torch.zeros_like(chosen.counts).index_add_(0, every, torch.ones_like(every))
+        ), chosen.counts
+
     def _choose(self, logits: Tensor) -> Routes:
         """In training, Quantile Balancing's histogram counts the tokens too."""
         learning = self.training and torch.is_grad_enabled() and self.qb_histogram is not None
-        histogram = Histogram(self.qb_histogram, self.qb_bin_bounds) if learning else None
+        histogram = (
+            Histogram(self.qb_histogram, self.qb_bin_bounds) if learning and not self.frozen_expert_bias else None
+        )
         return self.kernel(logits, self.expert_bias, self.topk, histogram)
 
     def gating(self, x: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
 from k3mega.config.model import ModelConfig
+from k3mega.config.tuning import UNTUNED, Tuning
 from k3mega.model import local_leaves
 from k3mega.model.attn_res import DepthAttention, PlainResidual
 from k3mega.model.builder import Leaves
@@ -23,6 +24,7 @@ from k3mega.model.latent_moe import LatentMoE
 from k3mega.model.mla import GatedLatentAttention
 from k3mega.model.mtp import MultiTokenPrediction
 from k3mega.model.stack import AttnResStack, StackSubmodules
+from k3mega.model.tuned_experts import TunedExperts
 from k3mega.runtime.backend import Backend
 from k3mega.runtime.process import has_gpu
 from k3mega_kernels.attention import flash
@@ -31,6 +33,7 @@ from k3mega_kernels.attn_res.bank import Bank
 from k3mega_kernels.cross_entropy import reference as cross_entropy
 from k3mega_kernels.fp8_rows import reference as fp8_rows
 from k3mega_kernels.glu.eager import glu
+from k3mega_kernels.mxfp4 import reference as mxfp4
 from k3mega_kernels.rms_norm.eager import rms_norm
 from k3mega_kernels.routing.reference import choose
 from k3mega_kernels.rows.reference import sum_rows
@@ -40,7 +43,7 @@ def _fused_rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x, gain.shape, gain, eps)
 
 
-def choose_leaves(backend: Backend, model: ModelConfig) -> Leaves:
+def choose_leaves(backend: Backend, model: ModelConfig, tuning: Tuning = UNTUNED) -> Leaves:
     """The imports are late, since Triton, fla and Transformer Engine are slow to load or absent."""
     leaves = Leaves(
         linear=local_leaves.linear,
@@ -56,6 +59,7 @@ def choose_leaves(backend: Backend, model: ModelConfig) -> Leaves:
         choose_experts=choose,
         sum_rows=sum_rows,
         fp8_rows=fp8_rows,
+        mxfp4=mxfp4,
         cross_entropy=cross_entropy,
     )
     if has_gpu():
@@ -74,6 +78,7 @@ def choose_leaves(backend: Backend, model: ModelConfig) -> Leaves:
         from k3mega_kernels.cross_entropy import fused as fused_cross_entropy
         from k3mega_kernels.fp8_rows import fused as fused_fp8_rows
         from k3mega_kernels.glu import fused
+        from k3mega_kernels.mxfp4 import fused as fused_mxfp4
         from k3mega_kernels.routing import fused as routing
         from k3mega_kernels.rows import fused as rows
 
@@ -86,6 +91,7 @@ def choose_leaves(backend: Backend, model: ModelConfig) -> Leaves:
             choose_experts=routing.choose,
             sum_rows=rows.sum_rows,
             fp8_rows=fused_fp8_rows,
+            mxfp4=fused_mxfp4,
             cross_entropy=fused_cross_entropy,
         )
         is_hopper = has_gpu() and torch.cuda.get_device_capability()[0] == 9
@@ -96,7 +102,7 @@ def choose_leaves(backend: Backend, model: ModelConfig) -> Leaves:
 
         leaves = replace(leaves, linear=te.Linear, experts=te.GroupedExperts, norm=te.norm)
         leaves = replace(leaves, attention=te.attention, pads_values=False)
-    return leaves
+    return replace(leaves, experts=TunedExperts) if tuning.changes_experts else leaves
 
 
 def stack_spec(model: ModelConfig, leaves: Leaves) -> ModuleSpec:

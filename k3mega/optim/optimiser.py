@@ -58,7 +58,7 @@ class Optimiser:
             pg_collection=model.groups,
         )
         self.masters = list(find_masters(self._megatron))
-        self.qk_clip = QkClip(model, optim.qk_clip) if optim.qk_clip else None
+        self.qk_clip = QkClip(model, optim.qk_clip) if optim.qk_clip and not model.tuning.lora.rank else None
         self._inner = list(dict.fromkeys(master.optimiser for master in self.masters))
         for inner in self._inner:
             self._set_up(inner, [master for master in self.masters if master.optimiser is inner], model)

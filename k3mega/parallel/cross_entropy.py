@@ -71,7 +71,8 @@ class _HeadCrossEntropy(torch.autograd.Function):
         is_local, loss_weights = (columns >= 0) & (columns < len(weight)), loss_weights * counted
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         if learns:
-            d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+            d_hidden = torch.empty_like(hidden)
+        d_weight = torch.zeros_like(weight, dtype=torch.float32) if learns and weight.requires_grad else None
         size = head_chunk_tokens(len(weight), gpu=not hidden.is_cpu)
         for first in range(0, len(hidden), size):
             rows = slice(first, first + size)
@@ -91,15 +92,16 @@ class _HeadCrossEntropy(torch.autograd.Function):
                 log_sums = kernels.into_gradient(logits, columns[rows], loss_weights[rows], log_sums)
             if learns:
                 d_hidden[rows] = product(logits, weight)
+            if d_weight is not None:
                 add_weight_gradient(d_weight, logits, hidden[rows])
             losses[rows] = (kernels.log_sums(logits) if log_sums is None else log_sums) - target_logits
             del logits  # before the next chunk's are made
         if learns:
-            ctx.save_for_backward(d_hidden, d_weight.to(weight.dtype))
+            ctx.save_for_backward(d_hidden, None if d_weight is None else d_weight.to(weight.dtype))
         losses *= counted
         ctx.mark_non_differentiable(losses)
         return (losses * loss_weights).sum(), losses
 
     @staticmethod
     def backward(ctx: Any, d_total: Tensor, _d_losses: Tensor) -> tuple[Tensor | None, ...]:
-        return *(gradient * d_total for gradient in ctx.saved_tensors), *[None] * 6
+        return *(None if each is None else each * d_total for each in ctx.saved_tensors), *[None] * 6

@@ -25,6 +25,8 @@ class Packing:
     sequences: int
     cp_group: ProcessGroup
     device: torch.device
+    pads: tuple[int, ...] = ()
+    """At the end of each sequence."""
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -46,6 +48,19 @@ class Packing:
     @cached_property
     def positions(self) -> Tensor:
         return torch.from_numpy(self.host_positions).to(self.device, non_blocking=True)
+
+    @cached_property
+    def host_is_pad(self) -> np.ndarray:
+        """[T]."""
+        length, tokens = int(self.offsets[-1]) // self.sequences, np.arange(self.local.start, self.local.stop)
+        return tokens % length >= length - np.array(self.pads or [0] * self.sequences)[tokens // length]
+
+    def real_tokens(self, tp_group: ProcessGroup | None = None) -> Tensor | None:
+        """The places of those that are no pads, among the T or in this rank's part of them. None if none are."""
+        if not any(self.pads):
+            return None
+        is_pad = np.split(self.host_is_pad, tp_group.size())[tp_group.rank()] if tp_group else self.host_is_pad
+        return torch.from_numpy(np.flatnonzero(~is_pad)).to(self.device, non_blocking=True)
 
     @cached_property
     def query_deal(self) -> QueryDeal:

@@ -11,6 +11,7 @@ from k3mega.config.limits import head_chunk_tokens
 from k3mega.plan.parameters import part_parameters
 from k3mega.plan.setup import SUBLAYERS, Part, Setup
 from k3mega_kernels.fp8_rows import row_bytes
+from k3mega_kernels.mxfp4 import VALUES_AT_ONCE
 
 FP32, INDEX = 4, 8
 FP8 = 1 + FP32 / 128  # with its share of a block's scale
@@ -130,6 +131,17 @@ def _dense(setup: Setup) -> Footprint:
     return Footprint(_sublayer_input(setup, 1, False) + glu.kept, glu.working)
 
 
+def _tuned_experts(setup: Setup, rows: float, width: int) -> tuple[float, float]:
+    """What they keep beyond the plain ones, and what a few experts' unpacked or rounded weights take."""
+    moe, tuning, value = setup.model.moe, setup.tuning, setup.value_bytes
+    kept = rows * (width + moe.expert_width) * (value - _product_input(setup))
+    kept += rows * value * (width * tuning.qat + 3 * tuning.lora.rank)
+    size = width * moe.expert_width
+    piece = min(setup.local_experts, max(1, VALUES_AT_ONCE // size)) * size * (tuning.qat or tuning.lora.pack_experts)
+    # On CPU the codes are looked up as 64-bit indices.
+    return kept, piece * (value if setup.gpu else INDEX + 2 * FP32) + rows * width * value
+
+
 def _moe(setup: Setup) -> Footprint:
     moe, layout, value = setup.model.moe, setup.layout, setup.value_bytes
     width, rows, chunks = moe.latent_size or setup.model.hidden_size, setup.expert_rows, max(1, layout.dispatch_chunks)
@@ -148,6 +160,9 @@ def _moe(setup: Setup) -> Footprint:
         working = (routed.kept + routed.working + rows * width * (is_quantised * value + setup.fp8 * FP8)) / chunks
     else:
         kept, working = rows * width * _product_input(setup) + routed.kept - remade, routed.working / chunks
+    if setup.tuning.changes_experts:
+        more, making = _tuned_experts(setup, rows, width)
+        kept, working = kept + more * (not again), working + making + more * again / chunks
     # The rows' gradient, and what has arrived or is leaving.
     dispatch = (rows / chunks + arrived * (layout.ep > 1)) * width * value
     kept_by_all = outer + after + shared.kept + kept
@@ -161,6 +176,7 @@ def _head(setup: Setup) -> Footprint:
     hidden = tokens * model.hidden_size * value
     # Forward makes both gradients and keeps them. It sums the weight's in fp32, and rounds that at the end.
     weight, logits = vocabulary * model.hidden_size, chunk * vocabulary * value
+    weight *= part_parameters(setup, "head")[0].is_trained
     logits = logits if value == FP32 else max(0, logits - weight * value) if setup.gpu else 3 * logits
     return Footprint(hidden + weight * value + setup.stream_bytes, hidden + weight * FP32, logits=logits)
 
@@ -181,7 +197,7 @@ def footprint(setup: Setup, part: Part) -> Footprint:
         merged = 2 * _sublayer_input(setup, 1, False) + passing_fp8_weights(setup, part)
         return Footprint(2 * setup.stream_bytes + merged, 2 * setup.stream_bytes)
     # Transformer Engine adds weight gradients straight into the sums. PyTorch makes each one first.
-    largest = max(parameter.size for parameter in part_parameters(setup, part))
+    largest = max(parameter.size * parameter.is_trained for parameter in part_parameters(setup, part))
     weight_gradient = 0 if setup.te and part in SUBLAYERS else largest * setup.value_bytes
     if part == "embedding":
         return Footprint(0, weight_gradient + _gathered(setup) / 2)

@@ -50,7 +50,7 @@ def product(setup: Setup, part: Part, parameter: Parameter) -> Work:
             each, repeats = rows / max(1, setup.layout.dispatch_chunks), forwards(setup, part, "experts")
         case "vocabulary":
             rows *= 1 + setup.model.mtp.enabled
-    return Work("gemm", 2 * rows * parameter.size, repeats, rows=each, fp8=parameter.fp8)
+    return Work("gemm", 2 * rows * parameter.size, repeats, 1 + parameter.is_trained, rows=each, fp8=parameter.fp8)
 
 
 def part_work(setup: Setup, part: Part) -> Iterator[Work]:

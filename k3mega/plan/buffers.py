@@ -81,7 +81,7 @@ def _lay_out(parameters: list[Parameter], ranks: int, muon: bool, value_bytes: i
 def stage_buffers(setup: Setup, stage: Stage) -> list[Buffer]:
     layout, groups = setup.layout, defaultdict(list)
     replicas = layout.dp * layout.cp
-    for parameter in stage_parameters(setup, stage):
+    for parameter in filter(attrgetter("is_trained"), stage_parameters(setup, stage)):
         ranks = replicas * layout.tp // layout.ep if parameter.role == "expert" else replicas
         muon = setup.optim.name == "muon" and bool(parameter.matrices)
         groups[parameter.role == "expert", ranks, muon, 4 if parameter.fp32 else setup.value_bytes].append(parameter)

@@ -8,6 +8,7 @@ from k3mega.config.flops import flops_per_token
 from k3mega.plan.activations import FP32
 from k3mega.plan.buffers import Buffer, rank_buffers
 from k3mega.plan.memory import GIB, Memory, rank_memory
+from k3mega.plan.parameters import frozen_parameters
 from k3mega.plan.setup import Setup
 from k3mega.plan.timing import RankTime, rank_time, step_seconds
 
@@ -24,7 +25,10 @@ class Estimate:
 
     @property
     def parameters(self) -> list[int]:
-        return [sum(buffer.unpadded_size for buffer in own) for own in self.buffers]
+        frozen = (sum(x.elements for x in frozen_parameters(self.setup, rank)) for rank in range(self.setup.layout.pp))
+        return [
+            sum(buffer.unpadded_size for buffer in own) + more for own, more in zip(self.buffers, frozen, strict=True)
+        ]
 
     def padding_bytes(self, pipeline_rank: int) -> int:
         """The part of the weights' and gradients' buffers that holds nothing."""
@@ -67,7 +71,7 @@ class Estimate:
     def flops_per_gpu(self) -> float:
         """The model's, each second, as training logs them."""
         setup = self.setup
-        flops = setup.batch_tokens * flops_per_token(setup.model, setup.document)
+        flops = setup.batch_tokens * flops_per_token(setup.model, setup.document, bool(setup.tuning.lora.rank))
         return flops / self.step_seconds / setup.layout.ranks
 
     @property

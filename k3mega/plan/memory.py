@@ -13,6 +13,7 @@ from k3mega.config.pipeline_order import forward_order, held_at_first
 from k3mega.config.stages import Stage
 from k3mega.plan.activations import FP32, INDEX, footprint, offloaded_bytes
 from k3mega.plan.buffers import Buffer, largest_share
+from k3mega.plan.parameters import frozen_parameters
 from k3mega.plan.setup import SUBLAYERS, Setup
 
 GIB = 2**30
@@ -65,6 +66,11 @@ def _lasting(setup: Setup, buffers: list[Buffer]) -> Bytes:
     # Transformer Engine hands autograd a stand-in for a weight's gradient, and keeps one of each shape.
     shapes = {each.shape for x in buffers for each in x.kinds if each.matrices and each.role != "key_value"}
     return found + _bytes(gradients=sum(map(math.prod, shapes)) * setup.value_bytes * setup.te)
+
+
+def _frozen(setup: Setup, pipeline_rank: int) -> Bytes:
+    own, keeps = frozen_parameters(setup, pipeline_rank), setup.layout.keep_fp8_weights
+    return _bytes(weights=sum(each.bytes(setup) + 2 * each.size * (each.fp8 and keeps) for each in own))
 
 
 def _after_backward(setup: Setup, buffers: list[Buffer]) -> Iterator[Bytes]:
@@ -187,6 +193,11 @@ def least_memory(setup: Setup) -> float:
         setup.fp8 and layout.keep_fp8_weights
     )
     state = (experts + others) / layout.ranks * FP32 * (1 + (setup.value_bytes < FP32))
+    if setup.tuning.changes_experts:  # which keep no copy in FP8
+        weights = own * (setup.value_bytes + FP32)
+    if setup.tuning.lora.rank:
+        packed = experts / layout.ep / layout.pp * setup.tuning.lora.pack_experts
+        weights, state = (own - packed) * setup.value_bytes + packed / 2, 0
     each = sum(
         count
         * (footprint(setup.of_one_part, part).kept + setup.stream_bytes - offloaded_bytes(setup.of_one_part, part))
@@ -209,7 +220,7 @@ def rank_memory(setup: Setup, pipeline_rank: int, buffers: list[Buffer]) -> Memo
     away = state if "optimiser" in setup.layout.offload else _bytes()
     on_device, on_host = zip(*_during_backward(setup, pipeline_rank), strict=True)
     worst = _largest(_largest(*on_device) + (state - away), _largest(*_after_backward(setup, buffers)) + state)
-    found = _lasting(setup, buffers) + worst
+    found = _lasting(setup, buffers) + worst + _frozen(setup, pipeline_rank)
     headroom = _with_headroom(setup, found.total()) - found.total()
     if setup.gpu and setup.layout.ep > 1:
         headroom += footprint(setup.of_one_part, "moe").dispatch  # the experts' stream has a pool of its own

@@ -7,10 +7,13 @@ from typing import Literal
 
 from k3mega.config import weights as listed
 from k3mega.config.stages import Stage
+from k3mega.config.tuning import is_adapter
 from k3mega.config.weights import COLUMNS, ROWS, Weight
 from k3mega.plan.setup import SUBLAYERS, Part, Setup
+from k3mega_kernels.mxfp4 import GROUP
 
 Role = Literal["column", "row", "whole", "expert", "key_value", "vocabulary", "vector"]
+_MOE = "block_sparse_moe."
 _BY_SPLIT: dict[int | None, Role] = {ROWS: "column", COLUMNS: "row", None: "whole"}
 
 
@@ -27,29 +30,56 @@ class Parameter:
     """Whether each tensor-parallel rank has a copy."""
     is_tied: bool = False
     """Whether it is the embedding, of which the MTP stage has a copy."""
+    is_trained: bool = True
+    is_packed: bool = False
+    is_adapter: bool = False
 
     @property
     def size(self) -> int:
         return self.shape[0] * self.shape[1]
 
+    @property
+    def elements(self) -> int:
+        """That hold it. In MXFP4 they are bytes: one for two codes, and one for each group's scale."""
+        return self.size // 2 + self.size // GROUP if self.is_packed else self.size
+
+    def bytes(self, setup: Setup) -> int:
+        return self.elements * (1 if self.is_packed else 4 if self.fp32 else setup.value_bytes)
+
 
 def _fused(setup: Setup, *weights: Weight, role: Role | None = None) -> Parameter:
-    first = weights[0]
+    first, tuning = weights[0], setup.tuning
+    trained = tuning.trains(first)
     tp, is_replicated = setup.layout.tp, first.split is None and not first.is_routed_expert
     if len(first.shape) != 2:
         size = sum(weight.size for weight in weights) // (1 if is_replicated else tp)
-        return Parameter("vector", (1, size), fp32=first.fp32, is_replicated=is_replicated)
+        return Parameter("vector", (1, size), fp32=first.fp32, is_replicated=is_replicated, is_trained=trained)
     shape = [sum(weight.shape[0] for weight in weights), first.shape[1]]
     if first.split is not None:
         shape[first.split] //= tp
     role = role or ("expert" if first.is_routed_expert else _BY_SPLIT[first.split])
     matrices = () if role == "vocabulary" else weights
-    return Parameter(role, (shape[0], shape[1]), matrices, first.fp8 and setup.fp8, is_replicated=is_replicated)
+    fp8 = first.fp8 and setup.fp8 and not (role == "expert" and tuning.changes_experts)
+    plain = Parameter(role, (shape[0], shape[1]), matrices, fp8, is_replicated=is_replicated, is_trained=trained)
+    adapts = is_adapter(first.name)
+    return replace(plain, is_adapter=adapts, is_packed=role == "expert" and tuning.lora.pack_experts and not adapts)
 
 
-def _parameters(setup: Setup, weights: Iterable[Weight], *fused: str) -> list[Parameter]:
+def _with_adapters(setup: Setup, parameter: Parameter) -> list[Parameter]:
+    """The As of fused weights are fused too, and so are the experts' Bs."""
+    if not (factors := [pair for pair in map(setup.tuning.factors, parameter.matrices) if pair]):
+        return [parameter]
+    downs, ups = zip(*factors, strict=True)
+    return [
+        parameter,
+        _fused(setup, *downs),
+        *(_fused(setup, *x) for x in ([ups] if parameter.role == "expert" else zip(ups))),
+    ]
+
+
+def _parameters(setup: Setup, weights: Iterable[Weight], under: str, *fused: str) -> list[Parameter]:
     """Each of `fused` names the weights of one parameter. It is left out if the model lacks them."""
-    named = {weight.name.removesuffix(".weight"): weight for weight in weights}
+    named = {weight.name.removesuffix(".weight"): replace(weight, name=under + weight.name) for weight in weights}
     return [
         _fused(setup, *(named[name] for name in names), role="key_value" if names == ["kv_b_proj"] else None)
         for names in map(str.split, fused)
@@ -61,48 +91,60 @@ def _kda(setup: Setup) -> list[Parameter]:
     vectors = "q_conv1d k_conv1d v_conv1d", "A_log", "dt_bias", "o_norm"
     is_joined = setup.model.kda.full_rank_gate and not setup.fp8
     wide = ["q_proj k_proj v_proj g_proj"] if is_joined else ["q_proj k_proj v_proj", "g_proj", "g_a_proj", "g_b_proj"]
-    return _parameters(setup, listed.kda_weights(setup.model), *vectors, *wide, "f_a_proj b_proj", "f_b_proj", "o_proj")
+    return _parameters(
+        setup, listed.kda_weights(setup.model), "self_attn.", *vectors, *wide, "f_a_proj b_proj", "f_b_proj", "o_proj"
+    )
 
 
 def _mla(setup: Setup) -> list[Parameter]:
     queries, keys = ("q_a_proj", "q_a_layernorm", "q_b_proj", "q_proj"), ("kv_a_proj_with_mqa", "kv_a_layernorm")
-    return _parameters(setup, listed.mla_weights(setup.model), "kv_b_proj", *queries, *keys, "g_proj", "o_proj")
+    return _parameters(
+        setup, listed.mla_weights(setup.model), "self_attn.", "kv_b_proj", *queries, *keys, "g_proj", "o_proj"
+    )
 
 
-def _ffn(setup: Setup, width: int) -> list[Parameter]:
-    return _parameters(setup, listed.ffn_weights(setup.model, width), "gate_proj up_proj", "down_proj")
+def _ffn(setup: Setup, width: int, under: str) -> list[Parameter]:
+    return _parameters(setup, listed.ffn_weights(setup.model, width), under, "gate_proj up_proj", "down_proj")
 
 
 def _moe(setup: Setup) -> list[Parameter]:
     moe, weights = setup.model.moe, list(listed.moe_weights(setup.model))
-    gate, up, down = (weight for weight in weights if weight.is_routed_expert)
+    gate, up, down = (replace(x, name=_MOE + x.name) for x in weights if x.is_routed_expert)
     # Transformer Engine has a parameter for each expert, and the `local` back end stacks them.
     separate, stacked = (setup.local_experts, 1) if setup.te else (1, setup.local_experts)
+    experts = [*[_fused(setup, *[gate, up] * stacked)] * separate, *[_fused(setup, *[down] * stacked)] * separate]
+    if setup.tuning.changes_experts:
+        experts = [_fused(setup, *[weight] * setup.local_experts) for weight in (gate, up, down)]
     return [
-        *_parameters(setup, weights, "gate"),
-        *[_fused(setup, *[gate, up] * stacked)] * separate,
-        *[_fused(setup, *[down] * stacked)] * separate,
-        *_parameters(setup, weights, "routed_expert_down_proj", "routed_expert_norm", "routed_expert_up_proj"),
-        *(_ffn(setup, moe.shared_width) if moe.shared_experts else []),
+        *_parameters(setup, weights, _MOE, "gate"),
+        *experts,
+        *_parameters(setup, weights, _MOE, "routed_expert_down_proj", "routed_expert_norm", "routed_expert_up_proj"),
+        *(_ffn(setup, moe.shared_width, f"{_MOE}shared_experts.") if moe.shared_experts else []),
     ]
 
 
 @lru_cache(maxsize=256)
 def part_parameters(setup: Setup, part: Part) -> list[Parameter]:
     """Without the norms and AttnRes sites between the parts."""
+    own = _without_adapters(setup, part)
+    return [each for parameter in own for each in _with_adapters(setup, parameter)] if setup.tuning.lora.rank else own
+
+
+def _without_adapters(setup: Setup, part: Part) -> list[Parameter]:
     match part:
         case "kda":
             return _kda(setup)
         case "mla":
             return _mla(setup)
         case "dense":
-            return _ffn(setup, setup.model.dense_width)
+            return _ffn(setup, setup.model.dense_width, "mlp.")
         case "moe":
             return _moe(setup)
         case "mtp_merge":
-            return _parameters(setup, listed.mtp_weights(setup.model), "eh_proj")
+            return _parameters(setup, listed.mtp_weights(setup.model), "", "eh_proj")
         case "embedding" | "head":
-            return [_fused(setup, listed.outer_weights(setup.model)["lm_head.weight"], role="vocabulary")]
+            name = "lm_head.weight" if part == "head" else "model.embed_tokens.weight"
+            return [_fused(setup, listed.outer_weights(setup.model)[name], role="vocabulary")]
 
 
 def stage_parameters(setup: Setup, stage: Stage) -> list[Parameter]:
@@ -120,3 +162,8 @@ def stage_parameters(setup: Setup, stage: Stage) -> list[Parameter]:
         attention, ffn = (of[part] for part, layer in parts if part in SUBLAYERS and layer == model.layers)
         found += gain * 2 + of["mtp_merge"] + gain + attention + gain + ffn + gain
     return found + of["head"]
+
+
+def frozen_parameters(setup: Setup, pipeline_rank: int) -> list[Parameter]:
+    stages = setup.stages_of(pipeline_rank) if setup.tuning.lora.rank else ()
+    return [each for stage in stages for each in stage_parameters(setup, stage) if not each.is_trained]

@@ -49,6 +49,15 @@ def _around_products(setup: Setup, part: Part) -> Iterator[Moved]:
             copying = count * calls * each.size * quantising
             yield Moved(copying, copying * (work.forwards == 1), work.forwards)
         is_fused = each.role == "whole" or (each.role in ("column", "row") and layout.tp == 1)
+        if each.is_adapter:  # its product is as slow as reading or writing the wide side, and a B's is added on
+            wide = count * calls * work.rows * each.size / setup.tuning.lora.rank * value
+            wide /= len(each.matrices) if each.role != "expert" else 1
+            yield Moved(wide * (1 + _SUM * (inputs == setup.tuning.lora.rank)), 2 * wide, work.forwards)
+        elif each.role == "expert" and (each.is_packed or setup.tuning.qat):
+            made = calls * (each.bytes(setup) + each.size * value)
+            yield Moved(made, made, work.forwards)
+        if not each.is_trained:
+            continue
         if each.role == "key_value" or not (setup.te or is_fused):
             yield Moved(0, each.size * (value + 2 * FP32))  # added to the fp32 sum
         # Autograd adds up the chunks' gradients, even where those are only Transformer Engine's stand-ins.
@@ -75,9 +84,10 @@ def _mla(setup: Setup) -> Iterator[Moved]:
     mla, layout, value = setup.model.mla, setup.layout, setup.value_bytes
     heads, repeats = mla.heads // layout.tp, forwards(setup, "mla")
     queries, keys = setup.tokens * heads * value, setup.keys * heads * value
+    searches = bool(setup.optim.qk_clip) and not setup.tuning.lora.rank
     own, shared = mla.key_dim + mla.value_dim, mla.shared_key_dim
     yield Moved(keys * (2 * own + shared), keys * (2 * own + shared), forwards(setup, "mla", "keys"))
-    yield Moved(2 * (queries + keys) * mla.query_dim * bool(setup.optim.qk_clip), 0)  # the search for the largest logit
+    yield Moved(2 * (queries + keys) * mla.query_dim * searches, 0)  # the search for the largest logit
     yield Moved(5 * queries * mla.value_dim * mla.output_gate, 9 * queries * mla.value_dim * mla.output_gate, repeats)
     if layout.cp > 1:
         dealt, latent = 4 * queries * (mla.query_dim + mla.value_dim), setup.keys * (mla.kv_rank + shared) * value
@@ -94,6 +104,9 @@ def _moe(setup: Setup) -> Iterator[Moved]:
     yield _glu(setup, rows * moe.expert_width, "experts" in setup.quantised, again)
     if setup.layout.recomputes("experts") and "experts" in setup.quantised:
         yield Moved(rounding := rows * width * (1 + FP8 / value), rounding)
+    if setup.tuning.changes_experts:  # gate and up are joined, and QAT rounds both inputs and weighs the result
+        rounding = rows * (4 * width + 2 * moe.expert_width * value) * setup.tuning.qat
+        yield Moved(4 * rows * moe.expert_width * value + rounding, _SUM * rows * width + rounding, again)
     if setup.layout.recomputes("glu"):
         yield Moved(0, rows * moe.expert_width * value * (3 + setup.fp8))  # in FP8 the result is read once more
     copies = 2 * (rows + setup.own_tokens) * width  # to the rows, and their sums
@@ -112,11 +125,14 @@ def _moe(setup: Setup) -> Iterator[Moved]:
 def _vocabulary(setup: Setup, part: Part) -> Iterator[Moved]:
     model, value = setup.model, setup.value_bytes
     words = model.vocab_size // setup.layout.tp
-    yield Moved(0, words * model.hidden_size * (2 * value + 2 * FP32))  # the weight's gradient, and its sum
+    (table,) = part_parameters(setup, part)
+    yield Moved(0, table.size * table.is_trained * (2 * value + 2 * FP32))  # the weight's gradient, and its sum
     if part == "head":
         tokens = setup.tokens * (1 + model.mtp.enabled)
         logits = tokens * words * value * (2 + (setup.layout.tp > 1))
-        yield Moved(logits + words * model.hidden_size * (2 * FP32 + 2 * value), 6 * tokens * model.hidden_size * value)
+        yield Moved(
+            logits + table.size * table.is_trained * (2 * FP32 + 2 * value), 6 * tokens * model.hidden_size * value
+        )
 
 
 def part_passes(setup: Setup, part: Part) -> Iterator[Moved]:

@@ -10,6 +10,7 @@ from k3mega.config.layout import Layout
 from k3mega.config.model import ModelConfig
 from k3mega.config.schema import ClusterConfig, Config, OptimConfig, Quantised
 from k3mega.config.stages import Stage
+from k3mega.config.tuning import UNTUNED, Tuning
 
 Part = Literal["embedding", "kda", "mla", "dense", "moe", "mtp_merge", "head"]
 """What a stage is made of. The four sublayers include the AttnRes site before them."""
@@ -34,6 +35,7 @@ class Setup:
     overlaps_tp: bool
     """Whether Transformer Engine hides tensor-parallel traffic inside its GEMMs."""
     quantised: tuple[Quantised, ...]
+    tuning: Tuning = UNTUNED
 
     @property
     def gpu(self) -> bool:
@@ -177,4 +179,5 @@ def set_up(config: Config, phase: Phase) -> Setup:
         blockwise=blockwise,
         overlaps_tp=te and phase.layout.tp_overlap and not blockwise,
         quantised=config.quantise if fp8 else (),
+        tuning=Tuning.of(config),
     )

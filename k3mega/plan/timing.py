@@ -92,6 +92,8 @@ def _add_micro_batches(setup: Setup, pipeline_rank: int, time: RankTime) -> None
 
 
 def _add_update(setup: Setup, pipeline_rank: int, buffers: list[Buffer], time: RankTime) -> None:
+    if not buffers:  # LoRA adapts nothing on this rank
+        return
     layout, cluster, share = setup.layout, setup.cluster, largest_share(setup, buffers)
     # Only the first stage has several buckets, of which all but one can hide behind a pass. Later stages finish
     # their gradients while the pipeline drains, but ask for their weights only when the first micro-batch arrives.

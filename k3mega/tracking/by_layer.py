@@ -42,6 +42,7 @@ class LayerWatch:
         self._hooks: list[Any] = []
         for mla in self._floors:
             mla.logit_floor = -math.inf
+        self._hooks += [stage.register_forward_pre_hook(self._note_batch) for stage in model.stages]
         for layer in self._layers:
             self._watch(layer, self._note_size, self._squares[layer.number])
             if isinstance(kda := layer.attention.body, KimiDeltaAttention):
@@ -60,19 +61,26 @@ class LayerWatch:
 
         self._hooks.append(module.register_forward_hook(hook))
 
-    @staticmethod
-    def _note_size(total: Tensor, _layer: Layer, _inputs: Any, output: tuple[Bank, Tensor]) -> None:
-        total[0] += torch.linalg.vector_norm(output[1], dtype=torch.float32).square()
-        total[1] += output[1].numel()
+    def _note_batch(self, _stage: nn.Module, inputs: tuple[Any, ...]) -> None:
+        self._packing = inputs[0].packing
 
-    @staticmethod
-    def _note_retention(total: Tensor, kda: KimiDeltaAttention, _linear: Any, _inputs: Any, decay: Tensor) -> None:
+    def _without_pads(self, x: Tensor, is_split: bool = True) -> Tensor:
+        real = self._packing.real_tokens(self._model.groups.tp if is_split else None)
+        return x if real is None else x[real]
+
+    def _note_size(self, total: Tensor, _layer: Layer, _inputs: Any, output: tuple[Bank, Tensor]) -> None:
+        total[0] += torch.linalg.vector_norm(values := self._without_pads(output[1]), dtype=torch.float32).square()
+        total[1] += values.numel()
+
+    def _note_retention(
+        self, total: Tensor, kda: KimiDeltaAttention, _linear: Any, _inputs: Any, decay: Tensor
+    ) -> None:
+        decay = self._without_pads(decay, is_split=False)
         total[0] += log_decay(decay, kda.core_weights()).exp_().sum()
         total[1] += decay.numel()
 
-    @staticmethod
-    def _note_mix(total: Tensor, site: DepthAttention, inputs: tuple[Any, ...], _output: Tensor) -> None:
-        weights = site.weights(*inputs[:2])
+    def _note_mix(self, total: Tensor, site: DepthAttention, inputs: tuple[Any, ...], _output: Tensor) -> None:
+        weights = self._without_pads(site.weights(*inputs[:2]).T).T
         total[: len(weights)] += weights.sum(1)
 
     def close(self) -> None:

@@ -53,7 +53,7 @@ def memory_by_part(parameters: list[Tensor], masters: list[Master]) -> dict[str,
     state = (each for master in masters for each in (master.values, *master.optimiser.state[master.values].values()))
     sizes = {
         "weights": bytes_behind(parameters),
-        "gradients": bytes_behind(vars(parameter)["main_grad"] for parameter in parameters),
+        "gradients": bytes_behind(vars(parameter)["main_grad"] for parameter in parameters if parameter.requires_grad),
         "optimiser": bytes_behind(state),
         "peak": torch.cuda.max_memory_allocated() if has_gpu() else _most_resident_bytes(),
     }

@@ -10,7 +10,7 @@ _SECTIONS = {
     "attention": ("max_attention_logit", "clipped_heads", "kda_retention"),
     "experts": ("max_expert_load", "max_expert_load_20", "dead_experts", "dead_experts_20", "router_bias_range"),
     "speed": ("tokens_per_s", "tflops_per_rank", "mfu"),
-    "data": ("tokens", "seq_len", "epoch"),
+    "data": ("tokens", "seq_len", "epoch", "pads", "padding", "trained_tokens"),
 }
 _SECTION_OF = {name: section for section, names in _SECTIONS.items() for name in names}
 # A chart for every layer would bury the rest. The pictures have them all.

@@ -102,7 +102,11 @@ def _log_report(client: Any, run_id: str, report: eval_report.Report, folder: st
 
 
 def _lineage(config: Config) -> dict[str, str]:
-    tags = {f"source.{name}": config.data.text_of(name) for name in config.data.paths if not config.source}
+    tags = {
+        f"source.{name}": config.data.text_of(name, config.method == "sft")
+        for name in config.data.paths
+        if not config.source
+    }
     if checkpoint := config.init.parent.checkpoint:
         tags |= {"parent.checkpoint": checkpoint, "parent.step": str(config.init.parent.step)}
     return tags

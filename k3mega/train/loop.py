@@ -114,8 +114,12 @@ class Trainer:
         progress.step += 1
         progress.updates += not result.skipped
         progress.tokens += batch.totals.tokens
+        progress.pads += batch.totals.pads
         progress.data = batch.source_state
-        place = {"step": progress.step, "tokens": progress.tokens, "phase": self.phase.name}
+        place = {"step": progress.step, "tokens": progress.tokens - progress.pads, "phase": self.phase.name}
+        if batch.totals.trained is not None or progress.pads:
+            padding = batch.totals.pads / batch.totals.tokens
+            place |= {"pads": progress.pads, "padding": padding, "trained_tokens": batch.totals.trained}
         return place | {"seq_len": self.phase.seq_len, "lr": lr} | result.metrics()
 
     def _before_update(self) -> None:
@@ -123,8 +127,12 @@ class Trainer:
             callback.before_update()
 
     def _speed(self, batch: RankBatch, seconds: float) -> Metrics:
-        tokens, pairs = batch.totals.tokens, batch.totals.attended_pairs
-        flops = training_flops(self.config.model, tokens, pairs) / seconds / self.phase.layout.ranks
+        tokens, pairs = batch.totals.tokens - batch.totals.pads, batch.totals.attended_pairs
+        flops = (
+            training_flops(self.config.model, tokens, pairs, bool(self.config.lora.rank))
+            / seconds
+            / self.phase.layout.ranks
+        )
         return {"tokens_per_s": tokens / seconds, "tflops_per_rank": flops / 1e12, "mfu": flops / self._peak_flops}
 
     def _keep_state(self, callback: Callback) -> None:
@@ -134,7 +142,8 @@ class Trainer:
             raise UserError(f"{type(callback).__name__} has a state, but no `name` to save it under. Give it one.")
 
     def start_save(self) -> None:
-        biases = ((WEIGHTS, box) for box in self.model.boxes(tensors=self.model.router_biases()))
+        own = [] if self.config.lora.rank else self.model.router_biases()
+        biases = ((WEIGHTS, box) for box in self.model.boxes(tensors=own))
         step = self.progress.step
         path, state = self.saver.store.path(step), asdict(self.progress)
         checkpoint = Checkpoint(path, self.config.model, state, {}, self.phase_is_over)

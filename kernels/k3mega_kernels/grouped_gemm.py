@@ -28,6 +28,11 @@ def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     return F.grouped_mm(x, weight.mT, offs=ends)
 
 
+def grouped_weight_gradient(d_out: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    """[E, O, I]: that of `grouped_linear`, for widths that are aligned."""
+    return F.grouped_mm(d_out.T, x, offs=ends)
+
+
 def _row_ranges(ends: list[int]) -> Iterator[tuple[slice, slice]]:
     """Each expert's rows: a round number for oneDNN, which then meets few shapes, and the rest."""
     for start, end in pairwise([0, *ends]):
@@ -48,12 +53,14 @@ class _OneDnnGroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, ends: list[int]) -> Tensor:
         ctx.ends = ends
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
         return _multiply(x, weight.mT, ends)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight = ctx.saved_tensors
+        if x is None:
+            return _multiply(d_out, weight, ctx.ends), None, None
         d_weight = weight.new_empty(weight.shape)
         for gradient, (most, rest) in zip(d_weight, _row_ranges(ctx.ends), strict=True):
             torch.mm(d_out[rest].T, x[rest], out=gradient)

@@ -20,6 +20,8 @@ from k3mega_kernels.fp8_rows import fused as fp8_rows
 from k3mega_kernels.fp8_rows import reference as fp8_rows_reference
 from k3mega_kernels.glu import fused as glu
 from k3mega_kernels.glu import reference as glu_reference
+from k3mega_kernels.mxfp4 import fused as mxfp4
+from k3mega_kernels.mxfp4 import reference as mxfp4_reference
 from k3mega_kernels.routing import fused as routing
 from k3mega_kernels.routing import reference as routing_reference
 from k3mega_kernels.rows import fused as rows
@@ -183,3 +185,34 @@ def test_rows_past_two_billion_elements():
         gradients = (torch.autograd.grad(out.square().sum(), x)[0][-4:].float() for out in (actual, expected))
         assert torch.cosine_similarity(*gradients).min() > 0.999
         del actual, expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("is_packed", "rank", "rounds"), [(True, 0, False), (False, 0, True), (False, 3, True), (True, 5, True)]
+)
+def test_mxfp4_weights_bit_for_bit(is_packed, rank, rounds, dtype):
+    weights = torch.randn(2, 19, 160) * torch.logspace(-12, 6, 19)[:, None]
+    weights[0, :3] = torch.arange(-240, 240).view(3, 160) / 8 * torch.tensor([[1], [0], [1]])  # ties, and zeros
+    stored = [x.unflatten(0, (2, -1)) for x in mxfp4_reference.quantise(weights.flatten(0, 1))]
+    tensors = [
+        *(stored if is_packed else [weights.to(dtype), None]),
+        torch.randn(2, rank, 160).to(dtype),
+        torch.randn(2, 19, rank).to(dtype),
+    ]
+
+    def made(module, on):
+        stored, scales, a, b = (x if x is None else x.to(on) for x in tensors)
+        return module.for_product(stored, scales, mxfp4_reference.LowRank(a, b, 0.3) if rank else None, rounds, dtype)
+
+    assert torch.equal(made(mxfp4, device()).cpu().view(torch.uint8), made(mxfp4_reference, "cpu").view(torch.uint8))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_mxfp8_inputs_bit_for_bit(dtype):
+    x = torch.randn(21, 160) * torch.logspace(-12, 6, 21)[:, None] * torch.logspace(-7, 0, 32).repeat(5)
+    x[:3] = torch.arange(-240, 240).view(3, 160) * torch.tensor([[2], [0], [1]])
+    x = x.to(dtype)
+    assert torch.equal(mxfp4.round_inputs(x.to(device())).cpu(), mxfp4_reference.round_inputs(x))
+    assert mxfp4.round_inputs(torch.full((1, 32), torch.nan, device=device())).isnan().all()
+    assert mxfp4.round_inputs(x[:0].to(device())).shape == (0, 160)

@@ -16,6 +16,8 @@ from k3mega_kernels.attn_res.fused import FusedBank
 from k3mega_kernels.cross_entropy import fused as cross_entropy
 from k3mega_kernels.fp8_rows import fused as fp8_rows
 from k3mega_kernels.glu.fused import glu
+from k3mega_kernels.mxfp4 import fused as mxfp4
+from k3mega_kernels.mxfp4.reference import LowRank
 from k3mega_kernels.rows.fused import sum_rows
 
 pytestmark = pytest.mark.slow
@@ -57,7 +59,9 @@ def assert_fit_an_h100(kernels, count):
             in report.replace("    ", "\n").splitlines()
         )
         assert kernel.metadata.shared <= SHARED_BYTES
-        way = "st" if kernel.name == "_dequantise" else "ld"  # its rows are wider when they are written
+        way = (
+            "st" if kernel.name in ("_dequantise", "_for_product") else "ld"
+        )  # its rows are wider when they are written
         assert re.search(rf"{way}\.global\S*\.v4|cp\.async", kernel.asm["ptx"]), "rows move 16 bytes at a time"
         # Offsets may pass 2^31 wherever they come from a product that is not a constant.
         for offset in re.findall(r"tt\.addptr %\S+, (%\S+) : .*i32>? ", kernel.asm["ttir"]):
@@ -90,3 +94,15 @@ def test_moving_rows_and_the_loss(compiled):
     fp8_rows.dequantise(fp8_rows.quantise(x), 3584, x.dtype, rows[:, 0])
     cross_entropy.into_gradient(leaf(4, 40960).detach(), torch.zeros(4, dtype=torch.int64), torch.zeros(4), None)
     assert_fit_an_h100(compiled, 4)
+
+
+def test_mxfp4(compiled):
+    weights, codes = leaf(2, 3072, 3584).detach(), torch.zeros(2, 3072, 1792, dtype=torch.uint8)
+    scales, low_rank = codes[..., :112].contiguous(), LowRank(leaf(2, 16, 3584), leaf(2, 3072, 16), 2.0)
+    mxfp4.for_product(weights, None, None, True, weights.dtype)
+    mxfp4.for_product(codes, scales, None, False, weights.dtype)
+    mxfp4.for_product(codes, scales, low_rank, True, weights.dtype)
+    mxfp4.round_inputs(weights[0])
+    assert_fit_an_h100(compiled, 4)
+    for kernel in compiled.values():
+        assert "fma.rn.f32" not in kernel.asm["ptx"] or kernel.name == "_round_inputs"

@@ -11,6 +11,8 @@ from k3mega.config.layout import resolve_layout
 from k3mega.config.model import ModelConfig
 from k3mega.config.schema import RankSettings
 from k3mega.config.tree import flatten
+from k3mega.config.tuning import UNTUNED
+from k3mega.config.weights import find_weight
 from k3mega.model.init import draw
 from k3mega.model.rank_model import RankModel
 from k3mega.model.shards import shards_of
@@ -18,6 +20,7 @@ from k3mega.parallel.groups import process_groups
 from k3mega.runtime.backend import Backend
 from k3mega.runtime.launch import launch
 from k3mega.runtime.process import has_gpu
+from k3mega_kernels.mxfp4 import reference as mxfp4
 
 _SMALL = {
     "hidden_size": 32,
@@ -118,22 +121,26 @@ def lively(weight, slow_decay=False):
     return noise * (0.2 if weight.name.endswith("A_log") else weight.shape[-1] ** -0.5)
 
 
-def with_lively_weights(function, model, layout, backend, slow_decay=False):
+def with_lively_weights(function, model, layout, backend, slow_decay=False, tuning=UNTUNED):
     """On a rank that has started."""
     with process_groups(layout) as groups:
-        built = RankModel(model, layout, groups, backend)
+        built = RankModel(model, layout, groups, backend, tuning=tuning)
         for tensor in built.tensors():
             for shard in shards_of(tensor):
                 box = shard.box(tensor)
-                box.data.copy_(lively(shard.weight, slow_decay)[box.index])
+                if tensor.dtype == torch.uint8:
+                    whole = lively(find_weight(model, box.name.rpartition("_")[0]))
+                    box.data.copy_(mxfp4.quantise(whole)[box.name.endswith("_scale")])
+                else:
+                    box.data.copy_(lively(shard.weight, slow_decay)[box.index])
         built.weights_were_loaded()
         return function(built)
 
 
-def on_ranks(function, model, dtype=torch.float32, slow_decay=False, backend=None, **parallel):
+def on_ranks(function, model, dtype=torch.float32, slow_decay=False, backend=None, tuning=UNTUNED, **parallel):
     """Rank 0's result of `function(rank_model)`, with lively weights."""
     layout = layout_of(model, **parallel)
-    main = partial(with_lively_weights, function, model, layout, backend or Backend(dtype=dtype), slow_decay)
+    main = partial(with_lively_weights, function, model, layout, backend or Backend(dtype=dtype), slow_decay, tuning)
     return launch(main, layout.ranks, isolate=not has_gpu())
 
 

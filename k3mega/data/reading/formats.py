@@ -75,9 +75,9 @@ def examine(file: InputFile, options: ReadOptions) -> Finding:
         is_nameless = not suffix_of(file.name)
         if is_nameless and not claimed and (_STRINGS.match(start) or _INDENTED.match(start)):
             claimed = "json"
-        if found := claimed in (None, "jsonl", "json") and _as_json(reading, start, text, claimed, options.field):
+        if found := claimed in (None, "jsonl", "json") and _as_json(reading, start, text, claimed, options.keys):
             return found
-    if found := _as_csv(reading, start, claimed, options.field, is_nameless):
+    if found := _as_csv(reading, start, claimed, options.keys, is_nameless):
         return found
     if not options.encoding and reading.encoding == "utf-8" and may_be_utf_16(head):
         reading = replace(reading, remark="UTF-16, which --encoding utf-16-le or utf-16-be would read")
@@ -122,41 +122,47 @@ def _keys(start: str) -> tuple[dict[str, dict[str, int]], int]:
     return dict(keys), values
 
 
-def _wrapped_records(keys: dict[str, dict[str, int]], field: str) -> str | None:
+def _wrapped_records(keys: dict[str, dict[str, int]], wanted: frozenset[str]) -> str | None:
     """The key of a list of records, in an object that would itself pass for one."""
-    lists = (place for place, counts in keys.items() if counts.get(field, 0) >= _LINES_SEEN)
+    lists = (place for place, counts in keys.items() if any(counts.get(x, 0) >= _LINES_SEEN for x in wanted))
     found = next((place for place in lists if re.fullmatch(r"[^.]+\.item", place)), None)
-    return found.removesuffix(".item") if found and field in keys.get("", ()) else None
+    return found.removesuffix(".item") if found and wanted & keys.get("", {}).keys() else None
 
 
-def _as_json(reading: Reading, start: str, rest: TextIOWrapper, claimed: Format | None, field: str) -> Finding | None:
+def _as_json(
+    reading: Reading, start: str, rest: TextIOWrapper, claimed: Format | None, wanted: frozenset[str]
+) -> Finding | None:
     lines = list(_objects(start, rest))
     objects = [line for line in lines if line is not None]
     is_array = re.match(r'\s*\[\s*\{\s*"', start) is not None
     keys, values = _keys(start) if is_array or claimed == "json" or _INDENTED.match(start) else ({}, 0)
-    if values == 1 and (inner := _wrapped_records(keys, field)):
+    if values == 1 and (inner := _wrapped_records(keys, wanted)):
         fault = f" is one object, with its records under '{inner}'. Save those as a file, or add --format json"
         return Finding(reading, fault)
     if not is_array and (2 * len(objects) > len(lines) or (claimed and lines[0] is not None)):
         fields = tuple({key: None for line in objects for key in line})
-        fits = claimed == "jsonl" or field in fields
+        fits = claimed == "jsonl" or wanted.intersection(fields)
         return Finding(replace(reading, format="jsonl"), fields=None if fits else fields)
     if is_array or (claimed and _INDENTED.match(start)):
         fields = tuple(keys.get("item" if is_array else "", ()))
-        return Finding(replace(reading, format="json"), fields=None if field in fields else fields)
+        return Finding(replace(reading, format="json"), fields=None if wanted.intersection(fields) else fields)
     if claimed == "json":
         kind: Format = "json" if start.lstrip().startswith("[") else "jsonl"
         has_text = (
-            field in keys.get("", ()) or (not keys and f'"{field}"' in start) or re.match(r'\s*\[\s*["\]]', start)
+            wanted & keys.get("", {}).keys()
+            or (not keys and any(f'"{x}"' in start for x in wanted))
+            or re.match(r'\s*\[\s*["\]]', start)
         )
         return Finding(replace(reading, format=kind), fields=None if has_text else ())
     return Finding(replace(reading, format="jsonl")) if claimed else None
 
 
-def _as_csv(reading: Reading, start: str, claimed: Format | None, field: str, is_nameless: bool) -> Finding | None:
+def _as_csv(
+    reading: Reading, start: str, claimed: Format | None, wanted: frozenset[str], is_nameless: bool
+) -> Finding | None:
     """With no name to go by, it takes a header of names and rows as wide as that."""
     lines = start.lstrip().splitlines(keepends=True)
-    if not (claimed or is_nameless or field in lines[0]):
+    if not (claimed or is_nameless or any(field in lines[0] for field in wanted)):
         return None
     headers = []
     for delimiter in "\t" if claimed == "tsv" else _DELIMITERS:
@@ -167,8 +173,8 @@ def _as_csv(reading: Reading, start: str, claimed: Format | None, field: str, is
         headers.append(header := tuple(name.strip() for name in first))
         whole = rows[:-1] if len(start) == _HEAD_CHARS and len(rows) > 1 else rows
         is_even = len(header) > 1 and rows and 10 * sum(len(row) == len(header) for row in whole) >= 9 * len(whole)
-        is_one_column = is_nameless and lines[0].strip() == field and rows and all(len(row) == 1 for row in whole)
-        if field in header and (claimed or is_even or is_one_column):
+        is_one_column = is_nameless and lines[0].strip() in wanted and rows and all(len(row) == 1 for row in whole)
+        if wanted.intersection(header) and (claimed or is_even or is_one_column):
             return Finding(replace(reading, format=claimed or "csv", delimiter=delimiter))
         if is_nameless and not claimed and is_even and len(rows) > 2 and all(map(str.isidentifier, first)):
             return Finding(replace(reading, format="csv"), fields=header)

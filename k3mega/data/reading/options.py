@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from k3mega.chat.shapes import KEYS
+
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 FORMAT_NAMES: dict[Format, str] = {
     "text": "plain text",
@@ -22,6 +24,17 @@ class ReadOptions:
     split_text: bool = False
     format: Format | None = None
     encoding: str | None = None
+    chats: bool = False
+    """Whether records are conversations, and so read whole."""
+
+    @property
+    def keys(self) -> frozenset[str]:
+        """A record needs one of these."""
+        return frozenset(KEYS if self.chats else [self.field])
+
+    @property
+    def wanted(self) -> str:
+        return "messages" if self.chats else self.field
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,18 @@
 import csv
 import io
 import json
+import math
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from decimal import Decimal
+from functools import partial
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from k3mega.base.errors import UserError, first_line
+from k3mega.chat.shapes import FIELDS
 from k3mega.data.reading.inputs import InputFile
 from k3mega.data.reading.options import Reading, ReadOptions
 from k3mega.data.reading.streams import CONTROL, decoded, decompressed
@@ -36,7 +40,13 @@ class Record(NamedTuple):
 
     @property
     def size(self) -> int:
+        if isinstance(self.content, dict):
+            return len(str(self.content))
         return len(self.content) + 1 if isinstance(self.content, str) else 1
+
+    @property
+    def place(self) -> str:
+        return f"{self.kind if self.kind in ('row', 'item') else 'line'} {self.number}"
 
 
 class BadRecordError(UserError):
@@ -46,7 +56,7 @@ class BadRecordError(UserError):
     @property
     def cause(self) -> str:
         _, kind, number, problem = self.args
-        return f"{kind if kind in ('row', 'item') else 'line'} {number}: {problem}"
+        return f"{Record(kind, number, None).place}: {problem}"
 
     def __str__(self) -> str:
         return f"{self.args[0]}, {self.cause}. Mend it, or leave such records out with `k3mega prepare --skip-bad`."
@@ -67,14 +77,14 @@ def read_records(file: InputFile, reading: Reading, options: ReadOptions) -> Ite
     """Each record, with how many bytes of the file have been read so far."""
     with read_errors(file), file.open() as raw:
         if reading.format in ("parquet", "arrow") and not reading.compression:
-            yield from _rows(raw, file, reading, options.field)
+            yield from _rows(raw, file, reading, options)
             return
         stream = decompressed(raw)[0]
         if reading.format in ("parquet", "arrow"):  # their readers seek
             with tempfile.TemporaryFile() as copy:
                 shutil.copyfileobj(stream, copy)
                 copy.seek(0)
-                yield from _rows(copy, file, reading, options.field)
+                yield from _rows(copy, file, reading, options)
             return
         text = decoded(stream, str(reading.encoding))
         match reading.format:
@@ -83,7 +93,7 @@ def read_records(file: InputFile, reading: Reading, options: ReadOptions) -> Ite
             case "jsonl":
                 records = _json_lines(text, file)
             case "json":
-                records = _json_items(text, file, options.field)
+                records = _json_items(text, file, options)
             case _:
                 records = _cells(text, file, reading, options)
         yield from ((record, file.size if raw.closed else raw.tell()) for record in records)
@@ -100,8 +110,7 @@ def problem_with_text(text: str, encoding: str) -> tuple[str, int] | None:
     return None
 
 
-def parse(record: Record, file: str, encoding: str | None, field: str) -> str:
-    """The record's text, which may be empty."""
+def _decoded(record: Record, file: str, encoding: str | None) -> Any:
     kind, number, content, problem = record
 
     def bad(problem: str, lines_in: int = 0) -> BadRecordError:
@@ -109,16 +118,51 @@ def parse(record: Record, file: str, encoding: str | None, field: str) -> str:
 
     if problem:
         raise bad(problem)
-    if kind in ("text", "json", "cell") and (found := problem_with_text(content, str(encoding))):
+    is_raw = kind in ("text", "json", "cell") and isinstance(content, str)
+    if is_raw and (found := problem_with_text(content, str(encoding))):
         raise bad(*found)
-    if kind in ("text", "cell"):
+    try:
+        return json.loads(content) if kind == "json" else content
+    except (ValueError, RecursionError) as error:
+        raise bad(f"this is not one JSON object on one line ({getattr(error, 'msg', error)})") from None
+
+
+def fields_of(record: Record, file: str, encoding: str | None) -> dict[str, Any]:
+    """Of a record that was read whole."""
+    bad = partial(BadRecordError, file, record.kind, record.number)
+    if not isinstance(fields := _decoded(record, file, encoding), dict):
+        raise bad("this is not an object with `messages`")
+    try:
+        return _as_json({key: fields[key] for key in FIELDS if key in fields}) | {
+            key: x for key, x in fields.items() if key not in FIELDS
+        }
+    except RecursionError:
+        raise bad("it is nested too deeply") from None
+    except ValueError as error:
+        raise bad(str(error)) from None
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_as_json(str(key)): _as_json(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_json, value))
+    if isinstance(value, bytes):
+        value = value.decode(errors="surrogateescape")
+    if isinstance(value, str) and _SURROGATE.search(value):
+        raise ValueError("it holds text that is not valid Unicode. If the file is not UTF-8, name its --encoding")
+    if isinstance(value, float | Decimal):
+        return None if math.isnan(value) else float(value)  # pandas writes NaN for what is missing
+    return value if isinstance(value, str | int | None) else str(value)
+
+
+def parse(record: Record, file: str, encoding: str | None, field: str) -> str:
+    """The record's text, which may be empty."""
+    content, bad = _decoded(record, file, encoding), partial(BadRecordError, file, record.kind, record.number)
+    if record.kind in ("text", "cell"):
         return content
-    if kind == "json":
-        try:
-            fields = json.loads(content)
-        except (ValueError, RecursionError) as error:
-            raise bad(f"this is not one JSON object on one line ({getattr(error, 'msg', error)})") from None
-        content, problem = _field_of(fields, field)
+    if record.kind == "json":
+        content, problem = _field_of(content, field)
         if problem:
             raise bad(problem)
     if not isinstance(content, str):
@@ -173,7 +217,7 @@ def _whole(text: io.TextIOWrapper, file: InputFile, split: bool) -> Iterator[Rec
 
 
 def _within_the_limit(value: Any, place: str) -> Any:
-    if isinstance(value, str) and len(value) > MAX_DOCUMENT_CHARS:
+    if Record("item", 0, value).size > 1 + MAX_DOCUMENT_CHARS:
         raise _too_large(place, "Split that record.")
     return value
 
@@ -196,7 +240,7 @@ def _json_lines(text: io.TextIOWrapper, file: InputFile) -> Iterator[Record]:
             yield Record("json", number, line)
 
 
-def _json_items(text: io.TextIOWrapper, file: InputFile, field: str) -> Iterator[Record]:
+def _json_items(text: io.TextIOWrapper, file: InputFile, options: ReadOptions) -> Iterator[Record]:
     """Of an array, or of objects that each take several lines."""
     import ijson
 
@@ -205,7 +249,7 @@ def _json_items(text: io.TextIOWrapper, file: InputFile, field: str) -> Iterator
     pieces = (piece.encode() for source in ([start], _pieces(lambda: text.read(1 << 16), file)) for piece in source)
     prefix = "item" if start.lstrip().startswith("[") else ""
     for number, item in enumerate(ijson.items(ijson.from_iter(pieces), prefix, multiple_values=True), 1):
-        value, problem = (item, None) if isinstance(item, str) else _field_of(item, field)
+        value, problem = (item, None) if isinstance(item, str) or options.chats else _field_of(item, options.field)
         yield Record("item", number, _within_the_limit(value, f"{file}, item {number}"), problem)
 
 
@@ -234,30 +278,57 @@ def _cells(text: io.TextIOWrapper, file: InputFile, reading: Reading, options: R
                         f"{file}, line {line}: a quote starts here that takes in several whole rows. If quotes are "
                         "part of the text, add --format tsv, and otherwise --format csv."
                     )
-                yield Record("cell", line, row[header.index(options.field)])
+                yield Record(
+                    "cell",
+                    line,
+                    dict(zip(header, row, strict=True)) if options.chats else row[header.index(options.field)],
+                )
             line = rows.line_num + 1
     except csv.Error as error:  # where the next row starts is then unknown, so it cannot be skipped
         literal = " If its quotes are part of the text, add --format tsv." * (reading.delimiter == "\t")
         raise UserError(f"{file}, line {line}: this row's quotes are broken ({error}). Mend it.{literal}") from None
 
 
-def _rows(raw: BinaryIO, file: InputFile, reading: Reading, field: str) -> Iterator[tuple[Record, int]]:
+def _without_gaps(value: Any, kind: Any) -> Any:
+    """A table gives every object the keys of all the others, with nulls. Those are no part of a tool or of a call."""
+    if isinstance(value, dict):
+        return {x.name: _without_gaps(value[x.name], x.type) for x in kind if value[x.name] is not None}
+    if isinstance(value, list) and hasattr(kind, "item_type"):
+        return {key: _without_gaps(each, kind.item_type) for key, each in value}
+    if isinstance(value, list):
+        return [_without_gaps(each, kind.value_type) for each in value]
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        with suppress(ValueError):
+            return json.loads(value)
+    return value
+
+
+def _rows(raw: BinaryIO, file: InputFile, reading: Reading, options: ReadOptions) -> Iterator[tuple[Record, int]]:
     from pyarrow import ipc, parquet
 
     batches: Iterable[Any]
+    field, wanted = options.field, {options.field, *FIELDS * options.chats}
     if reading.format == "parquet":
         table = parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
         names = table.schema_arrow.names
-        batches = table.iter_batches(batch_size=256, columns=[field], use_threads=False)
+        batches = table.iter_batches(batch_size=256, columns=[x for x in names if x in wanted], use_threads=False)
     else:
         is_a_stream = raw.read(6) != b"ARROW1"
         raw.seek(0)
         table = ipc.open_stream(raw) if is_a_stream else ipc.open_file(raw)
         names = table.schema.names
         batches = table if is_a_stream else map(table.get_batch, range(table.num_record_batches))
-    if field not in names:
-        raise UserError(f"{file} has no column '{field}'. --field can name one of {', '.join(names)}.")
-    for number, value in enumerate((value for batch in batches for value in batch.column(field).to_pylist()), 1):
+    if not options.keys.intersection(names):
+        others = "It has" if options.chats else "--field can name one of"
+        raise UserError(f"{file} has no column '{options.wanted}'. {others} {', '.join(names)}.")
+
+    def values(batch: Any) -> Iterable[Any]:
+        if not options.chats:
+            return batch.column(field).to_pylist()
+        own = batch.select([name for name in names if name in wanted])
+        return (_without_gaps(row, own.schema) for row in own.to_pylist())
+
+    for number, value in enumerate((value for batch in batches for value in values(batch)), 1):
         if isinstance(value, bytes):
             value = value.decode(errors="surrogateescape")
         yield Record("row", number, _within_the_limit(value, f"{file}, row {number}")), min(raw.tell(), file.size)

@@ -42,7 +42,9 @@ def survey(files: list[InputFile], options: ReadOptions) -> list[Reading]:
     unclear = [file.size for file, found in data.items() if found.fields is not None]
     is_a_dataset = sum(records) > sum(plain)
     # Among source code, a table or a JSON file is one more document.
-    is_mostly_text = not is_a_dataset and (len(plain) > _A_FEW + len(unclear) or sum(plain) > sum(unclear))
+    is_mostly_text = not (is_a_dataset or options.chats) and (
+        len(plain) > _A_FEW + len(unclear) or sum(plain) > sum(unclear)
+    )
 
     def decide(file: InputFile) -> Reading:
         if file in left_out:
@@ -50,13 +52,15 @@ def survey(files: list[InputFile], options: ReadOptions) -> list[Reading]:
         found = findings[file]
         if file in paperwork and (not is_mostly_text or _CARD.match(found.start)) and (records or unclear or plain):
             return Reading(None, remark=_DESCRIBES)
+        if options.chats and found.reading.format == "text" and found.start and not found.fault:
+            raise UserError(f"{file} is plain text, among files of conversations. Make it a source of its own.")
         if found.fields is not None and is_mostly_text and not (file.was_named or options.format):
-            remark = f"{FORMAT_NAMES[found.reading.format or 'text']} with no field '{options.field}'"
+            remark = f"{FORMAT_NAMES[found.reading.format or 'text']} with no field '{options.wanted}'"
             return replace(found.reading, format="text", delimiter=None, remark=remark)
         is_small = 10 * file.size < sum(records) and suffix_of(file.name) == ".json"
         if found.fields is not None and is_a_dataset and is_small and not file.was_named:
-            return Reading(None, remark=f"a small JSON file with no field '{options.field}'")
-        if not (fault := found.fault or _without_the_field(found, options.field)):
+            return Reading(None, remark=f"a small JSON file with no field '{options.wanted}'")
+        if not (fault := found.fault or _without_the_field(found, options)):
             return found.reading
         if options.skip_bad and found.fault:
             return Reading(None, remark=f"unreadable: {re.sub(r'^(, line .*?:)? ', '', fault).partition('. ')[0]}")
@@ -88,9 +92,12 @@ def _is_paperwork(file: InputFile, found: Finding) -> bool:
     return bool(_PAPERWORK.fullmatch(name) or is_loader or (_OF_DATASETS.fullmatch(name) and found.fields is not None))
 
 
-def _without_the_field(found: Finding, field: str) -> str | None:
+def _without_the_field(found: Finding, options: ReadOptions) -> str | None:
     if found.fields is None:
         return None
+    if options.chats:
+        return " has no `messages`, no `conversations`, and no `prompt` with a `completion`. Leave it out."
+    field = options.field
     others = f"--field can name one of {', '.join(name[:40] for name in found.fields[:8])}, and " * bool(found.fields)
     return (
         f" looks like {FORMAT_NAMES[found.reading.format or 'text']}, but has no field '{field}'. With `k3mega "

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from k3mega.config.model import ModelConfig
+from k3mega.config.tuning import UNTUNED, Tuning
 from k3mega.job.kernel_checks.case import DOCUMENTS, ROWS, Case, Inputs, three_experts
-from k3mega.job.kernel_checks.forward_cases import loss_cases, routing_cases, row_cases
+from k3mega.job.kernel_checks.forward_cases import loss_cases, mxfp4_cases, routing_cases, row_cases
 from k3mega.job.kernel_checks.kda_case import kda_case
 from k3mega.job.trial_documents import trial_documents
 from k3mega.model.specs import choose_leaves
@@ -29,10 +30,17 @@ from k3mega_kernels.rms_norm import reference as rms_norm
 
 class Cases:
     def __init__(
-        self, model: ModelConfig, backend: Backend, tokens: int, tp: int = 1, cp_group: ProcessGroup | None = None
+        self,
+        model: ModelConfig,
+        backend: Backend,
+        tokens: int,
+        tp: int = 1,
+        cp_group: ProcessGroup | None = None,
+        tuning: Tuning = UNTUNED,
     ) -> None:
         """`tokens` are a micro-batch's on one rank of `cp_group`. With 0 the cases are as few and small as can be."""
         self.model, self.backend, self.tp, self.cp_group = model, backend, tp, cp_group
+        self.tuning = tuning
         self.leaves, self.random = choose_leaves(backend, model), Inputs(backend.dtype)
         self.tokens, self._is_brief = max(tokens, 2 * ROWS), not tokens
 
@@ -53,6 +61,10 @@ class Cases:
         yield from routing_cases(moe, leaves, random, own)
         width = moe.latent_size or model.hidden_size
         yield from row_cases(leaves, random, own, moe.top_k, width, bool(self.backend.quantised))
+        if self.tuning.qat or self.tuning.lora.pack_experts:
+            yield from mxfp4_cases(
+                leaves, random, self.tuning, own, {(width, moe.expert_width), (moe.expert_width, width)}
+            )
         yield from loss_cases(leaves, random, model.vocab_size // self.tp, self.tp > 1)
         if self.backend.name == "te":
             from k3mega.job.kernel_checks.te_cases import te_cases

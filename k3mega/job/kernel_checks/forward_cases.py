@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from k3mega.config.model import MoeConfig
+from k3mega.config.tuning import Tuning
 from k3mega.job.kernel_checks.case import ROWS, Case, Inputs
 from k3mega.model.builder import Leaves
 from k3mega_kernels.cross_entropy import reference as cross_entropy
 from k3mega_kernels.fp8_rows import reference as fp8_rows
+from k3mega_kernels.mxfp4 import reference as mxfp4
 from k3mega_kernels.routing.reference import Histogram, Routes, choose
 from k3mega_kernels.rows.reference import sum_rows
 
@@ -53,6 +55,31 @@ def row_cases(leaves: Leaves, random: Inputs, tokens: int, top_k: int, width: in
     yield _case("sums of rows", summed, (leaves.sum_rows, sum_rows), random(tokens, top_k), random(ROWS, width))
     if quantises:
         yield _case("FP8 rows", rounded, (leaves.fp8_rows, fp8_rows), random(tokens, width))
+
+
+def mxfp4_cases(
+    leaves: Leaves, random: Inputs, tuning: Tuning, tokens: int, shapes: set[tuple[int, int]]
+) -> Iterator[Case]:
+    """A result that is not the reference's bit for bit shows as a large error: each case counts its differences."""
+    rank = tuning.lora.rank * tuning.qat
+
+    def same(ours: Tensor, theirs: Tensor) -> Tensor:
+        return 1 + (ours != theirs).sum().float().expand(len(ours), 1)
+
+    def made(module: ModuleType, _rows: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        stored, scales = (x[None] for x in mxfp4.quantise(weight)) if tuning.lora.pack_experts else (weight[None], None)
+        low_rank = mxfp4.LowRank(a[None], b[None], tuning.lora.scale) if rank else None
+        arguments = stored, scales, low_rank, tuning.qat, a.dtype
+        return same(module.for_product(*arguments), mxfp4.for_product(*arguments))
+
+    def rounded(module: ModuleType, x: Tensor) -> Tensor:
+        return same(module.round_inputs(x), mxfp4.round_inputs(x))
+
+    for outputs, inputs in sorted(shapes):
+        weights = random(outputs, inputs), random(rank or 1, inputs), random(outputs, rank or 1)
+        yield _case("MXFP4 weights", made, (leaves.mxfp4, mxfp4), random(ROWS, 1), *weights)
+        if tuning.qat:
+            yield _case("MXFP8 inputs", rounded, (leaves.mxfp4, mxfp4), random(tokens, inputs))
 
 
 def loss_cases(leaves: Leaves, random: Inputs, words: int, is_split: bool) -> Iterator[Case]:

@@ -49,7 +49,8 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        return self.steps.last["tokens"] >= last_token(self.config) and not self.has_diverged
+        last = self.steps.last
+        return last["tokens"] + last.get("pads", 0) >= last_token(self.config) and not self.has_diverged
 
     @property
     def ending(self) -> str:

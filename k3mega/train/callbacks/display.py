@@ -17,7 +17,7 @@ class Display(BuiltIn):
         trainer = self.run
         progress = trainer.progress
         self._total = progress.step + steps_left(trainer.phases, progress.tokens)
-        self._recent = deque([(time.monotonic(), progress.tokens)], maxlen=50)
+        self._recent = deque([(time.monotonic(), progress.tokens - progress.pads)], maxlen=50)
         self._bar = live_bar() if sys.stdout.isatty() else None
         if self._bar:
             self._task = self._bar.add_task("Training", total=self._total, completed=progress.step, detail="")
@@ -28,7 +28,7 @@ class Display(BuiltIn):
         self._recent.append((time.monotonic(), metrics["tokens"]))
         (then, tokens_then), (now, tokens) = self._recent[0], self._recent[-1]
         speed = (tokens - tokens_then) / (now - then)
-        left = duration(max(0, trainer.phases[-1].end - tokens) / speed)
+        left = duration(max(0, trainer.phases[-1].end - trainer.progress.tokens) / speed)
         line = f"loss {metrics['loss']:.4f}"
         if "objective/loss" in metrics:
             line += f" | objective {metrics['objective/loss']:.4f}"

@@ -1,13 +1,24 @@
 """Each 32 columns of a row share a power of two, and each value is that times a four-bit E2M1 code."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-GROUP = 32
+from k3mega_kernels.mxfp4 import GROUP
+
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _SCALE_BIAS = 127
 _SIGN = 8
 _VALUES_IN_CACHE = 1 << 18
+
+
+class LowRank(NamedTuple):
+    """Adapters for M matrices of [O, I]."""
+
+    a: Tensor  # [M, R, I]
+    b: Tensor  # [M, O, R]
+    scale: float
 
 
 def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -17,12 +28,16 @@ def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
     return packed, scales
 
 
+def _least_exponent(sizes: Tensor, fraction: float, power: int) -> Tensor:
+    """For each group, the least e that brings its sizes over 2^e within a format's largest, fraction * 2^power."""
+    own_fraction, exponent = sizes.amax(-1).clamp(min=2.0 ** (power - 127)).frexp()
+    return exponent + (own_fraction > fraction).int() - power
+
+
 def _quantise_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
     groups = weight.float().unflatten(1, (-1, GROUP))
     sizes = groups.abs()
-    # The least exponent with largest <= 6 * 2^exponent, where 6 is 0.75 * 2^3.
-    fraction, exponent = sizes.amax(-1).clamp(min=2.0**-124).frexp()
-    exponent += (fraction > 0.75).int() - 3
+    exponent = _least_exponent(sizes, 0.75, 3)  # 6
     sizes *= torch.exp2(-exponent.float())[..., None]
     # The magnitudes step by 0.5 up to 2, by 1 up to 4, and then by 2. A midpoint goes to the even code.
     steps = (2 * sizes).round_().clamp_(max=4) + sizes.round().clamp_(2, 4) + (sizes / 2).round_().clamp_(min=2) - 4
@@ -32,6 +47,32 @@ def _quantise_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def dequantise(packed: Tensor, scales: Tensor) -> Tensor:
     """packed: uint8 [O, I / 2], two E2M1 codes a byte, low nibble first. scales: uint8 [O, I / 32]."""
-    values = torch.tensor([*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES)])
+    values = torch.tensor([*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES)], device=packed.device)
     codes = torch.stack([packed & 15, packed >> 4], dim=-1).view(len(packed), -1, GROUP)
     return (values[codes.long()] * torch.exp2(scales.float() - _SCALE_BIAS)[..., None]).flatten(1)
+
+
+def with_low_rank(weights: Tensor, low_rank: LowRank) -> Tensor:
+    """[M, O, I] -> the same in fp32. A matrix product sums in no fixed order, and one bit can change the rounding."""
+    total, a, b = weights.to(torch.float32, copy=True), low_rank.a.float(), low_rank.b.float() * low_rank.scale
+    for term in range(a.shape[1]):
+        total += b[..., term, None] * a[:, None, term]
+    return total
+
+
+def for_product(
+    stored: Tensor, scales: Tensor | None, low_rank: LowRank | None, rounds: bool, dtype: torch.dtype
+) -> Tensor:
+    """The matrices [M, O, I] that a product multiplies by: unpacked if they have `scales`, adapted, then rounded."""
+    shape = (*stored.shape[:2], -1)
+    weights = stored if scales is None else dequantise(stored.flatten(0, 1), scales.flatten(0, 1)).view(shape)
+    if low_rank:
+        weights = with_low_rank(weights, low_rank)
+    return (dequantise(*quantise(weights.flatten(0, 1))).view(shape) if rounds else weights).to(dtype)
+
+
+def round_inputs(x: Tensor) -> Tensor:
+    """[T, I] -> its values in MXFP8: E4M3, times a power of two for each group. What is not finite becomes NaN."""
+    groups = x.float().unflatten(1, (-1, GROUP))
+    scales = torch.exp2(_least_exponent(groups.abs(), 0.875, 9).float())[..., None]  # 448
+    return ((groups / scales).to(torch.float8_e4m3fn).float() * scales + 0 * groups).flatten(1).to(x.dtype)

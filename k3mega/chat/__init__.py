@@ -1,0 +1,1 @@
+"""Conversations to token ids and back. It does not import torch."""

@@ -1,0 +1,88 @@
+"""A conversation in one form, whichever form its record had."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from k3mega.config.schema import Effort
+
+Role = Literal["system", "user", "assistant", "tool"]
+Tools = list[dict[str, Any]]
+
+
+class BadConversationError(ValueError):
+    """Its message goes after the name of a file and a line."""
+
+
+@dataclass(frozen=True)
+class Call:
+    tool: str
+    arguments: dict[str, Any] | str
+    """Text if it is not valid JSON."""
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    parts: tuple[str, ...] = ()
+    """Of its content. Each is tokenised alone."""
+    name: str | None = None
+    """The speaker's, or for a result the tool's."""
+    thinking: str = ""
+    calls: tuple[Call, ...] = ()
+    call_id: str | None = None
+    """Of the call that a result answers."""
+    tools: Tools | None = None
+    """That a system message adds."""
+    weight: float = 1.0
+    """In the loss, for an assistant's."""
+
+
+@dataclass(frozen=True)
+class Options:
+    thinking: bool = True
+    thinking_effort: Effort | None = "max"
+    tool_choice: Literal["required", "none"] | None = None
+    response_format: Literal["json_object", "json_schema"] | None = None
+    response_schema: Any = None
+    add_generation_prompt: bool = False
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    tools: Tools | None = None
+    options: Options = Options()
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Text that is tokenised alone, or one marker."""
+
+    text: str
+    weight: float = 0.0
+    is_marker: bool = False
+
+
+@dataclass(frozen=True)
+class Rendered:
+    segments: list[Segment]
+    pieces: list[Any]
+    """Each segment's ids."""
+
+    @property
+    def text(self) -> str:
+        return "".join(segment.text for segment in self.segments)
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.concatenate(self.pieces, dtype=np.int64, casting="unsafe")
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Of predicting each id. The first is never predicted."""
+        weights = np.repeat([segment.weight for segment in self.segments], list(map(len, self.pieces)))
+        weights[:1] = 0
+        return weights

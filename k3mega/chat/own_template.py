@@ -1,0 +1,168 @@
+"""Conversations in a tokenizer's own chat template, such as Kimi Linear's.
+
+A template only gives text. What the model would sample in a turn is found by rendering up to its prompt and up to its
+end. A template may also rewrite past turns, as those do that drop old thinking. Such a conversation becomes several
+examples, so that each turn is learnt in the context in which it would be sampled.
+"""
+
+import hashlib
+import inspect
+import os
+import re
+import secrets
+from dataclasses import replace
+from typing import Any
+
+from k3mega.base.errors import UserError, first_line
+from k3mega.chat.conversation import BadConversationError, Call, Conversation, Message, Rendered, Segment
+
+_GUARD = secrets.token_hex(12)
+"""It stands inside each marker that the user's text spells, until that text is tokenised in two."""
+_ASKED, _ANSWERED, _THOUGHT, _CALLED, _RETURNED = (f"probe{number}" for number in range(5))
+_USE_K3 = "chat.format=k3 trains in K3's format"
+Span = tuple[int, int, float]
+
+
+def _finder(tokens: set[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def _guarded(value: Any, markers: re.Pattern[str]) -> Any:
+    if isinstance(value, str):
+        while markers.search(value):  # one may start inside another
+            value = markers.sub(lambda found: found[0][0] + _GUARD + found[0][1:], value)
+        return value
+    if isinstance(value, dict):
+        return {_guarded(key, markers): _guarded(each, markers) for key, each in value.items()}
+    return [_guarded(each, markers) for each in value] if isinstance(value, list) else value
+
+
+def _as_openai(message: Message) -> dict[str, Any]:
+    calls = [
+        {"id": call.id or f"functions.{call.tool}:{index}", "type": "function"}
+        | {"function": {"name": call.tool, "arguments": call.arguments}}
+        for index, call in enumerate(message.calls)
+    ]
+    others = {"name": message.name, "reasoning_content": message.thinking, "tool_calls": calls}
+    others["tool_call_id"] = message.call_id
+    return {"role": message.role, "content": "".join(message.parts)} | {key: x for key, x in others.items() if x}
+
+
+def _with_call_ids(messages: tuple[Message, ...]) -> list[Message]:
+    """Kimi's template writes them, and ShareGPT has none."""
+    found: list[Message] = []
+    waiting: list[str] = []
+    for message in messages:
+        if message.role == "assistant":
+            waiting = [call["id"] for call in _as_openai(message).get("tool_calls", [])]
+        elif message.role == "tool" and waiting and not message.call_id:
+            message = replace(message, call_id=waiting.pop(0))
+        found.append(message)
+    return found
+
+
+class OwnTemplate:
+    name = "template"
+
+    def __init__(self, tokenizer: Any, shown: str) -> None:
+        """`tokenizer` is transformers', and gives a special token wherever text spells one."""
+        self._tokenizer, self.vocab_size = tokenizer, max(tokenizer.get_vocab().values()) + 1
+        self.identity = hashlib.sha256(repr(tokenizer.chat_template).encode()).hexdigest()[:16]
+        self._is_kimi = "allow_special_tokens" in inspect.signature(tokenizer.encode).parameters
+        added = [token for token in tokenizer.added_tokens_decoder.values() if len(token.content) > 1]
+        special = {token.content for token in added if token.special} | {
+            x for x in tokenizer.all_special_tokens if x[1:]
+        }
+        # Some markers are not flagged as special. An assistant may write those, as it does <think>.
+        self._special = _finder(special)
+        self._markers = _finder(
+            special | {x.content for x in added if x.content in str(tokenizer.chat_template) and x.content.strip()}
+        )
+
+        asked = Message("user", (_ASKED,))
+        if not (after := self._probe(asked, Message("assistant", (_ANSWERED,))).partition(_ANSWERED)[2]):
+            raise UserError(f"The chat template of {shown} does not render a question and its answer. {_USE_K3}.")
+        if not (stop := self._special.search(after) or self._markers.search(after)):
+            raise UserError(f"The chat template of {shown} ends a reply with no special token. {_USE_K3}.")
+        self._stop_text, self.stop = stop[0], int(tokenizer.convert_tokens_to_ids(stop[0]))
+        self._keeps_thinking = _THOUGHT in self._probe(asked, Message("assistant", (_ANSWERED,), thinking=_THOUGHT))
+        calling = Message("assistant", calls=(Call(_CALLED, {"key": _CALLED + _CALLED}, "call00001"),))
+        text = self._probe(asked, calling, Message("tool", (_RETURNED,), _CALLED, call_id="call00001"))
+        self._keeps_calls = _CALLED + _CALLED in text and _RETURNED in text
+        tool = {"name": _CALLED, "description": _CALLED, "parameters": {"type": "object", "properties": {}}}
+        self._keeps_tools = _CALLED in self._probe(asked, tools=[{"type": "function", "function": tool}])
+
+    def _probe(self, *messages: Message, tools: Any = None) -> str:
+        try:
+            return self._text(list(map(_as_openai, messages)), tools=tools)
+        except BadConversationError:
+            return ""
+
+    def _text(self, messages: list[dict[str, Any]], **arguments: Any) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
+        except Exception as error:  # a template can raise anything
+            raise BadConversationError(f"the tokenizer's chat template refuses it ({first_line(error)})") from None
+
+    def _check_nothing_is_lost(self, conversation: Conversation) -> None:
+        messages, options = conversation.messages, conversation.options
+        lost = {
+            "tool calls": not self._keeps_calls and any(message.calls for message in messages),
+            "tools": conversation.tools and not self._keeps_tools,
+            "tools in a system message": any(message.tools for message in messages),
+            "tool_choice or response_format": options.tool_choice or options.response_format,
+            "thinking, which chat.thinking=false leaves out": options.thinking
+            and not self._keeps_thinking
+            and any(message.thinking.strip() for message in messages),
+        }
+        if what := next((what for what, is_lost in lost.items() if is_lost), None):
+            raise BadConversationError(f"the tokenizer's chat template has no place for its {what}. {_USE_K3}")
+
+    def render(self, conversation: Conversation) -> list[Rendered]:
+        self._check_nothing_is_lost(conversation)
+        options, originals = conversation.options, _with_call_ids(conversation.messages)
+        messages = [
+            _guarded(
+                _as_openai(x if options.thinking else replace(x, thinking="")),
+                self._special if x.role == "assistant" else self._markers,
+            )
+            for x in originals
+        ]
+        shared = {"tools": _guarded(conversation.tools, self._markers)}
+        shared |= {} if options.thinking else {"enable_thinking": False, "thinking": False}
+        examples: list[tuple[str, list[Span]]] = []
+        for number, message in enumerate(originals):
+            if message.role != "assistant" or not message.weight:
+                continue
+            prompt = self._text(messages[:number], add_generation_prompt=True, **shared)
+            text = self._text(messages[: number + 1], **shared)
+            start = len(prompt if text.startswith(prompt) else os.path.commonprefix([prompt, text]))  # noqa: RUF071
+            if (stop := text.find(self._stop_text, start)) >= 0:
+                text = text[: stop + len(self._stop_text)]
+            earlier = examples.pop()[1] if examples and text.startswith(examples[-1][0]) else []
+            start = max(start, earlier[-1][1]) if earlier else start
+            # As in K3's format, arguments that do not parse are never learnt. Here the whole turn goes with them.
+            is_sound = not any(isinstance(call.arguments, str) for call in message.calls)
+            examples.append((text, [*earlier, (start, len(text), message.weight * is_sound)]))
+        whole = self._text(messages, add_generation_prompt=options.add_generation_prompt, **shared)
+        if not examples or whole.startswith(examples[-1][0]):
+            examples[-1:] = [(whole, examples[-1][1] if examples else [])]
+        return [self._tokenised(*example) for example in examples]
+
+    def _tokenised(self, text: str, spans: list[Span]) -> Rendered:
+        segments, done = [], 0
+        for start, end, weight in (*spans, (len(text), len(text), 0.0)):
+            for part, own in ((text[done:start], 0.0), (text[start:end], weight)):
+                segments += [Segment(piece, own) for piece in part.split(_GUARD) if piece]
+            done = end
+        # After a special token, a tokenizer does not take a piece for the start of a text, and adds no space to it.
+        later = [self._encode(self._stop_text + segment.text)[1:] for segment in segments[1:]]
+        return Rendered(segments, [self._encode(segments[0].text), *later])
+
+    def _encode(self, text: str) -> list[int]:
+        if self._is_kimi:
+            return self._tokenizer.encode(text, allow_special_tokens=True)
+        return self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids)

@@ -1,0 +1,28 @@
+"""What a checkpoint says of its adapter, of the base under it, and of QAT. It does not import torch."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from k3mega.config.schema import LoraConfig
+from k3mega.config.tuning import Tuning
+
+
+class BaseRecord(BaseModel, frozen=True):
+    folder: str | None
+    """None for the initial weights of `seed`."""
+    identity: str
+    hub_name: str | None = None
+    seed: int | None = None
+
+
+class TuningRecord(BaseModel, frozen=True):
+    lora: LoraConfig = LoraConfig()
+    base: BaseRecord | None = None
+    qat: Literal["mxfp4"] | None = None
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """In which the trainer held the weights that QAT rounded."""
+
+    @property
+    def as_tuning(self) -> Tuning:
+        return Tuning(self.lora, self.qat is not None)

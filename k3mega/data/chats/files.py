@@ -1,0 +1,55 @@
+"""What lies beside each shard of conversations. It does not import torch.
+
+NAME.weights    float32, one for each token of NAME.bin
+NAME.facts      one `FACTS` for each conversation, so that a batch is weighed with no token read
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from k3mega.base.errors import UserError
+from k3mega.data.index import Pair, in_use
+
+FACTS = np.dtype(
+    [
+        ("weight", "<f8"),
+        ("mtp_weight", "<f8"),
+        ("trained", "<i8"),
+        ("length", "<i8"),
+        ("file", "<i8"),
+        ("record", "<i8"),
+    ]
+)
+"""The last two say where it came from: the number of the input, and its line, row or item there."""
+WEIGHT = np.dtype("<f4")
+SUFFIXES = ".weights", ".facts"
+
+
+def facts_of(weights: Sequence[np.ndarray], origins: Sequence[tuple[int, int]]) -> np.ndarray:
+    rows = [
+        (own[1:].sum(dtype=np.float64), own[2:].sum(dtype=np.float64), np.count_nonzero(own[1:]), len(own), *origin)
+        for own, origin in zip(weights, origins, strict=True)
+    ]
+    return np.array(rows, FACTS)
+
+
+def is_whole(prefix: Path, tokens: int, documents: int) -> bool:
+    sizes = tokens * WEIGHT.itemsize, documents * FACTS.itemsize
+    paths = (Path(f"{prefix}{suffix}") for suffix in SUFFIXES)
+    return all(path.is_file() and path.stat().st_size == size for path, size in zip(paths, sizes, strict=True))
+
+
+def read_facts(pair: Pair) -> np.ndarray:
+    if not is_whole(pair.prefix, pair.tokens, pair.documents):
+        raise UserError(f"{pair.prefix}.weights or .facts is missing or cut short. Restore it, or prepare it again.")
+    return np.fromfile(f"{pair.prefix}.facts", FACTS)
+
+
+def read_weights(pair: Pair, first: int, count: int) -> np.ndarray:
+    weights = np.empty(count, WEIGHT)
+    with in_use(Path(f"{pair.prefix}.weights"), pair.tokens * WEIGHT.itemsize, is_exact=True) as file:
+        file.seek(first * WEIGHT.itemsize)
+        file.readinto(weights.data)
+    return weights

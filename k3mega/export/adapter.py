@@ -1,0 +1,157 @@
+"""A LoRA run's adapter as a folder that peft loads onto the base's Hugging Face folder."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from k3mega.base.console import say
+from k3mega.base.errors import UserError
+from k3mega.base.files import read_json
+from k3mega.checkpoint.adapter_base import find_base
+from k3mega.checkpoint.derived import read_whole
+from k3mega.checkpoint.history import history_of
+from k3mega.checkpoint.reader import CheckpointReader
+from k3mega.checkpoint.stored_model import StoredModel
+from k3mega.checkpoint.stored_tokenizer import StoredTokenizer
+from k3mega.checkpoint.verify import require_whole
+from k3mega.config.model import ModelConfig
+from k3mega.config.tuning import LORA_A, LORA_B, Tuning
+from k3mega.config.weights import Weight, released_weights
+from k3mega.export.destination import Workshop
+from k3mega.export.writer import Entry, file_size, write_shards
+from k3mega.hf.forms import MODELLING_FILE, check_modelling_file_has, choose_form
+from k3mega.hf.names import FolderForm, Shape, to_folder
+
+_FILE, _PEFT = "adapter_model.safetensors", "base_model.model."
+_FUSED = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
+"""Stock transformers keeps each layer's experts in these two parameters."""
+Read = Callable[[Weight], Tensor]
+Planned = tuple[str, Shape, Callable[[], Tensor]]
+
+
+def _form_of(base: StoredModel | None, model: ModelConfig, asked: FolderForm | None) -> FolderForm:
+    if asked or base is None or base.is_checkpoint:
+        return choose_form(model, asked, quantised=False)
+    forms: dict[str, FolderForm] = {"kimi_k3": "nested", "kimi_k3_text": "flat", "kimi_linear": "kimi_linear"}
+    return forms[read_json(base.folder / "config.json")["model_type"]]
+
+
+def _module_of(weight: Weight, form: FolderForm) -> str:
+    name = to_folder(weight.name, weight.shape, form)[0].removesuffix(".weight")
+    if form != "kimi_linear":
+        return name
+    return re.sub(r"\.(?=f_[ab]_proj$)", ".forget_gate.", name.replace(".block_sparse_moe.", ".mlp."))
+
+
+def _fused_factor(experts: list[list[Weight]], tuning: Tuning, read: Read, side: int) -> Tensor:
+    """peft's A is [experts x rank, inputs], and its B [outputs, rank x experts]. Fused weights stand block by block."""
+    rank, factors = tuning.lora.rank, []
+    for fused in experts:
+        shapes = [((rank, weight.shape[1]), (weight.shape[0], rank))[side] for weight in fused]
+        pairs = zip(map(tuning.factors, fused), shapes, strict=True)
+        parts = [read(pair[side]) if pair else torch.zeros(shape) for pair, shape in pairs]
+        factors.append(torch.block_diag(*parts) if side else torch.cat(parts))
+    return torch.stack(factors, dim=2).flatten(1) if side else torch.cat(factors)
+
+
+def _fused_experts(weights: list[Weight], fused: list[str], tuning: Tuning, read: Read) -> Iterator[Planned]:
+    """peft wraps their module once for each parameter, so the first is one level down."""
+    by_layer: dict[str, list[Weight]] = {}
+    for weight in weights:
+        by_layer.setdefault(_module_of(weight, "kimi_linear").rsplit(".", 2)[0], []).append(weight)
+    for module, own in by_layer.items():
+        for name in fused:
+            parts = ([weight for weight in own if weight.name.endswith(f".{part}.weight")] for part in _FUSED[name])
+            experts = list(map(list, zip(*parts, strict=True)))
+            (outputs, inputs), count = experts[0][0].shape, len(_FUSED[name])
+            key, width = module + ".base_layer" * (name != fused[-1]), len(experts) * count * tuning.lora.rank
+            yield key + LORA_A, (width, inputs), partial(_fused_factor, experts, tuning, read, 0)
+            yield key + LORA_B, (count * outputs, width), partial(_fused_factor, experts, tuning, read, 1)
+
+
+def _plan(model: ModelConfig, tuning: Tuning, form: FolderForm, read: Read) -> tuple[list[Planned], dict[str, object]]:
+    """The tensors, and what `adapter_config.json` must say of them."""
+    planned: list[Planned] = []
+    targets, experts = set(), []
+    for weight in released_weights(model):
+        module = _module_of(weight, form)
+        if weight.is_routed_expert and form == "kimi_linear":
+            experts.append(weight)
+        elif factors := tuning.factors(weight):
+            planned += [
+                (module + end, x.shape, partial(read, x)) for end, x in zip((LORA_A, LORA_B), factors, strict=True)
+            ]
+            targets.add(re.sub(r"\\\.\d+(?=\\\.)", r"\\.\\d+", re.escape(module)))
+        elif tuning.trains(weight):
+            planned.append((f"{module}.weight", weight.shape, partial(read, weight)))
+    adapted = {weight.name.split(".")[-2] for weight in experts if tuning.factors(weight)}
+    fused = [name for name, parts in _FUSED.items() if adapted.intersection(parts)]
+    lora, pattern = tuning.lora, r".*\.experts\.gate_up_proj"
+    alpha, is_doubled = lora.alpha or lora.rank, "gate_up_proj" in fused
+    settings: dict[str, object] = {
+        "r": lora.rank,
+        "lora_alpha": alpha,
+        "target_modules": "|".join(sorted(targets)) or [],
+        "target_parameters": [f"mlp.experts.{name}" for name in fused] or None,
+        "rank_pattern": {pattern: 2 * lora.rank} if is_doubled else {},
+        "alpha_pattern": {pattern: 2 * alpha} if is_doubled else {},
+        "modules_to_save": list(lora.train_whole) or None,
+    }
+    return [*planned, *_fused_experts(experts, fused, tuning, read)], settings
+
+
+def _reads_the_bare_weight(code: Path) -> bool:
+    return code.is_file() and b"self.kv_b_proj.weight" in code.read_bytes()
+
+
+def _warnings(stored: StoredModel, base: StoredModel | None, targets: str) -> Iterator[str]:
+    record = stored.tuning
+    if base is None:
+        yield "its base is the run's initial weights, which no folder holds. Only a merged export is whole."
+    elif base.is_checkpoint:
+        yield f"peft needs the base as a Hugging Face folder: `k3mega export {base.folder} BASE --dtype fp32`."
+    elif "kv_b_proj" in targets and _reads_the_bare_weight(code := base.folder / MODELLING_FILE):
+        yield f"{code} is from an older k3mega, and passes over an adapter on kv_b_proj. Export the base again."
+    if record.qat:
+        yield "training rounded the experts after adding the adapter, and peft will not. A merged MXFP4 export does."
+    elif record.lora.pack_experts:
+        yield "it was trained on experts in MXFP4, so the base that it is loaded on must have them too."
+
+
+def export_adapter(
+    stored: StoredModel, tokenizer: StoredTokenizer, out: Path, form: FolderForm | None, overwrite: bool
+) -> None:
+    """In fp32, as peft keeps adapters. The MTP layer's is left out."""
+    model, base = stored.architecture, find_base(stored)
+    check_modelling_file_has(model, "export")
+    require_whole(stored.folder)
+    reader, form = CheckpointReader(stored.folder), _form_of(base, model, form)
+    planned, settings = _plan(
+        model,
+        stored.tuning.as_tuning,
+        form,
+        lambda weight: read_whole(reader, weight.name, weight.shape, torch.float32),
+    )
+    if not any(key.endswith(LORA_A) for key, _, _ in planned):
+        raise UserError(f"{stored.folder} adapts only its MTP layer, which peft's model lacks. Export it merged.")
+    makers = {key: make for key, _, make in planned}
+    entries = [Entry(key, shape, {_PEFT + key: shape}, torch.float32) for key, shape, _ in planned]
+    name = base and (base.hub_name or (None if base.is_checkpoint else str(base.folder.resolve())))
+    settings |= {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": name}
+
+    workshop = Workshop(out)
+    with workshop.held(), workshop.explaining():
+        workshop.begin("an adapter", {f"new {_FILE}": file_size(entries)})
+        tokenizer.save(workshop.folder)
+        (workshop.folder / "adapter_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        write_shards({_FILE: entries}, lambda key, *_: makers[key](), workshop.folder)
+        workshop.publish([stored.folder], overwrite, history_of(stored))
+    described = "stock transformers' Kimi Linear" if form == "kimi_linear" else f"a base in the {form} layout"
+    say(f"Wrote {out}: an adapter of {file_size(entries) / 1e6:,.1f} MB, for {described}.")
+    for warning in _warnings(stored, base, str(settings["target_modules"])):
+        say(f"Note: {warning}")

@@ -1,0 +1,40 @@
+"""Low-rank adapters on frozen weights: y = W x + scale B A x. B starts at zero, so training starts from W alone.
+
+A and B are ordinary linears of the back end, each split as the side of W that it shares. So only values as wide as the
+rank travel between tensor-parallel ranks. The routed experts' adapters are in `tuned_experts`.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from k3mega.config.schema import LoraConfig
+
+
+class AdaptedLinear(nn.Module):
+    """`frozen` may fuse weights of these `widths`. `down` fuses their As, and `ups` has a B or None for each."""
+
+    def __init__(
+        self, frozen: nn.Module, down: nn.Module, ups: list[nn.Module | None], widths: list[int], lora: LoraConfig
+    ) -> None:
+        super().__init__()
+        self.frozen, self.down, self.ups = frozen, down, nn.ModuleList(ups)  # type: ignore[arg-type]
+        self.widths, self.lora = widths, lora
+
+    def forward(self, x: Tensor) -> Tensor:
+        out, narrow = self.frozen(x), iter((self.down(x) * self.lora.scale).split(self.lora.rank, dim=1))
+        changes = [
+            out.new_zeros(()).expand(len(out), width) if up is None else up(next(narrow).contiguous())
+            for up, width in zip(self.ups, self.widths, strict=True)
+        ]
+        return out + (torch.cat(changes, dim=1) if len(changes) > 1 else changes[0])
+
+
+class WeightAdapter(nn.Module):
+    """Gives W + scale B A itself, for a weight that is used in pieces."""
+
+    def __init__(self, *factors: nn.Parameter, scale: float) -> None:
+        super().__init__()
+        (self.a, self.b), self.scale = factors, scale
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return torch.addmm(weight, self.b, self.a, alpha=self.scale)

@@ -1,0 +1,136 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+
+from k3mega.checkpoint.table import Table
+from k3mega.config.compose import compose
+from k3mega.model.shards import shards_of
+from k3mega.model.tuned_experts import Projection
+from k3mega_kernels.mxfp4 import reference as mxfp4
+from tests.support.chats import PACKABLE, sft_run
+from tests.support.folders import KIMI_LINEAR, export, in_transformers, tensors_in, write_folder
+from tests.support.models import SMALL
+from tests.support.program import k3mega, losses, refused
+from tests.support.training import with_trainer
+
+pytestmark = pytest.mark.usefixtures("_private_module_cache")
+
+IDS = torch.randint(261, (2, 24), generator=torch.Generator().manual_seed(0))
+LORA = ["init.from=base", "lora.rank=3", "lora.alpha=5", "optim.lr=0.03", "optim.warmup=0", "train.stop_after=2"]
+
+
+def write_base(*flags, model=(*SMALL, "model.layers=2")):
+    write_folder(compose([*model, *PACKABLE]).model)
+    export("source", "--dtype", "fp32", "--tokenizer", "bytes", *flags, out="base")
+
+
+def trainers_logits(source, *overrides):
+    save_file({"input_ids": IDS}, "ids.safetensors")
+    k3mega("logits", source, "--ids", "ids.safetensors", "--out", "logits.safetensors", *overrides)
+    return load_file("logits.safetensors")["logits"]
+
+
+def gap(model, expected):
+    with torch.no_grad():
+        return (model(input_ids=IDS).logits - expected).abs().max()
+
+
+@pytest.mark.parametrize(
+    ("base", "settings"),
+    [
+        ("k3", ["lora.train_whole=[embed_tokens,lm_head]"]),
+        ("k3", ["lora.targets=[kv_b_proj]"]),
+        ("mxfp4", ["lora.pack_experts=true"]),
+        ("kimi_linear", []),
+        ("kimi_linear", ["lora.targets=[w3]"]),
+    ],
+    ids=str,
+)
+def test_the_trainer_the_merged_export_and_peft_give_the_same_logits(base, settings):
+    model = {"model": [*KIMI_LINEAR]} if base == "kimi_linear" else {}
+    write_base(*["--quantize", "mxfp4"] * (base == "mxfp4"), **model)
+    assert "QK-clip is off" in k3mega(*sft_run(*LORA, *settings)).out
+    expected = trainers_logits("run")
+    assert gap(in_transformers("base"), expected) > 0.02
+    assert gap(in_transformers(export("run", "--dtype", "fp32")), expected) < 1e-4
+    assert (
+        gap(PeftModel.from_pretrained(in_transformers("base"), export("run", "--adapter", out="adapter")), expected)
+        < 1e-4
+    )
+
+
+def test_a_checkpoint_holds_only_the_adapter_and_refuses_another_base():
+    write_base()
+    k3mega(*sft_run(*LORA, "train.stop_after=3", "run.dir=whole"))
+    k3mega(*sft_run(*LORA))
+    assert all(b".lora_" in key for key in Table.load(Path("run/checkpoints/step_00000002")).rows["key"])
+    assert "lora.rank: was 3, is now 4" in refused(*sft_run(*LORA, "lora.rank=4"))
+    assert "is the source" in refused("export", "run", "base", "--overwrite")
+
+    Path("base").rename("moved")
+    assert "its base is no longer at" in refused("export", "run", "out")
+    shutil.copytree("moved", "base")
+    (shard,) = Path("base").glob("*.safetensors")
+    shard.write_bytes(shard.read_bytes()[:-3] + b"\x01\x02\x03")
+    assert "is not the base of the adapter" in refused("export", "run", "out")
+    assert "is not the base of the adapter" in refused(*sft_run(*LORA, "train.stop_after=3"))
+    export("run", "--base", "moved")
+
+    k3mega(*sft_run(*LORA, "init.from=moved", "train.stop_after=3", "parallel.tp=2", "parallel.ep=2"))
+    assert dict(losses()) == pytest.approx(dict(losses("whole")), abs=1e-4)
+    assert "may erase the experts' adapter" in k3mega("export", "run", "packed", "--quantize", "mxfp4").out
+
+
+def test_a_run_that_starts_from_an_adapter_carries_it_on_or_merges_it():
+    k3mega(*sft_run(*LORA[1:], "run.dir=first"))
+    expected, still = trainers_logits("first"), ["init.from=first", "optim.lr=1e-12", "train.stop_after=1"]
+    for name, settings in {"same": LORA[1:3], "other": ["lora.rank=2"], "full": []}.items():
+        k3mega(*sft_run(*still, *settings, f"run.dir={name}"))
+        assert gap(in_transformers(export(name, "--dtype", "fp32", out=f"{name}-hf")), expected) < 1e-4
+    assert (
+        json.loads(Path("same/checkpoints/step_00000001/k3mega.json").read_text())["state"]["tuning"]["base"]["seed"]
+        == 1
+    )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("lora", [[], ["lora.rank=3", "lora.alpha=5", "lora.pack_experts=true"]], ids=["full", "lora"])
+def test_with_qat_an_mxfp4_export_has_the_trainers_weights_bit_for_bit(lora, precision):
+    def multiplied_by(trainer):
+        return {
+            shard.weight.name.removesuffix("_packed"): matrix.float().numpy()
+            for each in trainer.model.modules(Projection)
+            for shard, matrix in zip(
+                shards_of(each.weight), each.matrices(slice(None), trainer.model.backend.dtype), strict=True
+            )
+        }
+
+    write_base()
+    arguments = sft_run(
+        "init.from=base", "qat=mxfp4", "optim.lr=0.03", "train.stop_after=2", f"precision={precision}", *lora
+    )
+    k3mega(*arguments)
+    assert (
+        "erase" not in k3mega("export", "run", "out", "--quantize", "mxfp4", "--dtype", "fp32", "--layout", "flat").out
+    )
+    stored, trainers = tensors_in("out"), with_trainer(arguments, multiplied_by)
+    assert len(trainers) == 12
+    for name, values in trainers.items():
+        assert torch.equal(
+            mxfp4.dequantise(stored[f"{name}_packed"], stored[f"{name}_scale"]), torch.from_numpy(values)
+        )
+    if precision == "fp32":
+        # An input may lie within a last bit of a midpoint of MXFP8. The experts come last, so that moves one token.
+        others = [
+            in_transformers("out")(input_ids=IDS).logits,
+            trainers_logits("out"),
+            trainers_logits("run", "qat=null"),
+        ]
+        expected = trainers_logits("run")
+        apart = [int(((logits - expected).abs().amax(-1) > 1e-4).sum()) for logits in others]
+        assert apart[0] <= 2 and apart[1] <= 2 and apart[2] == IDS.numel()
