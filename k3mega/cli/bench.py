@@ -3,6 +3,7 @@
 Both sides take turns in one process. Kernels run forward and backward.
 
   step        one AdamW step of a 13-layer Kimi Linear, beside transformers' with the same weights and data
+  sft         that model on chats, beside TRL's SFTTrainer, in trained tokens a second; two steps to a round
   slice       four layers at K3's width on a GPU, or the tiny model on CPU; it has no peer
   kda         the delta rule
   attn_res    the depth mix and its norm, over a whole block
@@ -29,7 +30,7 @@ from typing import Any
 from k3mega.cli.arguments import positive
 
 _KERNELS = ("attn_res", "glu", "attention", "experts", "conv", "norm")
-NAMES = ("step", "slice", "kda", *_KERNELS, "overlap", "offload", "prepare", "save", "decode", "tasks", "scale")
+NAMES = ("step", "sft", "slice", "kda", *_KERNELS, "overlap", "offload", "prepare", "save", "decode", "tasks", "scale")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -21,6 +21,7 @@ from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases
 from k3mega.config.flops import training_flops
 from k3mega.config.schema import Config
+from k3mega.config.tuning import UNTUNED, Tuning
 from k3mega.data.reading.inputs import standard_library
 from k3mega.diagnose.contest import against_ceilings
 from k3mega.diagnose.timing import machine, peak_bytes, time_in_turn
@@ -47,9 +48,9 @@ def _batches(config: Config) -> Iterator[np.ndarray]:
         yield text[starts[:, None] + np.arange(length + 1)].astype(np.int64)
 
 
-def our_model(config: Config) -> RankModel:
+def our_model(config: Config, tuning: Tuning = UNTUNED) -> RankModel:
     layout = resolve_phases(config)[0].layout
-    model = RankModel(config.model, layout, Groups(layout), choose_backend(config))
+    model = RankModel(config.model, layout, Groups(layout), choose_backend(config), tuning=tuning)
     initialise(model.tensors(), config.seed, config.model.init_std)
     return model
 

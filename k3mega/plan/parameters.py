@@ -67,14 +67,17 @@ def _fused(setup: Setup, *weights: Weight, role: Role | None = None) -> Paramete
 
 def _with_adapters(setup: Setup, parameter: Parameter) -> list[Parameter]:
     """The As of fused weights are fused too, and so are the experts' Bs."""
-    if not (factors := [pair for pair in map(setup.tuning.factors, parameter.matrices) if pair]):
+    if parameter.role == "expert":
+        factors = setup.tuning.factors(parameter.matrices[0]) or ()
+        return [parameter, *(_of_each_expert(setup, factor) for factor in factors)]
+    if not (pairs := [pair for pair in map(setup.tuning.factors, parameter.matrices) if pair]):
         return [parameter]
-    downs, ups = zip(*factors, strict=True)
-    return [
-        parameter,
-        _fused(setup, *downs),
-        *(_fused(setup, *x) for x in ([ups] if parameter.role == "expert" else zip(ups))),
-    ]
+    return [parameter, _fused(setup, *(down for down, _ in pairs)), *(_fused(setup, up) for _, up in pairs)]
+
+
+def _of_each_expert(setup: Setup, weight: Weight) -> Parameter:
+    one, count = _fused(setup, weight), setup.local_experts
+    return replace(one, shape=(count * one.shape[0], one.shape[1]), matrices=one.matrices * count)
 
 
 def _parameters(setup: Setup, weights: Iterable[Weight], under: str, *fused: str) -> list[Parameter]:
@@ -112,9 +115,10 @@ def _moe(setup: Setup) -> list[Parameter]:
     gate, up, down = (replace(x, name=_MOE + x.name) for x in weights if x.is_routed_expert)
     # Transformer Engine has a parameter for each expert, and the `local` back end stacks them.
     separate, stacked = (setup.local_experts, 1) if setup.te else (1, setup.local_experts)
-    experts = [*[_fused(setup, *[gate, up] * stacked)] * separate, *[_fused(setup, *[down] * stacked)] * separate]
     if setup.tuning.changes_experts:
-        experts = [_fused(setup, *[weight] * setup.local_experts) for weight in (gate, up, down)]
+        experts = [_of_each_expert(setup, weight) for weight in (gate, up, down)]
+    else:
+        experts = [*[_fused(setup, *[gate, up] * stacked)] * separate, *[_fused(setup, *[down] * stacked)] * separate]
     return [
         *_parameters(setup, weights, _MOE, "gate"),
         *experts,

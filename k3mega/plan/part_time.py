@@ -105,7 +105,7 @@ def part_time(setup: Setup, part: Part) -> PartTime:
         seconds, backward = _pass_seconds(setup, work), KDA_BACKWARD if work.kind == "kda" else work.backward
         total += seconds * (work.forwards + backward)
         forward += seconds * (1 + backward * (part == "head"))  # the head makes its gradients at once
-    stretch = max(1, _host_seconds(setup, part) / total)
+    stretch = max(1, _host_seconds(setup, part) / total) if total else 1  # a frozen embedding is only looked up
 
     links, on_links, replayed = send(setup, part_messages(setup, part)), 0.0, 0.0
     if part == "moe" and setup.layout.ep > 1:

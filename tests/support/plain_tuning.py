@@ -48,10 +48,14 @@ class PlainTuned(PlainK3):
         rounds = self.tuning.qat and ".experts." in name
         if name not in self._made:
             weight, lora = self.w[f"{name}.weight"], self.tuning.lora
+            in_fp32 = weight.detach().float()
             if f"{name}.lora_A.weight" in self.w:
-                product = self.w[f"{name}.lora_B.weight"] @ self.w[f"{name}.lora_A.weight"]
-                weight = weight + (lora.alpha or lora.rank) / lora.rank * product
-            self._made[name] = weight + (nearest(weight, E2M1) - weight).detach() if rounds else weight
+                a, b = (self.w[f"{name}.lora_{side}.weight"] for side in "AB")
+                scale = (lora.alpha or lora.rank) / lora.rank
+                weight = weight + scale * b @ a
+                for term in range(lora.rank):  # in the trainer's order, since the last bit can decide the rounding
+                    in_fp32 = in_fp32 + (b[:, term].float() * scale).outer(a[term].float())
+            self._made[name] = weight + (nearest(in_fp32, E2M1) - weight).detach() if rounds else weight
         return (x + (bent(x) - x).detach() if rounds else x) @ self._made[name].T
 
     def weighted_losses(self, examples):

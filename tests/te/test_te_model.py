@@ -40,6 +40,7 @@ from k3mega_kernels.attention.spans import Spans
 from tests.support.against_plain import assert_matches_plain
 from tests.support.models import OFFLOADED, as_batch, layout_of, on_ranks, random_rows, small_model
 from tests.support.oracle import assert_close
+from tests.support.plain_tuning import assert_packed_equals_separate, random_chats, tuning_of
 from tests.support.training import assert_warm_up_changes_nothing, optimiser_state
 
 ALIGNED = ("layers=4", "dense_width=64", "mla.q_rank=16", "mla.kv_rank=24", "mla.shared_key_dim=8", "mla.value_dim=8")
@@ -292,3 +293,15 @@ def test_the_doctor_sees_a_wrong_step(monkeypatch):
     assert finding().error < 0.03
     monkeypatch.setattr(te.RMSNorm, "forward", lambda self, x: x * self.weight)
     assert not finding().passed
+
+
+@pytest.mark.parametrize("fp8", [None, "blockwise"])
+@pytest.mark.parametrize(
+    ("tuning", "parallel"),
+    [(tuning_of(rank=2), {}), (tuning_of(rank=2, pack_experts=True), LEAN), (tuning_of(qat=True), MIXED)],
+    ids=["lora", "packed", "qat"],
+)
+def test_lora_and_qat(fp8, tuning, parallel):
+    model = small_model(*ALIGNED, "moe.latent_size=32", "moe.expert_width=32", "moe.experts=4", "mtp.enabled=true")
+    chats = random_chats(random.Random(0), 272, 2, 64)
+    assert_packed_equals_separate(model, tuning, chats, 64, backend=Backend("te", fp8=fp8), **parallel)

@@ -1,7 +1,6 @@
 """The conversations of `recipe=tiny_sft`: reverse some digits, or ask a tool for a key's value and pass that on."""
 
 import json
-import random
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
@@ -10,11 +9,11 @@ from typing import Any
 from k3mega.base.files import write_atomically
 
 TOOLS = [{"type": "function", "function": {"name": "get"}}]
-_DIGITS = "0123456789"
+DIGITS = "0123456789"
 
 
 def reversal(digits: str) -> dict[str, Any]:
-    return {"messages": [{"role": "user", "content": f"flip {digits}"}, {"role": "assistant", "content": digits[::-1]}]}
+    return {"messages": [{"role": "user", "content": f"rev {digits}"}, {"role": "assistant", "content": digits[::-1]}]}
 
 
 def look_up(key: str, value: str) -> dict[str, Any]:
@@ -28,17 +27,15 @@ def look_up(key: str, value: str) -> dict[str, Any]:
     return {"messages": messages, "tools": TOOLS}
 
 
-def prompts(length: int, held_out: bool) -> list[str]:
-    """A tenth of them, those whose digits add up to a multiple of ten, are in no conversation."""
-    every = map("".join, product(_DIGITS, repeat=length))
+def prompts(held_out: bool) -> list[str]:
+    """To reverse. A tenth, those whose digits add up to a multiple of ten, are in no conversation."""
+    every = map("".join, product(DIGITS, repeat=4))
     return [digits for digits in every if (sum(map(int, digits)) % 10 == 0) == held_out]
 
 
 def conversations() -> Iterator[dict[str, Any]]:
-    rng = random.Random(0)
-    yield from map(reversal, prompts(4, held_out=False))
-    for key in prompts(2, held_out=False) * 6:
-        yield look_up(key, _DIGITS[int(10 * rng.random())])  # only `random()` is the same in every Python
+    yield from map(reversal, prompts(held_out=False))
+    yield from (look_up(key, value) for key, value in [*product(DIGITS, DIGITS)] * 8)
 
 
 def write_toy_chats(path: Path) -> None:

@@ -8,12 +8,12 @@ method: sft
 chat:
   thinking_effort: null  # in bytes that message is 279 tokens, twice a whole exchange
 optim:
-  lr: 4e-3
+  lr: 3e-3
   warmup: 0.03
 curriculum:
   seq_len: 1024
   batch_tokens: 2048
-  tokens: 819200
+  tokens: 655360
 eval:
   tokens: 16384
   retrieval_samples: 0
