@@ -18,6 +18,10 @@ DOCS = Path(__file__).parents[1] / "docs"
 GPU_RECIPES = [name for name in shipped_options("recipe") if not name.startswith("tiny")]
 
 
+def _length(tokens: int) -> str:
+    return f"{tokens >> 20}M" if tokens >> 20 else f"{tokens >> 10}K"
+
+
 def _recipes() -> Iterator[str]:
     yield "| Recipe | Parameters | Phase | Layout | Recomputed | GiB | A node's host, GiB | Step, s | TFLOP/s | Days |"
     yield "|---|---|---|---|---|---|---|---|---|---|"
@@ -29,7 +33,7 @@ def _recipes() -> Iterator[str]:
         )
         for phase in result["phases"]:
             yield (
-                f"| {first} | {phase['name'].removeprefix('ctx_').upper()} | {phase['layout']} "
+                f"| {first} | {_length(phase['seq_len'])} | {phase['layout']} "
                 f"| {as_override(phase['recompute'])} | {phase['peak_memory_gib']:.1f} "
                 f"| {phase['host_memory_gib']:,.0f} | {phase['step_time_s']:.1f} | {phase['tflops_per_gpu']:.0f} "
                 f"| {phase['gpu_days'] / phase['gpus']:.3g} |"

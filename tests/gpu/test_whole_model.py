@@ -1,5 +1,6 @@
 """The model on our Triton kernels and fla's, against a plain one in fp64. On a GPU or under the interpreter."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from k3mega.runtime.backend import Backend
 from k3mega.runtime.process import has_gpu
 from tests.support.against_plain import assert_matches_plain
 from tests.support.models import small_model
+from tests.support.plain_tuning import assert_packed_equals_separate, random_chats, tuning_of
 
 KERNELS = Backend(gpu_kernels=True)
 # A GPU rounds the inputs of fla's fp32 products to 10 bits. Under the interpreter the CPU's tolerances hold.
@@ -42,3 +44,16 @@ def test_loss_and_every_gradient(parallel):
     # With cp=2 the third document crosses the cut.
     rows = [[torch.randint(272, (size,)).numpy() for size in (5, 1, 13, 5)]]
     assert_matches_plain(small_model(*NARROW), rows, slack=SLACK, backend=KERNELS, slow_decay=True, **parallel)
+
+
+def test_the_start_up_check_covers_mxfp4():
+    model = small_model(*NARROW, "moe.latent_size=32", "moe.expert_width=64")
+    tuning = tuning_of(qat=True, rank=2, pack_experts=True)
+    findings = check_kernels([case for case in Cases(model, KERNELS, tokens=0, tuning=tuning) if "MXFP" in case.name])
+    assert findings and all(finding.error == 0 for finding in findings)
+
+
+def test_packed_chats_with_lora_on_experts_in_mxfp4():
+    model = small_model(*NARROW, "layers=2", "mtp.enabled=false", "moe.latent_size=32", "moe.expert_width=32")
+    chats, tuning = random_chats(random.Random(0), 272, 1, 16), tuning_of(rank=2, pack_experts=True)
+    assert_packed_equals_separate(model, tuning, chats, 24, 1e-3 * SLACK, backend=KERNELS)

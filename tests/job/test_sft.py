@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,8 @@ from transformers import AutoTokenizer
 
 from k3mega.chat.k3_format import MARKERS
 from k3mega.config.compose import compose
+from k3mega.diagnose import bench_sft
+from k3mega.runtime.launch import launch
 from tests.support.chats import (
     GOLDEN,
     KIMI_STYLE,
@@ -18,9 +21,10 @@ from tests.support.chats import (
     write_lines,
     write_tokenizer,
 )
-from tests.support.folders import export, tensors_in, write_folder
+from tests.support.folders import KIMI_LINEAR, export, tensors_in, write_folder
 from tests.support.models import small_model
-from tests.support.program import k3mega, metrics, refused, refused_at_once
+from tests.support.program import in_a_process, k3mega, metrics, refused, refused_at_once
+from tests.support.toy_task import scores
 
 
 def test_epochs_train_on_each_conversation_and_say_what_is_left_out():
@@ -142,3 +146,22 @@ def test_an_agents_trajectory_of_64k_tokens_trains_with_cp():
 def test_hard_batches_are_not_skipped_unless_asked():
     assert compose(["method=sft"]).optim.loss_spike is compose(["method=sft"]).optim.grad_spike is None
     assert compose(["method=sft", "optim.loss_spike=2"]).optim.loss_spike == compose([]).optim.loss_spike == 2
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.usefixtures("_private_module_cache")
+def test_the_toy_recipe_learns_its_task_and_calls_its_tool():
+    k3mega("train", "recipe=tiny_sft", "run.dir=run")
+    assert min(scores(export("run", "--dtype", "fp32"))) >= 0.9
+
+
+@pytest.mark.slow
+def test_ten_steps_losses_equal_trls(tmp_path):
+    def compare():
+        small = [x for x in bench_sft.SETTINGS if not x.startswith("model")]
+        config = bench_sft.set_up(tmp_path, [*small, *KIMI_LINEAR, "optim.lr=3e-3", "curriculum.batch_tokens=1024"])
+        found = launch(partial(bench_sft.race, config, tmp_path, "padded", 10), 1)
+        assert found["largest_loss_difference"] < 1e-3
+
+    in_a_process(compare)

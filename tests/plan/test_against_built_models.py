@@ -8,6 +8,7 @@ import torch
 
 from k3mega.config.compose import compose
 from k3mega.config.curriculum import resolve_phases
+from k3mega.config.tuning import Tuning
 from k3mega.diagnose.trial_build import pretend_rank
 from k3mega.model import rank_model
 from k3mega.model.rank_model import RankModel
@@ -39,6 +40,8 @@ def test_every_rank_has_the_planned_parameters_and_buffers(seed, monkeypatch):
         f"precision={precision}",
         f"optim={optim}",
     ]
+    if seed % 3 == 2:
+        batch += ["lora.rank=3", rng.choice(["lora.train_whole=[embed_tokens]", "lora.targets=[o_proj,ffn]"])]
     config = compose([*batch, "cluster=cpu", *(f"parallel.{key}={size}" for key, size in parallel.items())], model)
     (phase,) = resolve_phases(config)
     estimate, layout = Estimate(set_up(config, phase)), phase.layout
@@ -46,7 +49,11 @@ def test_every_rank_has_the_planned_parameters_and_buffers(seed, monkeypatch):
     for stage, planned in enumerate(estimate.buffers):
         with pretend_rank((stage + 1) * layout.ranks // layout.pp - 1, layout.ranks, torch.device("cpu")):
             built = RankModel(
-                model, layout, Groups(layout), Backend(dtype=torch.float32 if precision == "fp32" else torch.bfloat16)
+                model,
+                layout,
+                Groups(layout),
+                Backend(dtype=torch.float32 if precision == "fp32" else torch.bfloat16),
+                tuning=Tuning.of(config),
             )
             built.prepare_gradients(sharded=True, layer_wise=optim == "muon")
         assert estimate.parameters[stage] == sum(parameter.numel() for parameter in built.stages.parameters())

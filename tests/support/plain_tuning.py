@@ -98,7 +98,11 @@ def assert_packed_equals_separate(architecture, tuning, chats, length, tolerance
         model.prepare_gradients()
         sums = model.backward(batch)
         dist.all_reduce(sums)
-        return weights, (sums[0] / batch.totals.weight, sums[1] / batch.totals.mtp_weight), gather_gradients(model)
+        return (
+            weights,
+            (sums[0] / batch.totals.weight, sums[1] / (batch.totals.mtp_weight or 1)),
+            gather_gradients(model),
+        )
 
     with mock.patch.object(mxfp4, "round_inputs", bent):
         weights, losses, gradients = on_ranks(run, architecture, tuning=tuning, **parallel)
