@@ -72,7 +72,8 @@ def _with_adapters(setup: Setup, parameter: Parameter) -> list[Parameter]:
         return [parameter, *(_of_each_expert(setup, factor) for factor in factors)]
     if not (pairs := [pair for pair in map(setup.tuning.factors, parameter.matrices) if pair]):
         return [parameter]
-    return [parameter, _fused(setup, *(down for down, _ in pairs)), *(_fused(setup, up) for _, up in pairs)]
+    ups = (_fused(setup, up, role="key_value" if parameter.role == "key_value" else None) for _, up in pairs)
+    return [parameter, _fused(setup, *(down for down, _ in pairs)), *ups]
 
 
 def _of_each_expert(setup: Setup, weight: Weight) -> Parameter:

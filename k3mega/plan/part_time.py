@@ -98,9 +98,10 @@ def _host_seconds(setup: Setup, part: Part) -> float:
 def part_time(setup: Setup, part: Part) -> PartTime:
     """`setup` is `of_one_part`."""
     works, passes = list(part_work(setup, part)), list(part_passes(setup, part))
-    moved = _WITH_SMALL_OPERATIONS * sum(x.forward * x.forwards + x.backward for x in passes)
+    moved = _WITH_SMALL_OPERATIONS * sum(x.forward * x.forwards + x.backward for x in passes if not x.by_product)
+    narrow = sum(x.forward * x.forwards + x.backward for x in passes if x.by_product)
     rate = setup.cluster.memory_gb_per_s * 1e9
-    forward, total = sum(x.forward for x in passes) / rate, moved / rate
+    forward, total = sum(x.forward for x in passes) / rate, (moved + narrow) / rate
     for work in works:
         seconds, backward = _pass_seconds(setup, work), KDA_BACKWARD if work.kind == "kda" else work.backward
         total += seconds * (work.forwards + backward)

@@ -21,6 +21,8 @@ class Moved:
     forward: float
     backward: float
     forwards: int = 1
+    by_product: bool = False
+    """Whether a product moves them: one so narrow that they, and not its arithmetic, set its time."""
 
 
 def _site(setup: Setup, part: Part) -> Iterator[Moved]:
@@ -52,7 +54,9 @@ def _around_products(setup: Setup, part: Part) -> Iterator[Moved]:
         if each.is_adapter:  # its product is as slow as reading or writing the wide side, and a B's is added on
             wide = count * calls * work.rows * each.size / setup.tuning.lora.rank * value
             wide /= len(each.matrices) if each.role != "expert" else 1
-            yield Moved(wide * (1 + _SUM * (inputs == setup.tuning.lora.rank)), 2 * wide, work.forwards)
+            yield Moved(wide, 2 * wide, work.forwards, by_product=True)
+            is_b = inputs == setup.tuning.lora.rank
+            yield Moved(wide * _SUM * is_b, 0, work.forwards)
         elif each.role == "expert" and (each.is_packed or setup.tuning.qat):
             made = calls * (each.bytes(setup) + each.size * value)
             yield Moved(made, made, work.forwards)
