@@ -29,6 +29,7 @@ class LinearSpec:
     """`column` gathers the sequence over tp and gives this rank's outputs. `row` takes this rank's inputs, and
     scatters the summed result along the sequence. None keeps the whole weight on each rank."""
     fp8: bool
+    is_trained: bool
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ class Builder:
 
     def _linear(self, *weights: Weight) -> nn.Module:
         outputs, inputs = sum(weight.shape[0] for weight in weights), weights[0].shape[1]
-        spec = LinearSpec(inputs, outputs, _SPLITS[weights[0].split], self.is_fp8(weights))
+        is_trained = self.config.k3_tuning.trains(weights[0])
+        spec = LinearSpec(inputs, outputs, _SPLITS[weights[0].split], self.is_fp8(weights), is_trained)
         linear = self.leaves.linear(spec, self.config, self.groups.tp)
         declare(linear.get_parameter("weight"), weights, self.groups.tp)
         return linear

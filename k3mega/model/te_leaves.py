@@ -98,7 +98,9 @@ class Linear(Product, te.Linear):
             # The buffers are [tokens, hidden], and all are FP8 or none is.
             travelling = spec.inputs if spec.split == "column" else spec.outputs
             if config.k3_tp_overlap and travelling == config.hidden_size and spec.fp8 == bool(config.k3_fp8):
-                arguments |= dict.fromkeys(("ub_overlap_ag", "ub_overlap_rs", "ub_bulk_dgrad", "ub_bulk_wgrad"), True)
+                arguments |= dict.fromkeys(("ub_overlap_ag", "ub_overlap_rs"), True)
+                # These sum the input's gradient inside the weight's product. For a frozen weight nothing would sum it.
+                arguments |= dict.fromkeys(("ub_bulk_dgrad", "ub_bulk_wgrad"), spec.is_trained)
                 arguments["ub_name"] = "qkv" if spec.split == "column" else "proj"
         super().__init__(spec.inputs, spec.outputs, **arguments)
         self.k3_recipe = fp8_recipe(config.k3_fp8) if config.k3_fp8 and spec.fp8 else None

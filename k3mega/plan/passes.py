@@ -46,17 +46,21 @@ def _around_products(setup: Setup, part: Part) -> Iterator[Moved]:
             rows = count * calls * work.rows
             yield Moved(rows * inputs * into, rows * outputs * out_of, work.forwards)
         if setup.overlaps_tp and each.role in ("column", "row") and setup.model.hidden_size in each.shape:
-            yield Moved(2 * setup.stream_bytes, 5 * setup.stream_bytes, work.forwards)  # through its buffers
+            is_bulk = each.is_trained or each.role == "row"
+            yield Moved(2 * setup.stream_bytes, 5 * setup.stream_bytes * is_bulk, work.forwards)  # through its buffers
         if each.fp8 and not layout.keep_fp8_weights:
             copying = count * calls * each.size * quantising
             yield Moved(copying, copying * (work.forwards == 1), work.forwards)
         is_fused = each.role == "whole" or (each.role in ("column", "row") and layout.tp == 1)
-        if each.is_adapter:  # its product is as slow as reading or writing the wide side, and a B's is added on
+        if each.is_adapter:  # its product is as slow as reading or writing the wide side
             wide = count * calls * work.rows * each.size / setup.tuning.lora.rank * value
             wide /= len(each.matrices) if each.role != "expert" else 1
             yield Moved(wide, 2 * wide, work.forwards, by_product=True)
-            is_b = inputs == setup.tuning.lora.rank
-            yield Moved(wide * _SUM * is_b, 0, work.forwards)
+            if inputs == setup.tuning.lora.rank:  # the Bs of fused weights are joined first, and parted in backward
+                joining = 2 * wide * (each.role == "column")
+                yield Moved(_SUM * wide + joining, joining, work.forwards)
+            elif each.role in ("row", "expert"):  # the input has a second gradient
+                yield Moved(0, _SUM * wide)
         elif each.role == "expert" and (each.is_packed or setup.tuning.qat):
             made = calls * (each.bytes(setup) + each.size * value)
             yield Moved(made, made, work.forwards)

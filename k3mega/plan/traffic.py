@@ -53,7 +53,7 @@ def _tensor(setup: Setup, part: Part) -> Iterator[Message]:
             yield Message("tp", "gather", gathered, repeats, inside)
             # Backward gathers the input again for the weight's gradient, and scatters the input's, each behind a product.
             yield Message("tp", "gather", gathered, parameter.is_trained, gemm)
-            yield Message("tp", "scatter", scattered, 1, gemm)
+            yield Message("tp", "scatter", scattered, 1, gemm * parameter.is_trained)
         else:
             yield from (
                 Message("tp", "scatter", scattered, repeats, inside),

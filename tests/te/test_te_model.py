@@ -305,3 +305,21 @@ def test_lora_and_qat(fp8, tuning, parallel):
     model = small_model(*ALIGNED, "moe.latent_size=32", "moe.expert_width=32", "moe.experts=4", "mtp.enabled=true")
     chats = random_chats(random.Random(0), 272, 2, 64)
     assert_packed_equals_separate(model, tuning, chats, 64, backend=Backend("te", fp8=fp8), **parallel)
+
+
+@pytest.mark.parametrize("fp8", [None, "tensorwise"])
+def test_overlap_changes_no_gradient_where_weights_are_frozen(fp8, monkeypatch):
+    new_group = torch.distributed.new_group
+    monkeypatch.setattr(torch.distributed, "new_group", lambda *args, backend=None, **more: new_group(*args, **more))
+
+    def gradients(overlaps):
+        layout = layout_of(MODEL, tp=2, micro_batch_size=2, tp_overlap=overlaps)
+        model = RankModel(MODEL, layout, Groups(layout), Backend("te", fp8=fp8), seq_len=64, tuning=tuning_of(rank=2))
+        torch.manual_seed(0)
+        for tensor in model.tensors():
+            tensor.data.normal_(0, 0.1)
+        model.prepare_gradients()
+        model.backward(as_batch(model, ROWS))
+        return [tensor.main_grad.clone() for tensor in model.tensors() if tensor.requires_grad]
+
+    torch.testing.assert_close(*launch(lambda: (gradients(True), gradients(False)), 2), rtol=1e-3, atol=1e-6)

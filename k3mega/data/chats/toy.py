@@ -35,7 +35,7 @@ def prompts(held_out: bool) -> list[str]:
 
 def conversations() -> Iterator[dict[str, Any]]:
     yield from map(reversal, prompts(held_out=False))
-    yield from (look_up(key, value) for key, value in [*product(DIGITS, DIGITS)] * 16)
+    yield from (look_up(key, value) for key, value in [*product(DIGITS, DIGITS)] * 8)
 
 
 def write_toy_chats(path: Path) -> None:

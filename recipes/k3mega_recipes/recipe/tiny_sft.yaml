@@ -13,7 +13,7 @@ optim:
 curriculum:
   seq_len: 1024
   batch_tokens: 2048
-  tokens: 655360
+  tokens: 1048576
 eval:
   tokens: 16384
   retrieval_samples: 0
