@@ -298,7 +298,8 @@ def test_the_doctor_sees_a_wrong_step(monkeypatch):
 @pytest.mark.parametrize("fp8", [None, "blockwise"])
 @pytest.mark.parametrize(
     ("tuning", "parallel"),
-    [(tuning_of(rank=2), {}), (tuning_of(rank=2, pack_experts=True), LEAN), (tuning_of(qat=True), MIXED)],
+    # Adapters as large as the weights would make a model of this depth magnify fp32's rounding.
+    [(tuning_of(rank=2, alpha=0.5), {}), (tuning_of(rank=2, alpha=0.5, pack_experts=True), LEAN), (tuning_of(qat=True), MIXED)],
     ids=["lora", "packed", "qat"],
 )
 def test_lora_and_qat(fp8, tuning, parallel):
