@@ -91,6 +91,10 @@ class OwnTemplate:
         self._keeps_calls = _CALLED + _CALLED in text and _RETURNED in text
         tool = {"name": _CALLED, "description": _CALLED, "parameters": {"type": "object", "properties": {}}}
         self._keeps_tools = _CALLED in self._probe(asked, tools=[{"type": "function", "function": tool}])
+        self._keeps_system = _THOUGHT in self._probe(Message("system", (_THOUGHT,)), asked)
+        self._keeps_text_of_calls = _ANSWERED in self._probe(asked, replace(calling, parts=(_ANSWERED,)))
+        calls = (*calling.calls, Call(_RETURNED, {}, "call00002"))
+        self._keeps_second_call = _RETURNED in self._probe(asked, replace(calling, calls=calls))
 
     def _probe(self, *messages: Message, tools: Any = None) -> str:
         try:
@@ -108,6 +112,9 @@ class OwnTemplate:
         messages, options = conversation.messages, conversation.options
         lost = {
             "tool calls": not self._keeps_calls and any(message.calls for message in messages),
+            "several calls in one turn": not self._keeps_second_call and any(x.calls[1:] for x in messages),
+            "text beside tool calls": not self._keeps_text_of_calls and any(x.calls and x.parts for x in messages),
+            "system message": not self._keeps_system and any(x.role == "system" and x.parts for x in messages),
             "tools": conversation.tools and not self._keeps_tools,
             "tools in a system message": any(message.tools for message in messages),
             "tool_choice or response_format": options.tool_choice or options.response_format,
@@ -137,6 +144,7 @@ class OwnTemplate:
             prompt = self._text(messages[:number], add_generation_prompt=True, **shared)
             text = self._text(messages[: number + 1], **shared)
             start = len(prompt if text.startswith(prompt) else os.path.commonprefix([prompt, text]))  # noqa: RUF071
+            start = next((x.start() for x in self._markers.finditer(text) if x.start() < start < x.end()), start)
             if (stop := text.find(self._stop_text, start)) >= 0:
                 text = text[: stop + len(self._stop_text)]
             earlier = examples.pop()[1] if examples and text.startswith(examples[-1][0]) else []

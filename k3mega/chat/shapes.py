@@ -5,6 +5,7 @@ A null counts as a missing field, and any list or object may come as JSON text, 
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -13,7 +14,7 @@ from k3mega.config.schema import Effort
 
 KEYS = ("messages", "conversations", "conversation", "completion")
 """A record with one of these is a conversation."""
-FIELDS = (*KEYS, "prompt", "system", "tools", "functions", "options")
+FIELDS = (*KEYS, "prompt", "system", "tools", "functions", "options", "reasoning_content", "weight", "image", "images")
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -21,6 +22,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
 }
 _MOST_WEIGHT = 1e6
+_PART_TYPES = ("text", "input_text", "output_text", "image", "image_url", "input_image", "input_audio")
 
 
 def _kind(value: Any) -> str:
@@ -33,7 +35,10 @@ def _refuse_constant(name: str) -> None:
 
 
 def from_json(text: str) -> Any:
-    return json.loads(text, parse_constant=_refuse_constant)
+    value = json.loads(text, parse_constant=_refuse_constant)
+    if "\\u" in text:
+        json.dumps(value, ensure_ascii=False).encode()  # raises a ValueError for half a surrogate pair
+    return value
 
 
 def _structure[T](value: Any, kind: type[T], what: str) -> T:
@@ -86,9 +91,17 @@ def _call(value: Any) -> Call:
     return Call(name, arguments or {}, _id(call.get("id")))
 
 
+def _is_a_part(value: Any) -> bool:
+    """And not an object of a tool's result that happens to have a `type` or a `text`."""
+    if not isinstance(value, dict):
+        return False
+    keys = {key for key in value if value[key] is not None} - {"cache_control", "annotations"}
+    return keys == {"text"} or (value.get("type") in _PART_TYPES and len(keys) <= 2)
+
+
 def _content(value: Any, role: Role) -> tuple[list[str], str]:
     """Its parts, and any thinking among them."""
-    is_parts = isinstance(value, list) and all(isinstance(x, dict) and ("type" in x or "text" in x) for x in value)
+    is_parts = isinstance(value, list) and all(map(_is_a_part, value))
     if role == "tool" and not (isinstance(value, str | None) or (is_parts and value)):
         return [json.dumps(value, ensure_ascii=False)], ""
     parts, thinking = [], ""
@@ -110,7 +123,8 @@ def _weight(value: Any, role: Role) -> float:
     if value is None:
         return 1.0
     if not isinstance(value, int | float) or not 0 <= value <= _MOST_WEIGHT:
-        raise BadConversationError(f"its weight is {str(value)[:40]!r}, and should be a number from 0 to a million")
+        found = f"the text {value[:40]!r}" if isinstance(value, str) else str(value)[:40]
+        raise BadConversationError(f"its weight is {found}, and should be a number from 0 to a million")
     if value and role != "assistant":
         raise BadConversationError(f"it has a weight of {value}, and only an assistant's messages are learnt")
     return float(value) if role == "assistant" else 1.0
@@ -136,7 +150,8 @@ def _message(value: Any) -> Message:
         raise BadConversationError("it has no content")
     name = _text(_first(fields, *["tool"] * (role == "tool"), "name"), "its name")
     call_id = _id(fields.get("tool_call_id")) if role == "tool" else None
-    weight = _weight(fields.get("weight"), role)
+    is_context = any(fields.get(key) is False for key in ("loss", "train", "training"))  # other trainers' spellings
+    weight = _weight(0 if is_context else fields.get("weight"), role)
     return Message(role, tuple(parts), name, thinking, tuple(map(_call, calls)), call_id, tools, weight)
 
 
@@ -150,18 +165,34 @@ def _messages(value: Any, field: str) -> list[Message]:
     return messages
 
 
+def _messages_in(value: Any) -> Any:
+    """JSON text of one or more messages gives those. Anything else stays as it is."""
+    with suppress(ValueError):
+        parsed = from_json(value) if isinstance(value, str) and value.lstrip()[:1] in ("[", "{") else None
+        listed = parsed if isinstance(parsed, list) else [parsed]
+        if listed and all(isinstance(x, dict) and str(_first(x, "role", "from")).lower() in _ROLES for x in listed):
+            return listed
+    return value
+
+
 def _side(record: dict[str, Any], field: str, role: Role) -> list[Message]:
     if (value := record.get(field)) is None:
         raise BadConversationError(f"it has no `messages`, no `conversations`, and no `{field}`")
-    if isinstance(value, str):
+    if not isinstance(value := _messages_in(value), str):
+        return _messages([value] if isinstance(value, dict) else value, field)
+    if role == "user":
         return [Message(role, (value,) * bool(value))]
-    return _messages([value] if isinstance(value, dict) else value, field)
+    thinking = _text(record.get("reasoning_content"), "`reasoning_content`") or ""
+    # An empty cell is how CSV writes a missing value.
+    return [Message(role, (value,) * bool(value), thinking=thinking, weight=float(bool(value)))]
 
 
 def _answers(results: list[Message], calls: tuple[Call, ...], answered: int) -> Iterator[Message]:
     """In the order of their calls, and each with its tool's name. Without ids that match, they are in order already."""
     ids = [call.id for call in calls]
     by_id = len(set(ids)) == len(ids) and all(result.call_id and result.call_id in ids for result in results)
+    if not by_id and len(set(ids)) == len(ids) > 1 and any(x.call_id and x.call_id in ids for x in results):
+        raise BadConversationError("some of a turn's results name their call by `tool_call_id`, and some name none")
     places = [ids.index(result.call_id) for result in results] if by_id else range(answered, answered + len(results))
     for place, result in sorted(zip(places, results, strict=True), key=lambda pair: pair[0]):
         call = calls[place] if place < len(calls) else None
@@ -220,8 +251,14 @@ def _options(value: Any, defaults: Options) -> Options:
 def read_conversation(record: Any, defaults: Options) -> Conversation:
     if not isinstance(record, dict):
         raise BadConversationError(f"this is {_kind(record)}, and a conversation is an object with `messages`")
+    if _first(record, "image", "images"):
+        raise BadConversationError("it has a picture. Only text is trained on")
+    if record.get("weight") not in (None, "", 1, "1"):
+        raise BadConversationError("it has a `weight` of its own. Give that to each assistant message instead")
     if field := next((key for key in KEYS[:3] if record.get(key) not in (None, "")), None):
         messages = _messages(record[field], field)
+        if _first(record, "completion") and messages and messages[-1].role != "assistant":
+            messages += _side(record, "completion", "assistant")
     else:
         completion = _side(record, "completion", "assistant")
         prompt = (replace(x, weight=0.0) if x.role == "assistant" else x for x in _side(record, "prompt", "user"))

@@ -45,7 +45,7 @@ def is_in_place(record: BaseRecord) -> bool:
 
 def find_base(adapter: StoredModel) -> StoredModel | None:
     """None for initial weights. It refuses any but those on which the adapter was trained."""
-    record, where = adapter.tuning.base, "Say where it is with --base SOURCE, or to train on, with init.from=."
+    record, where = adapter.tuning.base, "Say where it is with --base SOURCE, or to resume its run, with init.from=."
     assert record is not None
     if adapter.base_name:
         base = find_model(adapter.base_name)

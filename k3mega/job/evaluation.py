@@ -20,6 +20,7 @@ from k3mega.data.datasets import Dataset, check_vocabulary, shared_tokenizer
 from k3mega.data.locate import Kept, has_raw_text, prepare_datasets
 from k3mega.data.places import fingerprints
 from k3mega.job.benchmarks import require_harness
+from k3mega.job.fine_tuning import with_kept_tokenizer
 from k3mega.job.settings import as_it_was_tuned, with_lossy_options_among
 
 
@@ -41,7 +42,7 @@ class EvalJob:
         """Only one process of a job may call it."""
         if not self.weights:
             return []
-        data = self.config.data
+        data = with_kept_tokenizer(self.config.data, run_of(self.stored.folder))
         if has_raw_text(data) and not (data.tokenizer or self.takes_own_data):
             data = data.model_copy(update={"tokenizer": tokenizer_name(self.stored, data.trust_remote_code)})
         datasets = prepare_datasets(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
@@ -134,3 +135,15 @@ def test_with_qat_an_mxfp4_export_has_the_trainers_weights_bit_for_bit(lora, pre
         expected = trainers_logits("run")
         apart = [int(((logits - expected).abs().amax(-1) > 1e-4).sum()) for logits in others]
         assert apart[0] <= 2 and apart[1] <= 2 and apart[2] == IDS.numel()
+
+
+def test_a_run_keeps_the_tokenizer_of_a_base_that_has_moved():
+    write_base()
+    tokenizer = AutoTokenizer.from_pretrained("base", trust_remote_code=False)
+    tokenizer.add_tokens(["<|other|>"], special_tokens=True)  # so that it is no longer the built-in one
+    tokenizer.save_pretrained("base")
+    k3mega(*sft_run(*LORA))
+    Path("base").rename("moved")
+    k3mega("eval", "run", "--base", "moved", "logging.mlflow=false")
+    k3mega("train", "--resume", "run", "init.from=moved", "train.stop_after=3")
+    assert len(losses()) == 3
