@@ -3,7 +3,7 @@ BIN := .venv/bin
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 WORKERS := --numprocesses=2 --dist=worksteal
 
-.PHONY: setup llama-cpp train test test-slow test-long test-recipes test-versions test-interpreter test-te test-slurm test-s3 test-llama-cpp test-all lint
+.PHONY: setup llama-cpp llama-cpp-release train test test-slow test-long test-recipes test-versions test-interpreter test-te test-slurm test-s3 test-llama-cpp test-all lint
 
 setup: .venv/.ready .venv/te-python
 
@@ -57,16 +57,19 @@ test-s3: setup
 test-llama-cpp: llama-cpp
 	$(BIN)/pytest --on=llama.cpp $(ARGS)
 
+# The tests' build is the quickest to make. `bench serve` races the one with llama.cpp's own release flags.
 llama-cpp: .venv/llama.cpp/.ready
+llama-cpp-release: .venv/llama.cpp-release/.ready
+.venv/llama.cpp/.ready: LLAMA_FLAGS = -DGGML_OPENMP=OFF -DCMAKE_C_FLAGS_RELEASE=-O1 -DCMAKE_CXX_FLAGS_RELEASE=-O1
 
 # llama.cpp as llama-cpp-python bundles it. Only the source archive has the converter. The build needs a C++ compiler.
-.venv/llama.cpp/.ready: | .venv/.ready
+.venv/llama.cpp/.ready .venv/llama.cpp-release/.ready: | .venv/.ready
 	rm -rf $(@D) && mkdir $(@D)
 	"$(UV)" tool run --python $(BIN)/python pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
 	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components=1
 	echo 'set(LLAMA_BUILD_COMMON OFF)' > $(@D)/library-only.cmake
-	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF -DGGML_OPENMP=OFF -DCMAKE_C_FLAGS_RELEASE=-O1 \
-		-DCMAKE_CXX_FLAGS_RELEASE=-O1 -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(abspath $(@D))/library-only.cmake" \
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DLLAMA_OPENSSL=OFF $(LLAMA_FLAGS) \
+		-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(abspath $(@D))/library-only.cmake" \
 		"$(UV)" pip install --python $(BIN)/python --target $(@D)/python --no-deps ./$(@D) diskcache sentencepiece
 	touch $@
 

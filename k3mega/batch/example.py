@@ -7,6 +7,9 @@ from numpy.typing import ArrayLike
 
 from k3mega.base.errors import UserError
 
+ROUTES, TEMPERATURE = "k3mega/routes", "k3mega/temperature"
+"""Extras that the model reads itself, so that it scores sampled tokens as the engine did. See `engine.request`."""
+
 
 class Example:
     """One document of N tokens. No state, attention or target crosses its ends.

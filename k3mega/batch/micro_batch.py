@@ -1,7 +1,7 @@
 """One rank's share of a batch, as the forward passes take it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import batched
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from k3mega.batch.example import ROUTES
 from k3mega.batch.global_batch import Totals
 from k3mega.batch.row import Row
 from k3mega.parallel.packing import Packing
@@ -68,7 +69,10 @@ class LaidOut:
         ids = to_device(self.ids, self._device) if ids is None else ids
         weights = to_device(self._weights, self._device)
         extras = {name: to_device(values, self._device) for name, values in self._extras.items()}
+        packings = self._packings
+        if ROUTES in extras:
+            packings = [replace(each, routes=routes) for each, routes in zip(packings, extras[ROUTES], strict=True)]
         return [
             MicroBatch(*ids[n], *weights[n], packing, {name: values[n] for name, values in extras.items()})  # type: ignore[call-arg]
-            for n, packing in enumerate(self._packings)
+            for n, packing in enumerate(packings)
         ]

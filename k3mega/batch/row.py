@@ -8,7 +8,7 @@ A weight of 0 leaves a target as it is, because the MTP layer also reads the nex
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -73,9 +73,11 @@ def filler(length: int) -> Row:
 
 
 def padded(row: Row, length: int) -> Row:
-    """For rows that have no extras."""
     tail = filler(length - len(row))
-    lengths = np.hstack([row.lengths, tail.lengths])
-    return Row(
-        np.hstack([row.tokens, tail.tokens]), np.hstack([row.weights, tail.weights]), lengths, {}, row.pads + tail.pads
-    )
+    tokens, weights = np.hstack([row.tokens, tail.tokens]), np.hstack([row.weights, tail.weights])
+    extras = {name: np.pad(x, [(0, len(tail))] + [(0, 0)] * (x.ndim - 1)) for name, x in row.extras.items()}
+    return Row(tokens, weights, np.hstack([row.lengths, tail.lengths]), extras, row.pads + tail.pads)
+
+
+def filler_like(row: Row) -> Row:
+    return replace(filler(len(row)), extras={name: np.zeros_like(values) for name, values in row.extras.items()})

@@ -10,8 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 from k3mega.chat import k3_format
 from k3mega.chat.conversation import Call, Conversation, Message, Options
-from k3mega.chat.k3_format import CLOSE, END_OF_MESSAGE, OPEN, SEP, K3Format, Vocabulary
+from k3mega.chat.k3_format import CLOSE, END_OF_MESSAGE, OPEN, SEP, K3Format
 from k3mega.chat.shapes import from_json
+from k3mega.chat.streaming import Decoder
 
 Outcome = Literal["finished", "truncated", "malformed"]
 _CHANNELS = {"think": "reasoning_content", "response": "content"}
@@ -24,7 +25,6 @@ _CHILDREN = {
     "call": ("argument", "json"),
 }
 _NEEDED = {"message": "role", "call": "tool", "argument": "key"}
-_LONGEST_CHARACTER = 8  # in tokens, with room to spare
 
 
 class Delta(NamedTuple):
@@ -53,42 +53,12 @@ class _Element:
         return [child for child in self.children if child.tag == tag]
 
 
-class _Text:
-    """Decodes a run of ids as they come, and holds back a character that is not whole yet."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._decode = vocabulary.decode
-        self._shown: list[int] = []  # a token's text may depend on those before it, as a leading space does
-        self._held: list[int] = []
-
-    def add(self, token: int) -> str:
-        self._held.append(token)
-        if not (text := self._of(self._held)).endswith("\N{REPLACEMENT CHARACTER}"):
-            self._shown, self._held = self._held, []
-            return text
-        if len(self._held) < 2 * _LONGEST_CHARACTER:
-            return ""
-        # Bytes that never become a character must not pile up. Let go of those whose text can no longer change.
-        for cut in range(_LONGEST_CHARACTER, 0, -1):
-            if (first := self._of(self._held[:cut])) + self._decode(self._held[cut:]) == text:
-                self._shown, self._held = [], self._held[cut:]
-                return first
-        return ""
-
-    def _of(self, ids: list[int]) -> str:
-        return self._decode(self._shown + ids)[len(self._decode(self._shown)) :]
-
-    def flush(self) -> str:
-        text, self._shown, self._held = self._of(self._held) if self._held else "", [], []
-        return text
-
-
 class Parser:
     def __init__(self, chat: K3Format, inside: Literal["think", "response"] | None = None) -> None:
         """`inside` is the channel that a generation prompt has opened. With None it reads whole messages."""
         vocabulary = chat.vocabulary
         self._markers = {number: marker for marker, number in chat.markers.items()}
-        self._text, self._root = _Text(vocabulary), _Element("")
+        self._text, self._root = Decoder(vocabulary.decode), _Element("")
         # SentencePiece puts a space before each piece that is tokenised alone.
         self._strips = vocabulary.decode([int(x) for ids in vocabulary.encode(["a", "b"]) for x in ids]) != "ab"
         self._stack, self._is_one_reply = [self._root], inside is not None

@@ -23,7 +23,7 @@ from k3mega.model.init import initialise
 from k3mega.model.shards import Box, shards_of
 from k3mega.runtime.launch import on_first_rank
 
-if TYPE_CHECKING:  # export and generation start without megatron-core
+if TYPE_CHECKING:  # export starts without megatron-core
     from k3mega.model.rank_model import RankModel
 
 ReadInto = Callable[[list[Box]], None]
@@ -97,7 +97,9 @@ def fill(model: "RankModel", read_into: ReadInto, tensors: Iterable[Tensor]) -> 
     model.weights_were_loaded()
 
 
-def load_weights(model: "RankModel", stored: StoredModel | None, seed: int = 0) -> Weights:
+def load_weights(
+    model: "RankModel", stored: StoredModel | None, seed: int = 0, before_reading: Callable[[], None] = lambda: None
+) -> Weights:
     """What only the model has starts from `seed`: an adapter, an MTP layer, more words, or with no source everything.
 
     The source's own adapter is carried on if the model has the same one, and merged if not.
@@ -118,6 +120,7 @@ def load_weights(model: "RankModel", stored: StoredModel | None, seed: int = 0) 
         fresh, merged = read_into, stored.tuning.lora != lora
         weights = open_weights(replace(stored, architecture=wanted), wanted.mtp.enabled, merged=merged)
         read_into = partial(_with_more_words, packing(weights), fresh, words) if grows else packing(weights)
+    before_reading()
     initialise(new, seed, architecture.init_std)
     drawn = set(map(id, new))
     fill(model, read_into, [tensor for tensor in model.tensors() if id(tensor) not in drawn])

@@ -7,6 +7,7 @@ from k3mega.data.reading.options import FORMAT_NAMES
 
 if TYPE_CHECKING:
     from k3mega.config.schema import ChatConfig
+    from k3mega.job.decoding import DecodingJob
 
 
 def _encoding(name: str) -> str:
@@ -73,3 +74,11 @@ def overrides_of(arguments: argparse.Namespace) -> list[str]:
 
     folders = [quoted(SEARCH_PATH, arguments.config_dir)] if arguments.config_dir else []
     return [*folders, *arguments.overrides]
+
+
+def decoding_job(arguments: argparse.Namespace) -> "DecodingJob":
+    """From a SOURCE, overrides and the tokenizer's arguments."""
+    from k3mega.job.decoding import load_decoding_job
+
+    own = overrides_of(arguments)
+    return load_decoding_job(arguments.source, arguments.base, own, arguments.tokenizer, arguments.trust_remote_code)

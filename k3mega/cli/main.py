@@ -22,6 +22,7 @@ from k3mega.cli import (
     plan,
     prepare,
     render,
+    serve,
     train,
 )
 
@@ -37,6 +38,7 @@ _COMMANDS = {
     "export": export,
     "average": average,
     "generate": generate,
+    "serve": serve,
     "doctor": doctor,
     "bench": bench,
 }
@@ -53,7 +55,7 @@ class _Version(argparse.Action):
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="k3mega", description="Pre-train and fine-tune the Kimi K3 architecture on megatron-core."
+        prog="k3mega", description="Pre-train, fine-tune and serve the Kimi K3 architecture on megatron-core."
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version, and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -7,7 +7,7 @@ from k3mega.config.tree import as_tree, differences, flatten
 
 _BOOKKEEPING = ("run.", "train.", "checkpoint.", "logging.", "callbacks.")
 """Where a run is kept, when it stops and what it records."""
-_EXECUTION = ("parallel.", "cluster.", "eval.", "backend", "kernels.", "data.loader", "data.trust_")
+_EXECUTION = ("parallel.", "cluster.", "eval.", "engine.", "backend", "kernels.", "data.loader", "data.trust_")
 """How a run is carried out and measured, never what it learns."""
 _PARENT = "init.parent."
 _IMPLIED_BY_ITS_STEP = tuple(_PARENT + fact for fact in ("checkpoint", "tokens", "lr"))

@@ -445,6 +445,23 @@ class LoggingConfig(Settings):
     """The step of which each pipeline stage writes a PyTorch profiler trace, under `traces/` in the run's folder."""
 
 
+class EngineConfig(Settings):
+    cache_gib: PositiveFloat | None = None
+    """The [hybrid cache](serving.md#the-cache) on each rank. null is 1 on CPU, and on a GPU 80% of what is free."""
+    max_context: Annotated[int, Field(ge=2, le=_MOST_TOKENS_IN_A_ROW)] = 1_048_576
+    """The most tokens of a prompt and its answer together. A small cache allows fewer."""
+    max_running: Annotated[int, Field(gt=0, le=4096)] = 64
+    """Requests that a replica works on at once. The rest wait."""
+    step_tokens: Annotated[int, Field(gt=0, le=2**20)] = 2048
+    """Prompt tokens in one pass. Fewer keep running answers smoother, and more read prompts faster."""
+    prefix_cache: bool = True
+    """Whether a prompt that begins as an earlier one did reads only what is new."""
+    speculate: bool = False
+    """Whether the MTP layer [drafts a token](serving.md#speculative-decoding) for each pass to check."""
+    cuda_graphs: bool = True
+    """Whether passes with no prompt in them are replayed as CUDA graphs, [where they can be](serving.md#on-gpus)."""
+
+
 class KernelsConfig(Settings):
     attn_res: Literal["k3mega", "fla"] = "k3mega"
     """Whose kernel mixes the AttnRes sources. fla's needs a GPU."""
@@ -470,6 +487,8 @@ class Config(Settings):
     A run that began without one of them goes on without it."""
     qat: Literal["mxfp4"] | None = None
     """Trains the routed experts [as they will be served](fine-tuning.md#qat), with MXFP4 weights and MXFP8 inputs."""
+    draft: bool = False
+    """Trains the MTP layer alone, to [draft tokens](serving.md#training-a-draft) for the model of `init.from`."""
     backend: Literal["auto", "local", "te"] = "auto"
     """PyTorch's linears and attention, or Transformer Engine's. `auto` takes `te` wherever it can run."""
     kernels: KernelsConfig = KernelsConfig()
@@ -486,6 +505,7 @@ class Config(Settings):
     train: TrainConfig = TrainConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
+    engine: EngineConfig = EngineConfig()
     logging: LoggingConfig = LoggingConfig()
     source: dict[str, Any] = Field(default_factory=dict)
     """[Your own data](api.md#in-a-recipe), in place of `data.path`: a `_target_`, and that class's arguments."""
@@ -525,6 +545,8 @@ class Config(Settings):
             raise ValueError(
                 "An adapter cannot carry router biases. Remove optim.freeze_balancing=false, or lora.rank."
             )
+        if self.draft and (self.lora.rank or self.objective):
+            raise ValueError("draft=true has a loss and trained weights of its own. Remove lora.rank and objective.")
         if self.method == "pretrain" and not self.data.validation_fraction:
             raise ValueError("data.validation_fraction=0 is for conversations. Text always holds some out: raise it.")
         if self.data.epochs and self.method != "sft":

@@ -55,15 +55,27 @@ class Tuning:
     lora: LoraConfig = _NO_LORA
     qat: bool = False
     freezes_balancing: bool = False
+    draft_layer: int | None = None
+    """The MTP layer's number, if it alone is trained."""
 
     @classmethod
     def of(cls, config: Config) -> Self:
         freezes = config.optim.freeze_balancing
         if freezes is None:
             freezes = config.method != "pretrain" or bool(config.lora.rank)
-        return cls(config.lora if config.lora.rank else _NO_LORA, config.qat is not None, freezes)
+        draft_layer = config.model.layers if config.draft else None
+        return cls(config.lora if config.lora.rank else _NO_LORA, config.qat is not None, freezes, draft_layer)
+
+    @property
+    def freezes_weights(self) -> bool:
+        return bool(self.lora.rank) or self.draft_layer is not None
+
+    def freezes_router(self, layer: int) -> bool:
+        return self.freezes_balancing if self.draft_layer is None else layer != self.draft_layer
 
     def trains(self, weight: Weight) -> bool:
+        if self.draft_layer is not None:
+            return weight.name.startswith(f"model.layers.{self.draft_layer}.")
         is_whole = weight.name.removeprefix("model.").removesuffix(".weight") in self.lora.train_whole
         return not self.lora.rank or is_adapter(weight.name) or is_whole
 
@@ -91,6 +103,8 @@ class Tuning:
         return total
 
     def check(self, model: ModelConfig) -> None:
+        if self.draft_layer is not None and not model.mtp.enabled:
+            raise UserError("draft=true trains the MTP layer, and this model has none. Add model.mtp.enabled=true.")
         for asked, is_set in (("qat=mxfp4", self.qat), ("lora.pack_experts=true", self.lora.pack_experts)):
             if is_set:
                 check_mxfp4_shapes(model, asked)

@@ -24,8 +24,8 @@ def row_width(model: RankModel, longest: int) -> int:
     return width + -width % (layout.tp * layout.cp * (ALIGNMENT if model.backend.fp8 else 1))
 
 
-def _checked(documents: Iterable[ArrayLike], vocab_size: int, seq_len: int | None) -> list[Example]:
-    examples = [Example(tokens) for tokens in documents]
+def _checked(documents: Iterable[ArrayLike | Example], vocab_size: int, seq_len: int | None) -> list[Example]:
+    examples = [each if isinstance(each, Example) else Example(each) for each in documents]
     for number, example in enumerate(examples):
         if (largest := example.tokens.max()) >= vocab_size:
             raise UserError(
@@ -36,7 +36,9 @@ def _checked(documents: Iterable[ArrayLike], vocab_size: int, seq_len: int | Non
     return examples
 
 
-def log_probs(model: RankModel, documents: Iterable[ArrayLike], seq_len: int | None = None) -> list[np.ndarray]:
+def log_probs(
+    model: RankModel, documents: Iterable[ArrayLike | Example], seq_len: int | None = None
+) -> list[np.ndarray]:
     """For each document of N tokens, float32 [N - 1]: those of all but its first. Every rank calls it, and gets them.
 
     Give `seq_len` if the model was built for rows of that length.

@@ -42,7 +42,7 @@ def gather_whole(boxes: Iterable[Box]) -> dict[str, Tensor]:
 
 def gather_gradients(model: RankModel) -> dict[str, Tensor]:
     """Router biases have none, and get zeros. What LoRA freezes is left out."""
-    trained = [tensor for tensor in model.tensors() if tensor.requires_grad] if model.tuning.lora.rank else None
+    trained = [tensor for tensor in model.tensors() if tensor.requires_grad] if model.tuning.freezes_weights else None
     return gather_whole(model.boxes(lambda tensor: getattr(tensor, "main_grad", torch.zeros_like(tensor)), trained))
 
 

@@ -31,7 +31,9 @@ from k3mega.tracking.mlflow_sync import MlflowSync, how_to_open
 def _evaluate(job: EvalJob, datasets: list[Dataset]) -> eval_report.Report:
     settings, harness = job.config.eval, None
     if settings.tasks:
-        harness = Harness(settings, lambda trust: find_tokenizer(job.stored, None, trust).as_exported(trust))
+        harness = Harness(
+            settings, lambda trust: find_tokenizer(job.stored, None, trust).as_exported(trust), job.config.engine
+        )
     model = RankModel(
         job.config.model, job.layout, Groups(job.layout), choose_backend(job.config), tuning=Tuning.of(job.config)
     )

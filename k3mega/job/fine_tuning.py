@@ -38,12 +38,16 @@ def with_the_models_tokenizer(
 def with_kept_tokenizer(data: DataConfig, run: Path) -> DataConfig:
     """The run's own copy, in place of a folder that has gone."""
     is_gone = data.tokenizer and Path(data.tokenizer).is_absolute() and not Path(data.tokenizer).is_dir()
-    return data.model_copy(update={"tokenizer": str(run / TOKENIZER)}) if is_gone and (run / TOKENIZER).is_dir() else data
+    return (
+        data.model_copy(update={"tokenizer": str(run / TOKENIZER)}) if is_gone and (run / TOKENIZER).is_dir() else data
+    )
 
 
 def tuning_changes(config: Config, checkpoint: Checkpoint) -> dict[str, tuple[object, object]]:
     """Those with which a checkpoint's optimiser state cannot be used."""
-    return differences(of_checkpoint(checkpoint).tuning.lora, Tuning.of(config).lora, "lora.")
+    changes = differences(of_checkpoint(checkpoint).tuning.lora, Tuning.of(config).lora, "lora.")
+    was_a_draft = bool((before := settings_of(checkpoint)) and before.draft)
+    return changes | ({"draft": (was_a_draft, config.draft)} if was_a_draft != config.draft else {})
 
 
 def check_adaptable(config: Config, start: StoredModel) -> None:
@@ -84,6 +88,10 @@ def describe_tuning(config: Config, start: StoredModel | None) -> Iterator[str]:
         is_a_new_base = start and start.is_checkpoint and start.tuning.lora != config.lora
         if start and is_a_new_base and not open_checkpoint(start.folder).ends_phase:
             yield f"Warning: The adapter needs {start.folder}, which its run may delete if it goes on. Keep a copy."
+    if config.draft:
+        yield "Only the MTP layer is trained, and `mtp_loss` is its draft loss. QK-clip is off."
+        if not config.init.source:
+            yield "Warning: With no init.from, the model under the draft is random."
     if tuning.changes_experts and model.moe_layers and config.precision == "fp8":
         yield "With LoRA or QAT the routed experts multiply in bf16. The other products are in FP8."
     if start and config.method == "sft" and (before := history_of(start).chat):

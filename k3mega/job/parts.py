@@ -69,7 +69,7 @@ def build_trainer(
         _announce_sources(source, phase, texts)
     # Before the model is built, so that a mistake in a task shows at once.
     harness = (
-        Harness(config.eval, tokenizer_of_run(progress.tokenizer, job.folder).as_exported)
+        Harness(config.eval, tokenizer_of_run(progress.tokenizer, job.folder).as_exported, config.engine)
         if config.eval.tasks
         else None
     )

@@ -85,9 +85,15 @@ def with_lossy_options_among(config: Config, allowed: Sequence[str]) -> Config:
 
 
 def as_it_was_tuned(stored: StoredModel, overrides: Sequence[str], **inherited: Settings) -> Config:
-    """For scoring: with the SOURCE's adapter and QAT, unless overrides turn them off, and with no MTP layer."""
-    own = [f"qat={stored.tuning.qat or 'null'}", *overrides, "model.mtp.enabled=false"]
+    """With the SOURCE's adapter and QAT, unless overrides turn them off, and with its MTP layer only to speculate."""
+    own = [f"qat={stored.tuning.qat or 'null'}", *overrides, "draft=false"]
     config = compose(own, stored.architecture, None, lora=stored.tuning.lora, **inherited)
+    if config.engine.speculate and not stored.architecture.mtp.enabled:
+        raise UserError(
+            f"engine.speculate=true needs an MTP layer, and {stored.folder} has none. Train one with draft=true."
+        )
+    mtp = config.model.mtp.model_copy(update={"enabled": config.engine.speculate})
+    config = config.model_copy(update={"model": config.model.model_copy(update={"mtp": mtp})})
     Tuning.of(config).check(config.model)
     return config
 

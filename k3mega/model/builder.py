@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from k3mega.config.weights import COLUMNS, ROWS, Weight, find_weight
+from k3mega.model.cached.kda import KdaKernels
 from k3mega.model.lora import AdaptedLinear, WeightAdapter
 from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.model.shards import declare, local_shape
@@ -47,6 +48,8 @@ class Leaves:
     """Whether `attention` copies values that are narrower than the keys."""
     max_logits: Callable[..., Tensor]
     kda_core: Callable[..., Tensor]
+    cached_kda: KdaKernels
+    paged_attention: Callable[..., Tensor]
     choose_experts: Callable[..., Routes]
     sum_rows: Callable[..., Tensor]
     fp8_rows: ModuleType
@@ -68,6 +71,11 @@ class Builder:
 
     def within(self, name: str) -> Self:
         return replace(self, prefix=f"{self.prefix}.{name}")
+
+    @property
+    def layer(self) -> int:
+        """The number of the one that it is within."""
+        return int(self.prefix.split(".")[2])
 
     def weights(self, *names: str) -> list[Weight]:
         return [find_weight(self.config.k3, f"{self.prefix}.{name}") for name in names]

@@ -7,6 +7,7 @@ from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
 from k3mega.model.builder import Builder
+from k3mega.model.cached.passes import CachedPass
 from k3mega.model.saved import shelf
 from k3mega.parallel.packing import Packing
 
@@ -31,7 +32,7 @@ class FeedForward(MegatronModule):
         self.glu = bind_glu(make)
         self.down = make.linear("down_proj")
 
-    def forward(self, x: Tensor, _packing: Packing) -> Tensor:
+    def forward(self, x: Tensor, _packing: Packing | CachedPass) -> Tensor:
         """[T, hidden] -> [T, hidden]."""
         return self.down(self.widen(x))
 

@@ -13,16 +13,19 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from k3mega.batch.example import TEMPERATURE
 from k3mega.batch.micro_batch import MicroBatch
 from k3mega.batch.row import NO_TARGET
 from k3mega.config.layout import Layout
 from k3mega.config.model import ModelConfig
 from k3mega.config.stages import Stage
 from k3mega.config.weights import find_weight
+from k3mega.model.cached.passes import CachedPass
 from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.model.shards import declare
 from k3mega.parallel.block_cache import BlockCache
 from k3mega.parallel.cross_entropy import TokenLosses, head_cross_entropy
+from k3mega.parallel.draft_loss import draft_loss
 from k3mega.parallel.packing import Packing
 
 
@@ -99,6 +102,9 @@ class K3Model(HybridModel):
         self.stage = stage
         self.layer_numbers = [*stage.layers, *[model.layers] * self.mtp_process]
         self.cache = cache
+        # A draft needs no backward through the backbone, but these schedules expect one.
+        is_plain = layout.pp == 1 and not layout.pair_passes and not layout.offload
+        self._skips_backbone = config.k3_tuning.draft_layer is not None and is_plain
         self.payload: Tensor | None = None
         if self.pre_process or self.mtp_process:
             embedding = self.embedding.word_embeddings.weight
@@ -117,7 +123,7 @@ class K3Model(HybridModel):
         if payload is None:
             blocks: list[Tensor] = []
             running_sum = self._embed(batch.tokens, batch.packing)
-            if torch.is_grad_enabled() and not running_sum.requires_grad:
+            if torch.is_grad_enabled() and not running_sum.requires_grad and not self._skips_backbone:
                 # The embedding is frozen. Backward must still reach every layer, whose collectives other ranks await.
                 running_sum.requires_grad_()
         else:
@@ -127,7 +133,24 @@ class K3Model(HybridModel):
             return self.cache.pack(self.stage, number, list(bank.blocks), running_sum)
         return self._predict(partial(self.decoder.readout, bank, running_sum), batch, goal)
 
-    def _embed(self, tokens: Tensor, packing: Packing) -> Tensor:
+    def decode(self, step: CachedPass, payload: Tensor | None) -> list[Tensor]:
+        """The next stage's payload. Or on the last stage what the head reads, and what any MTP layer does."""
+        if payload is None:
+            blocks: list[Tensor] = []
+            running_sum = self._embed(step.tokens, step)
+        else:
+            blocks, running_sum = self.cache.unpack(self.stage, 0, payload)
+        bank, running_sum = self.decoder(blocks, running_sum, step)
+        if not self.post_process:
+            return [self.cache.pack(self.stage, 0, list(bank.blocks), running_sum)]
+        gains = [None, self.mtp.layers[0].hidden_gain] if self.mtp_process else [None]
+        return [self.decoder.readout(bank, running_sum, gain) for gain in gains]
+
+    def draft(self, last_hidden: Tensor, following: Tensor, packing: Packing | CachedPass) -> Tensor:
+        """[T / tp, hidden], from which the head predicts the tokens after `following`."""
+        return self.mtp.layers[0](last_hidden, self._embed(following, packing), packing)
+
+    def _embed(self, tokens: Tensor, packing: Packing | CachedPass) -> Tensor:
         """[T] -> [T / tp, hidden]. A pad is zeros. No layer has a bias, so it stays that, and sets no maximum."""
         embedded = self.embedding.word_embeddings(tokens[None]).flatten(0, 1)
         if (real := packing.real_tokens(self.tp_group)) is None:
@@ -136,16 +159,23 @@ class K3Model(HybridModel):
 
     def _predict(self, read: Callable[..., Tensor], batch: MicroBatch, goal: Goal) -> Prediction:
         hidden = gather_from_sequence_parallel_region(read(), group=self.tp_group)
+        if (temperature := batch.extras.get(TEMPERATURE)) is not None:
+            hidden = (hidden / temperature.where(temperature > 0, 1)[:, None]).to(hidden.dtype)
         token_losses = partial(goal.token_losses, batch) if goal.token_losses else None
         if not (self.mtp_process and self.training):
             objective, losses = self.output_layer(hidden, batch.targets, batch.weights, token_losses)
             return Prediction(losses, None, hidden, objective)
 
-        (mtp,) = self.mtp.layers
         # A document's last token has no next one. It stands in for it, so that no other document leaks in.
         following = torch.where(batch.targets == NO_TARGET, batch.tokens, batch.targets)
-        further = mtp(read, self._embed(following, batch.packing), batch.packing)
-        both = torch.cat([hidden, gather_from_sequence_parallel_region(further, group=self.tp_group)])
+        further = self.draft(read(self.mtp.layers[0].hidden_gain), following, batch.packing)
+        further = gather_from_sequence_parallel_region(further, group=self.tp_group)
+        if self.config.k3_tuning.draft_layer is not None:
+            _, losses = self.output_layer(hidden.detach(), batch.targets, batch.weights)
+            weights, groups = goal.mtp_scale * batch.mtp_weights, (self.tp_group, batch.packing.cp_group)
+            objective, mtp_losses = draft_loss(further, hidden.detach(), self.output_layer.weight, weights, *groups)
+            return Prediction(losses, mtp_losses, hidden, objective)
+        both = torch.cat([hidden, further])
         targets = torch.cat([batch.targets, batch.mtp_targets])
         weights = torch.cat([batch.weights, goal.mtp_scale * batch.mtp_weights])
         token_losses = partial(_then_cross_entropy, token_losses, len(hidden)) if token_losses else None

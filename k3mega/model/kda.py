@@ -14,6 +14,8 @@ from megatron.core.transformer import MegatronModule
 from torch import Tensor, nn
 
 from k3mega.model.builder import Builder
+from k3mega.model.cached.kda import cached_kda_core
+from k3mega.model.cached.passes import CachedPass
 from k3mega.model.kda_core import KdaWeights
 from k3mega.model.saved import recompute, shelf
 from k3mega.parallel.packing import Packing
@@ -23,7 +25,7 @@ class KimiDeltaAttention(MegatronModule):
     def __init__(self, make: Builder) -> None:
         super().__init__(make.config)
         self.tp_group = make.groups.tp
-        self.core = make.leaves.kda_core
+        self.core, self.cached_kernels, self.layer = make.leaves.kda_core, make.leaves.cached_kda, make.layer
 
         # In one linear, sequence parallelism gathers x once. But gates never run in FP8.
         is_full_rank = make.config.k3.kda.full_rank_gate
@@ -48,7 +50,7 @@ class KimiDeltaAttention(MegatronModule):
         tensors = (self.conv[:, 0], self.a_log, self.dt_bias, self.output_gain)
         return KdaWeights(*tensors, model.kda.gate_lower_bound, model.norm_eps)
 
-    def forward(self, x: Tensor, packing: Packing) -> Tensor:
+    def forward(self, x: Tensor, packing: Packing | CachedPass) -> Tensor:
         """[T / tp, hidden] -> [T / tp, hidden]."""
         model = self.config.k3
         if self.gate is None:
@@ -57,10 +59,14 @@ class KimiDeltaAttention(MegatronModule):
             qkv, gate = self.project_in(x), self.gate(x)
         decay, beta = self.decay_down_and_beta(x).split([model.kda.head_dim, model.kda.heads], dim=-1)
         decay = self.decay_up(decay.contiguous())
-        beta = gather_from_sequence_parallel_region(beta, group=self.tp_group)
-        beta = beta.chunk(self.tp_group.size(), dim=-1)[self.tp_group.rank()]
+        if (ranks := self.tp_group.size()) > 1:
+            beta = gather_from_sequence_parallel_region(beta, group=self.tp_group)
+            beta = beta.chunk(ranks, dim=-1)[self.tp_group.rank()]
 
         weights, again = self.core_weights(), self.config.k3_layout.recomputes("kda")
+        if isinstance(packing, CachedPass):
+            inputs = qkv, decay, beta, gate
+            return self.project_out(cached_kda_core(*inputs, weights, packing, self.layer, self.cached_kernels))
         with shelf.kind("kda"):
             out = recompute.run(self.core, qkv, decay, beta, gate, weights, packing, recompute=again)
         return self.project_out(out)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from k3mega.config.fp8 import ALIGNMENT
 from k3mega.model.balance_loss import WithLoss, balance_loss
 from k3mega.model.builder import Builder
+from k3mega.model.cached.passes import CachedPass
 from k3mega.model.ffn import FeedForward
 from k3mega.model.router import Router
 from k3mega.model.saved import recompute, shelf
@@ -22,6 +23,7 @@ from k3mega.parallel.dispatch import Dispatcher
 from k3mega.parallel.packing import Packing
 from k3mega.parallel.trip import Carriage
 from k3mega.parallel.turns import give_way_in_backward
+from k3mega_kernels.routing.reference import Routes
 
 
 def _dispatcher(make: Builder, own: range) -> Dispatcher | DeepEpDispatcher:
@@ -40,6 +42,8 @@ class LatentMoE(MegatronModule):
         moe, group = make.config.k3.moe, make.groups.ep
         own = range(moe.experts * group.rank() // group.size(), moe.experts * (group.rank() + 1) // group.size())
         self.router = Router(make.leaves.choose_experts, config=make.config, pg_collection=make.groups)
+        self.router.frozen_expert_bias = make.config.k3_tuning.freezes_router(make.layer)  # megatron-core reads it
+        self.moe_layers_before = sum(map(make.config.k3.is_moe, range(make.layer)))
         self.experts = make.leaves.experts(make.within("experts"), own)
         self.dispatcher = _dispatcher(make, own)
         make.declare(self.router.weight, "gate.weight")
@@ -56,15 +60,13 @@ class LatentMoE(MegatronModule):
         self.shared = FeedForward(make.within("shared_experts")) if moe.shared_experts else None
         self.balance_scale = 1.0  # keeps the balance loss a mean over tokens, whatever their loss weights
 
-    def forward(self, x: Tensor, packing: Packing) -> Tensor:
+    def forward(self, x: Tensor, packing: Packing | CachedPass) -> Tensor:
         """[T, hidden] -> [T, hidden]."""
-        if self.config.k3_layout.pair_passes:
-            give_way_in_backward(x)  # where forward waits for the counts of tokens
-        weights, routes = self.router(x, real := packing.real_tokens(self.router.tp_group))
-        if (moe := self.config.k3.moe).balancing == "aux_loss" and self.training and not self.router.frozen_expert_bias:
-            scores, group = self.router.gating(x).sigmoid(), self.router.tp_cp_group
-            loss = balance_loss(scores, routes.experts, moe, packing, group, real)
-            weights = WithLoss.apply(weights, self.balance_scale * loss)
+        if isinstance(packing, CachedPass):
+            weights, routes = self.router(x)
+            packing.routes.append(routes.experts)
+        else:
+            weights, routes = self._route(x, packing)
         shared = self.shared
         latent, shared_out = self.dispatcher(
             self._routed,
@@ -77,6 +79,17 @@ class LatentMoE(MegatronModule):
         # The norm needs the whole weighted sum, so it can only come after the combine.
         out = self.up(self.norm(latent))
         return out if shared_out is None else out + shared_out
+
+    def _route(self, x: Tensor, packing: Packing) -> tuple[Tensor, Routes]:
+        if self.config.k3_layout.pair_passes:
+            give_way_in_backward(x)  # where forward waits for the counts of tokens
+        real = packing.real_tokens(self.router.tp_group)
+        weights, routes = self.router(x, real, packing.replayed_routes(self.moe_layers_before, self.router.tp_group))
+        if (moe := self.config.k3.moe).balancing == "aux_loss" and self.training and not self.router.frozen_expert_bias:
+            scores, group = self.router.gating(x).sigmoid(), self.router.tp_cp_group
+            loss = balance_loss(scores, routes.experts, moe, packing, group, real)
+            weights = WithLoss.apply(weights, self.balance_scale * loss)
+        return weights, routes
 
     def _routed(self, rows: Tensor, counts: Tensor, weights: Tensor) -> Tensor:
         again = self.config.k3_layout.recomputes("experts")

@@ -18,6 +18,7 @@ from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
 from k3mega.model.builder import Builder
+from k3mega.model.cached.passes import CachedPass
 from k3mega.model.rope import rotate
 from k3mega.model.saved import recompute, shelf
 from k3mega.parallel.packing import Packing
@@ -36,7 +37,7 @@ class GatedLatentAttention(MegatronModule):
         self.heads = mla.heads // make.groups.tp.size()
         self.tp_group = make.groups.tp
         self.attention, self.pads_values = make.leaves.attention, make.leaves.pads_values
-        self.max_logits = make.leaves.max_logits
+        self.max_logits, self.paged, self.layer = make.leaves.max_logits, make.leaves.paged_attention, make.layer
 
         if mla.q_rank:
             self.query_down = make.linear("q_a_proj")
@@ -55,31 +56,55 @@ class GatedLatentAttention(MegatronModule):
         self.logit_floor: float | None = None
         self.largest_logits = torch.full((self.heads,), -torch.inf)
 
-    def forward(self, x: Tensor, packing: Packing) -> Tensor:
+    def forward(self, x: Tensor, packing: Packing | CachedPass) -> Tensor:
         """[T / tp, hidden] -> [T / tp, hidden]."""
-        mla, deal = self.mla, packing.query_deal
+        mla = self.mla
         queries = self.query_up(self.query_norm(self.query_down(x)) if mla.q_rank else x)
-        queries = deal.deal(self._with_positions(queries.unflatten(-1, (self.heads, mla.query_dim)), packing))
+        queries = self._with_positions(queries.unflatten(-1, (self.heads, mla.query_dim)), packing)
+        if isinstance(packing, CachedPass):
+            out = self._on_the_cache(queries, self._compress(x, packing), packing)
+        else:
+            out = self._within_the_batch(packing.query_deal.deal(queries), self._compress(x, packing), packing)
+        return self.project_out(out * self.gate(x).sigmoid() if mla.output_gate else out)
 
-        latent, shared_key = self.latent_down(x).split([mla.kv_rank, mla.shared_key_dim], dim=-1)
-        # Only this narrow form of the keys and values travels between ranks.
+    def _compress(self, x: Tensor, packing: Packing | CachedPass) -> Tensor:
+        """[T, kv_rank + shared_key_dim]. Only this narrow form of the keys and values is cached or sent."""
+        latent, shared_key = self.latent_down(x).split([self.mla.kv_rank, self.mla.shared_key_dim], dim=-1)
         compressed = torch.cat([self.latent_norm(latent), shared_key], dim=-1)
-        compressed = self._with_positions(gather_sequence(compressed, group=self.tp_group), packing)
+        return self._with_positions(gather_sequence(compressed, group=self.tp_group), packing)
+
+    def _up(self) -> Tensor:
+        return self.adapt_latent_up(self.latent_up) if self.adapt_latent_up else self.latent_up
+
+    def _within_the_batch(self, queries: Tensor, compressed: Tensor, packing: Packing) -> Tensor:
+        mla, deal = self.mla, packing.query_deal
         compressed = gather_sequence(compressed, group=packing.cp_group)
         latent, shared_key = deal.select_keys(compressed).split([mla.kv_rank, mla.shared_key_dim], dim=-1)
 
         # A rank expands cp times as many keys as it holds, so it takes a cp-th of its heads at a time.
         step, again = max(1, self.heads // packing.cp_group.size()), self.config.k3_layout.repeats_attention
-        up = self.adapt_latent_up(self.latent_up) if self.adapt_latent_up else self.latent_up
-        keys = latent, shared_key, up
+        keys = latent, shared_key, self._up()
         outputs = [
             recompute.run(self._attend, group, *keys, slice(first, first + step), deal, recompute=again)
             for first, group in zip(range(0, self.heads, step), _split(queries, step), strict=True)
         ]
-        out = deal.collect((torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]).flatten(1))
-        return self.project_out(out * self.gate(x).sigmoid() if mla.output_gate else out)
+        return deal.collect((torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]).flatten(1))
 
-    def _with_positions(self, x: Tensor, packing: Packing) -> Tensor:
+    def _on_the_cache(self, queries: Tensor, compressed: Tensor, step: CachedPass) -> Tensor:
+        """The latents are never expanded: q (Wk c) is (Wk^T q) c, and a mix of Wv c is Wv of the mix of c."""
+        mla, latents = self.mla, step.store.latents[self.layer]
+        latents.index_copy_(0, step.latent_rows, compressed)
+        to_keys, to_values = self._up().unflatten(0, (self.heads, -1)).split([mla.key_dim, mla.value_dim], dim=1)
+        own, shared = queries.split([mla.key_dim, mla.shared_key_dim], dim=-1)
+        queries = torch.cat([torch.bmm(own.transpose(0, 1), to_keys).transpose(0, 1), shared], dim=-1)
+        parts = [
+            group.packed(self.paged(group.spread(queries), latents, group.pages, mla.kv_rank, mla.query_dim**-0.5))
+            for group in step.groups
+        ]
+        mixed = step.joined(parts, self.heads * mla.kv_rank, queries.dtype).unflatten(1, (self.heads, -1))
+        return torch.bmm(mixed.transpose(0, 1), to_values.mT).transpose(0, 1).flatten(1)
+
+    def _with_positions(self, x: Tensor, packing: Packing | CachedPass) -> Tensor:
         mla = self.mla
         return rotate(x, packing.positions, mla.shared_key_dim, mla.rope_base) if mla.rope_base else x
 

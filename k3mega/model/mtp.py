@@ -5,7 +5,6 @@
 One MLA layer with ordinary residuals follows, then a norm of its own. It shares the embedding and the head.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
 from k3mega.model.builder import Builder
+from k3mega.model.cached.passes import CachedPass
 from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.model.stack import Layer, StackSubmodules
 from k3mega.parallel.packing import Packing
@@ -37,8 +37,8 @@ class MultiTokenPrediction(MegatronModule):
         self.mtp_model_layer = Layer(make, submodules, number)  # the name that the schedules look for
         self.norm = make.norm("shared_head.norm")
 
-    def forward(self, read: Callable[[Tensor], Tensor], next_embedding: Tensor, packing: Packing) -> Tensor:
-        """`read(gain)` is the last hidden state, normalised with that gain. It and the others are [T, hidden]."""
-        merged = self.merge(torch.cat([self.embedding_norm(next_embedding), read(self.hidden_gain)], dim=-1))
+    def forward(self, last_hidden: Tensor, next_embedding: Tensor, packing: Packing | CachedPass) -> Tensor:
+        """`last_hidden` is the backbone's, normalised with `hidden_gain`. It and the others are [T, hidden]."""
+        merged = self.merge(torch.cat([self.embedding_norm(next_embedding), last_hidden], dim=-1))
         _, hidden = self.mtp_model_layer(Bank(), merged, packing)
         return self.norm(hidden)

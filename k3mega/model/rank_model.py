@@ -1,7 +1,7 @@
 """The stages of the model that one rank holds, and running micro-batches through them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from k3mega.batch.global_batch import Totals
 from k3mega.batch.micro_batch import LaidOut, MicroBatch, RankBatch
-from k3mega.batch.row import Row, filler
+from k3mega.batch.row import Row, filler_like
 from k3mega.config.layout import Layout
 from k3mega.config.limits import bucket_size
 from k3mega.config.model import ModelConfig
@@ -77,15 +77,14 @@ class RankModel:
         self._moe_layers = self.modules(LatentMoE)
         self._caching_weights: list[Any] = [each for each in self.stages.modules() if hasattr(each, "weights_changed")]
         self._gathers_late = self._update_is_pending = False
+        self.version = 0
+        """Counts changes of the weights, after which nothing computed from them holds."""
 
     def modules[M](self, kind: type[M]) -> list[M]:
         return [module for module in self.stages.modules() if isinstance(module, kind)]
 
     def tensors(self) -> Iterator[Tensor]:
         return declared_tensors(self.stages)
-
-    def router_biases(self) -> list[Tensor]:
-        return [router.expert_bias for router in self.routers]
 
     def replicas_of(self, tensor: Tensor) -> Any:
         """The group of the ranks that hold the same part of it."""
@@ -105,16 +104,16 @@ class RankModel:
     def weights_were_loaded(self) -> None:
         for router in self.routers:
             router.bias_was_loaded()
-        self._forget_fp8_weights()
+        self._weights_changed()
 
     def weights_were_updated(self) -> None:
         """Each rank has updated its own share. The others' arrive during the next forward pass."""
         self._update_is_pending = self._gathers_late
-        self._forget_fp8_weights()
+        self._weights_changed()
 
-    def _forget_fp8_weights(self) -> None:
-        for module in self._caching_weights:
-            module.weights_changed()
+    def _weights_changed(self) -> None:
+        self.version += 1
+        self._forget_fp8_weights()
 
     def _gather_update(self) -> None:
         """For readers of the weights other than a training step."""
@@ -129,6 +128,7 @@ class RankModel:
         the sums of Muon's matrices, since padding them into equal shares can take more room than they do.
         """
         groups = self.groups
+        self.version += 1  # they move into its buffers
         overlap = groups.tp_dp_cp.size() > 1
         self._gathers_late = overlap and sharded
         settings = DistributedDataParallelConfig(
@@ -157,7 +157,7 @@ class RankModel:
 
     def share_out(self, rows: list[Row]) -> tuple[int, list[MicroBatch]]:
         """Fills up any number of rows, and gives this rank's first row and its micro-batches."""
-        fillers = [filler(len(rows[0]))] * (-len(rows) % self.layout.sequence_multiple)
+        fillers = [filler_like(rows[0])] * (-len(rows) % self.layout.sequence_multiple)
         share = (len(rows) + len(fillers)) // self.layout.dp
         first = self.groups.dp.rank() * share
         own = [*rows, *fillers][first : first + share]
@@ -188,7 +188,8 @@ class RankModel:
 
         # Every gradient is divided by the next-token targets' weight. The other two losses have their own divisors.
         weight = totals.weight or 1
-        mtp_scale = self.architecture.mtp.loss_weight * weight / (totals.mtp_weight or 1)
+        share = self.architecture.mtp.loss_weight if self.tuning.draft_layer is None else 1
+        mtp_scale = share * weight / (totals.mtp_weight or 1)
         for layer in self._moe_layers:
             layer.balance_scale = weight / (totals.targets or 1)
         for chunk in self.chunks:
@@ -211,6 +212,22 @@ class RankModel:
         with torch.no_grad(), self._evaluating():
             self._run(batches, lambda prediction: kept.append(keep(prediction)), Goal(), forward_only=True)
         return kept
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """While it lasts, the stages take passes on the cache, of any number of tokens."""
+        self._gather_update()
+        with torch.no_grad(), self._evaluating(), ExitStack() as stack:
+            if self.config.k3_tp_overlap:
+                from k3mega.model.te_leaves import without_tp_overlap
+
+                stack.enter_context(without_tp_overlap(self.stages))
+            yield
+        self._forget_fp8_weights()  # those made without gradients lack what backward needs
+
+    def _forget_fp8_weights(self) -> None:
+        for module in self._caching_weights:
+            module.weights_changed()
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -23,14 +23,18 @@ class Router(TopKRouter):
     def __init__(self, choose: Callable[..., Routes], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.kernel = choose
-        self.frozen_expert_bias = self.config.k3_tuning.freezes_balancing  # megatron-core's update reads it
         # Tokens that this rank has sent to each expert in the current step.
         self.load = torch.zeros(self.num_experts, dtype=torch.int64)
 
-    def forward(self, x: Tensor, real: Tensor | None = None) -> tuple[Tensor, Routes]:
-        """x: [T, hidden], with no pads at the places `real`. Returns the weights, [T, top_k], and their experts."""
+    def forward(self, x: Tensor, real: Tensor | None = None, replayed: Tensor | None = None) -> tuple[Tensor, Routes]:
+        """x: [T, hidden], with no pads at the places `real`. Returns the weights, [T, top_k], and their experts.
+
+        replayed: [T, top_k], the experts that tokens must take, or -1 where they are free.
+        """
         logits = self.gating(x)
         routes, counts = recompute.decide_once(lambda: self._route(logits.detach(), real))
+        if replayed is not None:
+            routes = self._counted(torch.where(replayed < 0, routes.experts, replayed.to(routes.experts)), counts)
         if recompute.is_counted(self):
             self.load += counts
             if self.enable_expert_bias and torch.is_grad_enabled():
@@ -49,10 +53,12 @@ class Router(TopKRouter):
             return routes, routes.counts
         chosen = self._choose(logits[real])
         experts = torch.arange(len(logits) * self.topk, device=logits.device).view(-1, self.topk) % self.num_experts
-        every = experts.index_copy_(0, real, chosen.experts).flatten()
-        return Routes(
-            experts, torch.zeros_like(chosen.counts).index_add_(0, every, torch.ones_like(every))
-        ), chosen.counts
+        return self._counted(experts.index_copy_(0, real, chosen.experts), chosen.counts), chosen.counts
+
+    @staticmethod
+    def _counted(experts: Tensor, like: Tensor) -> Routes:
+        every = experts.flatten()
+        return Routes(experts, torch.zeros_like(like).index_add_(0, every, torch.ones_like(every)))
 
     def _choose(self, logits: Tensor) -> Routes:
         """In training, Quantile Balancing's histogram counts the tokens too."""

@@ -17,6 +17,7 @@ from k3mega.config.tuning import UNTUNED, Tuning
 from k3mega.model import local_leaves
 from k3mega.model.attn_res import DepthAttention, PlainResidual
 from k3mega.model.builder import Leaves
+from k3mega.model.cached.kda import KdaKernels, delta_chunks
 from k3mega.model.ffn import FeedForward
 from k3mega.model.kda import KimiDeltaAttention
 from k3mega.model.kda_core import torch_kda_core
@@ -34,6 +35,7 @@ from k3mega_kernels.cross_entropy import reference as cross_entropy
 from k3mega_kernels.fp8_rows import reference as fp8_rows
 from k3mega_kernels.glu.eager import glu
 from k3mega_kernels.mxfp4 import reference as mxfp4
+from k3mega_kernels.paged import eager as paged
 from k3mega_kernels.rms_norm.eager import rms_norm
 from k3mega_kernels.routing.reference import choose
 from k3mega_kernels.rows.reference import sum_rows
@@ -56,6 +58,8 @@ def choose_leaves(backend: Backend, model: ModelConfig, tuning: Tuning = UNTUNED
         pads_values=True,
         max_logits=max_logits,
         kda_core=torch_kda_core,
+        cached_kda=KdaKernels(paged.delta_steps, delta_chunks),
+        paged_attention=paged.attention,
         choose_experts=choose,
         sum_rows=sum_rows,
         fp8_rows=fp8_rows,
@@ -70,6 +74,7 @@ def choose_leaves(backend: Backend, model: ModelConfig, tuning: Tuning = UNTUNED
             attention=flash.cuda_attention_fp32 if backend.dtype == torch.float32 else flash.cuda_attention,
         )
     if backend.gpu_kernels:
+        from k3mega.model.cached import kda_fla as cached_fla
         from k3mega.model.kda_fla import fla_kda_core
         from k3mega_kernels.attention import fused as hopper
         from k3mega_kernels.attention import fused_max_logit
@@ -79,6 +84,7 @@ def choose_leaves(backend: Backend, model: ModelConfig, tuning: Tuning = UNTUNED
         from k3mega_kernels.fp8_rows import fused as fused_fp8_rows
         from k3mega_kernels.glu import fused
         from k3mega_kernels.mxfp4 import fused as fused_mxfp4
+        from k3mega_kernels.paged import fused as fused_paged
         from k3mega_kernels.routing import fused as routing
         from k3mega_kernels.rows import fused as rows
 
@@ -88,6 +94,8 @@ def choose_leaves(backend: Backend, model: ModelConfig, tuning: Tuning = UNTUNED
             glu=fused.glu,
             max_logits=fused_max_logit.max_logits,
             kda_core=fla_kda_core,
+            cached_kda=KdaKernels(cached_fla.delta_steps, cached_fla.delta_chunks),
+            paged_attention=fused_paged.attention,
             choose_experts=routing.choose,
             sum_rows=rows.sum_rows,
             fp8_rows=fused_fp8_rows,

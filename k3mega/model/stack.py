@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from k3mega.config.limits import LEAST_OFFLOADED_BYTES
 from k3mega.config.schema import SavedKind
 from k3mega.model.builder import Builder, Leaves
+from k3mega.model.cached.passes import CachedPass
 from k3mega.model.megatron_config import K3TransformerConfig
 from k3mega.model.saved import recompute, shelf
 from k3mega.parallel.packing import Packing
@@ -52,11 +53,13 @@ class Sublayer(nn.Module):
         self.body = body
         self.kind, self.policy, self.full_recompute = kind, _policy(make), make.config.k3_layout.recompute == "full"
 
-    def forward(self, bank: Bank, running_sum: Tensor, packing: Packing) -> Tensor:
+    def forward(self, bank: Bank, running_sum: Tensor, packing: Packing | CachedPass) -> Tensor:
+        if isinstance(packing, CachedPass):  # it keeps nothing for backward
+            return self.body(self.reader(bank, running_sum), packing)
         with shelf.sublayer(self.policy, lasting=bank.blocks):
             return recompute.run(self._compute, bank, running_sum, packing, recompute=self.full_recompute)
 
-    def _compute(self, bank: Bank, running_sum: Tensor, packing: Packing) -> Tensor:
+    def _compute(self, bank: Bank, running_sum: Tensor, packing: Packing | CachedPass) -> Tensor:
         x = self.reader(bank, running_sum)
         with shelf.kind(self.kind):
             return self.body(x, packing)
@@ -81,7 +84,7 @@ class Layer(MegatronModule):
         self.attention = sublayer("attention", "self_attention_res", "input_layernorm", attention, "self_attn")
         self.ffn = sublayer("ffn", "mlp_res", "post_attention_layernorm", *ffn)
 
-    def forward(self, bank: Bank, running_sum: Tensor, packing: Packing) -> tuple[Bank, Tensor]:
+    def forward(self, bank: Bank, running_sum: Tensor, packing: Packing | CachedPass) -> tuple[Bank, Tensor]:
         for sublayer, starts_block in ((self.attention, self.starts_block), (self.ffn, self.ffn_starts_block)):
             out = sublayer(bank, running_sum, packing)
             # A finished sum is banked only now, after the next block's first sublayer has read it.
@@ -110,7 +113,7 @@ class AttnResStack(MegatronModule):
         if post_process:
             self.readout = build_module(submodules.reader, make, "output_attn_res", "norm")
 
-    def forward(self, blocks: list[Tensor], running_sum: Tensor, packing: Packing) -> tuple[Bank, Tensor]:
+    def forward(self, blocks: list[Tensor], running_sum: Tensor, packing: Packing | CachedPass) -> tuple[Bank, Tensor]:
         """`blocks` are those that earlier stages finished."""
         bank = self.empty_bank().plus(*blocks)
         for layer in self.layers:

@@ -5,6 +5,7 @@ Each leaf opens the FP8 context around its own product. No stack, schedule or re
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -185,3 +186,17 @@ def set_up_tp_overlap(config: K3TransformerConfig, tokens: int) -> None:
         )
     except RuntimeError as error:
         raise UserError(f"Tensor-parallel overlap cannot start: {error}\nSet parallel.tp_overlap=false.") from None
+
+
+@contextmanager
+def without_tp_overlap(model: nn.Module) -> Iterator[None]:
+    """For forward passes of another size than the buffers'."""
+    linears = [each for each in model.modules() if isinstance(each, Linear)]
+    before = [(each.ub_overlap_ag_fprop, each.ub_overlap_rs_fprop) for each in linears]
+    for each in linears:
+        each.ub_overlap_ag_fprop = each.ub_overlap_rs_fprop = False
+    try:
+        yield
+    finally:
+        for each, flags in zip(linears, before, strict=True):
+            each.ub_overlap_ag_fprop, each.ub_overlap_rs_fprop = flags

@@ -1,5 +1,6 @@
 """megatron-core's sharded optimisers, set up as K3's, with state that can move between layouts."""
 
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -50,6 +51,7 @@ class Optimiser:
     def __init__(self, optim: OptimConfig, model: RankModel) -> None:
         self._settings, self._model = optim, model
         model.prepare_gradients(sharded=True, layer_wise=optim.name == "muon")
+        warnings.filterwarnings("ignore", "WARNING: there is no optimizer on RANK")  # where all of a kind are frozen
         self._megatron = get_megatron_optimizer(
             _megatron_settings(optim, model),
             model.chunks,
@@ -58,7 +60,7 @@ class Optimiser:
             pg_collection=model.groups,
         )
         self.masters = list(find_masters(self._megatron))
-        self.qk_clip = QkClip(model, optim.qk_clip) if optim.qk_clip and not model.tuning.lora.rank else None
+        self.qk_clip = QkClip(model, optim.qk_clip) if optim.qk_clip and not model.tuning.freezes_weights else None
         self._inner = list(dict.fromkeys(master.optimiser for master in self.masters))
         for inner in self._inner:
             self._set_up(inner, [master for master in self.masters if master.optimiser is inner], model)

@@ -27,6 +27,8 @@ class Packing:
     device: torch.device
     pads: tuple[int, ...] = ()
     """At the end of each sequence."""
+    routes: Tensor | None = None
+    """[T, MoE layers, top_k], to replay: each expert's number plus one, or 0 where a token is free to choose."""
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -61,6 +63,12 @@ class Packing:
             return None
         is_pad = np.split(self.host_is_pad, tp_group.size())[tp_group.rank()] if tp_group else self.host_is_pad
         return torch.from_numpy(np.flatnonzero(~is_pad)).to(self.device, non_blocking=True)
+
+    def replayed_routes(self, moe_layer: int, tp_group: ProcessGroup) -> Tensor | None:
+        """[T / tp, top_k], with -1 where a token is free. MTP's layer comes after all that have any."""
+        if self.routes is None or moe_layer >= self.routes.shape[1]:
+            return None
+        return self.routes[:, moe_layer].chunk(tp_group.size())[tp_group.rank()] - 1
 
     @cached_property
     def query_deal(self) -> QueryDeal:

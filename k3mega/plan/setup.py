@@ -179,5 +179,5 @@ def set_up(config: Config, phase: Phase) -> Setup:
         blockwise=blockwise,
         overlaps_tp=te and phase.layout.tp_overlap and not blockwise,
         quantised=config.quantise if fp8 else (),
-        tuning=Tuning.of(config),
+        tuning=replace(Tuning.of(config), draft_layer=None),  # a draft is planned as if all were trained
     )

@@ -51,14 +51,16 @@ def _tensor(setup: Setup, part: Part) -> Iterator[Message]:
         inside = gemm * (setup.overlaps_tp and width == model.hidden_size and parameter.fp8 == setup.fp8)
         if parameter.role == "column":
             yield Message("tp", "gather", gathered, repeats, inside)
-            # Backward gathers the input again for the weight's gradient, and scatters the input's, each behind a product.
+            # Backward gathers the input again for the weight's gradient. Each product hides one transfer.
             yield Message("tp", "gather", gathered, parameter.is_trained, gemm)
             yield Message("tp", "scatter", scattered, 1, gemm * parameter.is_trained)
         else:
             yield from (
                 Message("tp", "scatter", scattered, repeats, inside),
                 # In blockwise FP8 the gradient travels twice: quantised by rows, and by columns.
-                Message("tp", "gather", gathered, 1 + (parameter.fp8 and setup.blockwise and parameter.is_trained), inside),
+                Message(
+                    "tp", "gather", gathered, 1 + (parameter.fp8 and setup.blockwise and parameter.is_trained), inside
+                ),
             )
     if part == "kda":
         yield from _both_ways("tp", setup.own_tokens * model.kda.heads * value, tp, repeats)

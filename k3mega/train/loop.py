@@ -142,12 +142,12 @@ class Trainer:
             raise UserError(f"{type(callback).__name__} has a state, but no `name` to save it under. Give it one.")
 
     def start_save(self) -> None:
-        own = [] if self.config.lora.rank else self.model.router_biases()
-        biases = ((WEIGHTS, box) for box in self.model.boxes(tensors=own))
+        own = [] if self.config.lora.rank else [tensor for tensor in self.model.tensors() if not tensor.requires_grad]
+        untrained = ((WEIGHTS, box) for box in self.model.boxes(tensors=own))
         step = self.progress.step
         path, state = self.saver.store.path(step), asdict(self.progress)
         checkpoint = Checkpoint(path, self.config.model, state, {}, self.phase_is_over)
-        self.saver.start(step, chain(self.optimiser.state_boxes(), biases), checkpoint)
+        self.saver.start(step, chain(self.optimiser.state_boxes(), untrained), checkpoint)
 
     @property
     def phase_is_over(self) -> bool:

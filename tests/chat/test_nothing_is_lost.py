@@ -50,7 +50,9 @@ def test_what_says_not_to_learn_is_not_learnt():
 
 
 def test_half_a_character_in_arguments_is_left_as_it_was_written():
-    assert messages_of({"messages": [ASKED, calling("f", arguments=r'{"a": "\ud83d"}')]})[1].calls[0].arguments.isascii()
+    assert (
+        messages_of({"messages": [ASKED, calling("f", arguments=r'{"a": "\ud83d"}')]})[1].calls[0].arguments.isascii()
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,19 +2,16 @@
 
 import json
 import random
-from collections import Counter
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from k3mega.checkpoint.stored_model import find_model
 from k3mega.data.tokenizer import ByteTokenizer
 from k3mega.diagnose import bench_decode
-from k3mega.engine import generate
-from k3mega.engine.generate import Sampling, as_text, choose, load_model
 from k3mega.hf import modeling_k3
 from k3mega.hf.config import text_config
+from tests.support.chats import write_lines
 from tests.support.folders import export, in_transformers, lively_weights, write_folder
 from tests.support.models import random_model, small_model
 from tests.support.oracle import K3_SMALL
@@ -54,10 +51,7 @@ def test_whole_padded_and_cached_passes_all_equal_the_plain_reference(seed, monk
 
 @pytest.mark.slow
 def test_decoding_k3_small_token_by_token_gives_moonshots_logits():
-    model, expected = (
-        load_model(find_model(K3_SMALL)).requires_grad_(False),
-        load_file(K3_SMALL / "expected.safetensors"),
-    )
+    model, expected = in_transformers(export(K3_SMALL, "--dtype", "fp32")), load_file(K3_SMALL / "expected.safetensors")
     output = model(expected["input_ids"][:, :150], use_cache=True)
     logits = [output.logits, *(model(x, cache=output.cache).logits for x in expected["input_ids"][:, 150:].split(1, 1))]
     assert (torch.cat(logits, dim=1) - expected["logits"]).abs().max() <= 1e-3
@@ -80,8 +74,7 @@ def test_the_decoding_benchmark_fills_caches_to_the_length_that_it_reports(monke
     assert long["peer_bytes"] == 108 * 3 * 24 * 4 and long["ours_bytes"] - short["ours_bytes"] == 100 * 24 * 4
 
 
-def test_greedy_text_is_what_transformers_gets_with_no_cache_and_with_beams_the_cache_is_reordered(monkeypatch):
-    monkeypatch.setattr(generate, "_PROMPT_PIECE", 3)
+def test_greedy_text_is_what_transformers_gets_with_no_cache_and_with_beams_the_cache_is_reordered():
     write_folder(small_model("layers=3"))
     model = in_transformers(export("source", "--dtype", "fp32", "--tokenizer", "bytes"))
     ids, options = torch.tensor([list("naïve =".encode())]), {"max_new_tokens": 12, "suppress_tokens": range(257, 272)}
@@ -110,21 +103,20 @@ def test_the_seed_decides_the_text(trained):
     assert first.startswith("def ") and first == again != other
 
 
-@pytest.mark.parametrize(
-    ("temperature", "top_p", "expected"),
-    [(1, 1, [0.2, 0.5, 0.3]), (1, 0.7, [0, 0.625, 0.375]), (1, 1e-9, [0, 1, 0]), (0.5, 1, [4 / 38, 25 / 38, 9 / 38])],
-)
-def test_tokens_are_drawn_as_asked(temperature, top_p, expected):
-    logits, generator = torch.tensor([0.2, 0.5, 0.3]).log(), torch.Generator().manual_seed(0)
-    counts = Counter(choose(logits, Sampling(temperature, top_p, 0), generator) for _ in range(1500))
-    assert [counts[token] / 1500 for token in range(3)] == pytest.approx(expected, rel=0.15)
-
-
-def test_text_streams_in_whole_characters():
-    tokens = iter([*"é你!".encode(), 0xE4])
-    pieces = as_text(ByteTokenizer(), list("你好你好".encode()), tokens)
-    assert [next(pieces), next(pieces)] == ["", "é"] and tokens.__length_hint__() == 5
-    assert list(pieces) == ["", "", "你", "!", "", "\N{REPLACEMENT CHARACTER}"]
+def test_a_file_of_prompts_is_answered_in_its_order_as_each_would_be_alone():
+    write_folder(small_model("layers=2"))
+    records = [{"prompt": "a longer one", "id": 7}, {"prompt": "b"}, {"prompt": "b"}]
+    flags = "source", "--tokenizer", "bytes", "--max-tokens", 6
+    out = k3mega("generate", *flags, "--prompts", write_lines("in.jsonl", records), "parallel.dp=2").out
+    lines = list(map(json.loads, out.splitlines()))
+    assert [line["input"] for line in lines] == records and lines[1] != lines[2]
+    assert k3mega("generate", *flags, "--prom", "b", "--seed", 2).out == f"b{lines[1]['content']}\n"
+    assert "line 2: The prompt is empty" in refused(
+        "generate", *flags, "--prompts", write_lines("in.jsonl", [records[0], {"prompt": ""}])
+    )
+    assert "line 1: this is no JSON object" in refused("generate", *flags, "--prompts", write_lines("in.jsonl", ["a"]))
+    assert "no chat format" in refused("generate", *flags, "--chat")
+    assert "needs an MTP layer" in refused("generate", *flags, "--prompt", "a", "engine.speculate=true")
 
 
 @pytest.mark.parametrize(

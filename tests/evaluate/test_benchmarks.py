@@ -4,6 +4,7 @@ import json
 import os
 import random
 from pathlib import Path
+from textwrap import dedent
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ from mlflow import MlflowClient
 from k3mega.evaluate import continuations
 from k3mega.evaluate.continuations import Continuation
 from k3mega.evaluate.logits import score
+from tests.support.chats import write_lines
 from tests.support.corpora import write_files
+from tests.support.folders import export, write_folder
 from tests.support.models import on_ranks, small_model, small_run
 from tests.support.program import REPOSITORY, in_a_process, k3mega, losses, metrics, refused
 
@@ -107,12 +110,50 @@ def test_mistakes_in_tasks(corpus, trained):
         {
             "a.yaml": choice.replace("toy_choice\n", "talk\n", 1)
             .replace("multiple_choice", "generate_until")
-            .replace("metric: acc_norm", "metric: exact_match"),
+            .replace("metric: acc_norm", "metric: exact_match")
+            + "generation_kwargs: {num_beams: 2}\n",
             "b.yaml": choice.replace("toy_choice\n", "lost\n", 1).replace("toy_choice.jsonl", "nothing.jsonl"),
         },
     )
-    assert "generates text" in refused(*small_run(corpus, "eval.task_dir=own", "eval.tasks=talk"), "--check", 1)
+    assert "asks for num_beams" in refused(*small_run(corpus, "eval.task_dir=own", "eval.tasks=talk"), "--check", 1)
     assert "nothing.jsonl" in refused("eval", trained, "eval.task_dir=own", "eval.tasks=lost", "run.dir=report")
     assert "at most 2 can be scored" in refused(
         "eval", trained, *LOCAL, "eval.task_context=2", "parallel.dp=2", "run.dir=report"
     )
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_private_module_cache")
+def test_a_task_that_generates_gets_the_texts_that_the_harness_gets_from_an_export():
+    write_folder(small_model("layers=2", "vocab_size=257"))
+    export("source", "--dtype", "fp32", "--tokenizer", "bytes")
+    task = """
+        task: talk
+        dataset_path: json
+        dataset_kwargs: {data_files: {test: %s}}
+        test_split: test
+        output_type: generate_until
+        doc_to_text: "{{question}}"
+        doc_to_target: "{{answer}}"
+        generation_kwargs: {until: [e, "7", K, "\\n"], max_gen_toks: 12}
+        metric_list: [{metric: exact_match}]
+    """
+    questions = [f"What is {number} and so on?" * (1 + number % 3) for number in range(12)]
+    write_files("own", {"talk.yaml": dedent(task % "answers.jsonl")})
+
+    def theirs():
+        from lm_eval.api.instance import Instance
+        from lm_eval.models.huggingface import HFLM
+
+        settings = {"until": ["e", "7", "K", "\n"], "max_gen_toks": 12}
+        model = HFLM("out", trust_remote_code=True, device="cpu", max_length=50)
+        texts = model.generate_until([Instance("generate_until", {}, (x, settings), 0) for x in questions])
+        assert len(set(map(len, texts))) > 1
+        texts[0] += "?"
+        write_lines("answers.jsonl", [{"question": x, "answer": y} for x, y in zip(questions, texts, strict=True)])
+
+    in_a_process(theirs)
+    own = "eval.task_dir=own", "eval.tasks=talk", "eval.task_context=50", "logging.mlflow=false", "run.dir=report"
+    k3mega("eval", "out", *own, "parallel.dp=2")
+    (row,) = json.loads(next(Path("report").glob("eval*/*.json")).read_text())["tasks"]
+    assert row["value"] == pytest.approx(11 / 12)

@@ -48,4 +48,4 @@ def test_every_ablation_trains_on_the_same_batches_to_a_loss_of_its_own(corpus):
     assert len({line["loss"] for line in last}) == len(names) and len({line["data_hash"] for line in last}) == 1
     for name in ("rope", "full_attn_res"):
         assert f"ablation={name}" in refused("export", f"run/ablation={name}", "out")
-        assert f"ablation={name}" in refused("generate", f"run/ablation={name}", "--prompt", "a")
+        assert k3mega("generate", f"run/ablation={name}", "--prompt", "a", "--max-tokens", 2).out.startswith("a")

@@ -127,9 +127,9 @@ def test_pads_count_nowhere(balancing):
 
 def test_biases_are_frozen_unless_asked():
     def moves(model):
-        before = [bias.clone() for bias in model.router_biases()]
+        before = [router.expert_bias.clone() for router in model.routers]
         train_step(model, Optimiser(OptimConfig(), model), model.batch_of(packed(CHATS, 24)), 1e-2)
-        return not all(map(torch.equal, before, model.router_biases()))
+        return not all(map(torch.equal, before, (router.expert_bias for router in model.routers)))
 
     assert not on_ranks(moves, MODEL, tuning=tuning_of())
     assert on_ranks(moves, MODEL, tuning=replace(Tuning(), freezes_balancing=False))

@@ -299,7 +299,11 @@ def test_the_doctor_sees_a_wrong_step(monkeypatch):
 @pytest.mark.parametrize(
     ("tuning", "parallel"),
     # Adapters as large as the weights would make a model of this depth magnify fp32's rounding.
-    [(tuning_of(rank=2, alpha=0.5), {}), (tuning_of(rank=2, alpha=0.5, pack_experts=True), LEAN), (tuning_of(qat=True), MIXED)],
+    [
+        (tuning_of(rank=2, alpha=0.5), {}),
+        (tuning_of(rank=2, alpha=0.5, pack_experts=True), LEAN),
+        (tuning_of(qat=True), MIXED),
+    ],
     ids=["lora", "packed", "qat"],
 )
 def test_lora_and_qat(fp8, tuning, parallel):

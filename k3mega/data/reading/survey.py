@@ -97,7 +97,7 @@ def _without_the_field(found: Finding, options: ReadOptions) -> str | None:
         return None
     if options.chats:
         names = f" It has {', '.join(name[:40] for name in found.fields[:8])}." * bool(found.fields)
-        return f" has no `messages`, no `conversations`, and no `prompt` with a `completion`.{names} Mend it or leave it out."
+        return f" has no `messages`, no `conversations`, and no `prompt` with a `completion`.{names} Leave it out."
     field = options.field
     others = f"--field can name one of {', '.join(name[:40] for name in found.fields[:8])}, and " * bool(found.fields)
     return (

@@ -1,6 +1,7 @@
 """The first rank runs the harness, and all ranks score the requests that it makes."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ import torch.distributed as dist
 
 from k3mega.base.console import say
 from k3mega.base.errors import UserError
-from k3mega.config.schema import EvalConfig
+from k3mega.config.schema import EngineConfig, EvalConfig
 from k3mega.evaluate.continuations import Continuation, score
+from k3mega.evaluate.harness.generation import answer_questions
+from k3mega.evaluate.harness.questions import Question
 from k3mega.evaluate.harness.tasks import Tasks
 from k3mega.evaluate.log_probs import row_width
 from k3mega.hf.forms import CONTEXT
@@ -17,6 +20,7 @@ from k3mega.model.rank_model import RankModel
 from k3mega.runtime.launch import on_first_rank
 
 _TOKENS_IN_A_PASS = {"cpu": 2048, "cuda": 16_384}
+_GENERATE = "generate"
 
 
 def _from_first_rank(message: Any = None) -> Any:
@@ -28,8 +32,11 @@ def _from_first_rank(message: Any = None) -> Any:
 class Harness:
     """Every rank makes one, and makes the same calls."""
 
-    def __init__(self, settings: EvalConfig, load_tokenizer: Callable[[bool], Any]) -> None:
-        self._settings = settings
+    def __init__(
+        self, settings: EvalConfig, load_tokenizer: Callable[[bool], Any], engine: EngineConfig | None = None
+    ) -> None:
+        self._settings, self._engine = settings, engine or EngineConfig()
+        self._tokenizer: Any = None
 
         def load() -> None:
             self._tokenizer, self._tasks = load_tokenizer(settings.trust_remote_code), Tasks(settings)
@@ -62,9 +69,14 @@ class Harness:
                 )
             return answer(_from_first_rank(requests)) if requests else []
 
+        def generate(questions: list[Question]) -> list[str]:
+            if not dist.get_rank():
+                _from_first_rank(_GENERATE)
+            return answer_questions(model, self._engine, questions, self._tokenizer, made_progress)
+
         def lead() -> list[dict[str, Any]]:
             try:
-                rows = self._tasks.evaluate(self._tokenizer, context, ask_everyone)
+                rows = self._tasks.evaluate(self._tokenizer, context, ask_everyone, generate)
             except UserError:
                 _from_first_rank(None)
                 raise
@@ -72,5 +84,9 @@ class Harness:
             return rows
 
         while dist.get_rank() and (requests := _from_first_rank()):
-            answer(requests)
+            if requests != _GENERATE:
+                answer(requests)
+                continue
+            with suppress(UserError):  # the first rank reports it
+                generate([])
         return on_first_rank(lead)

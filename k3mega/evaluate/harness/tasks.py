@@ -8,7 +8,8 @@ import os
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,11 @@ import numpy as np
 
 from k3mega.base.errors import UserError, first_line
 from k3mega.config.schema import EvalConfig
+from k3mega.evaluate.harness.questions import Question, sampling_of
 
 Scorer = Callable[[list[tuple[list[int], list[int]]]], list[tuple[float, bool]]]
 """From contexts and continuations, each one's log-probability and whether it is the greedy one."""
+Generator = Callable[[list[Question]], list[str]]
 
 _SEED, _OTHER_SEED = 0, 1234  # the harness's own defaults
 _BOOTSTRAPS = 1000  # only for the standard errors of metrics that are not means
@@ -83,27 +86,26 @@ class Tasks:
             raise UserError(f"eval.task_dir {folder} is not a folder. Give the one with your tasks' YAML files.")
         with _apart(), _explained("loaded"):
             self._loaded = _load(list(dict.fromkeys(settings.tasks)), folder)
-            for name, task in self._loaded["tasks"].items():
+            for task in self._loaded["tasks"].values():
                 if task.get_config("output_type") == "generate_until":
-                    raise UserError(
-                        f"eval.tasks: {name} generates text, and k3mega runs only tasks that score it: multiple "
-                        "choice, cloze and perplexity. Run the harness on an export for this one."
-                    )
+                    sampling_of(task.get_config("generation_kwargs"))
                 own = task.get_config("num_fewshot")
                 wanted = own if own == 0 or settings.task_fewshot is None else settings.task_fewshot
                 task.set_config(key="num_fewshot", value=wanted or 0)
                 task.build_all_requests(limit=1)
 
-    def evaluate(self, tokenizer: Any, context: int, scorer: Scorer) -> list[dict[str, Any]]:
+    def evaluate(self, tokenizer: Any, context: int, scorer: Scorer, generator: Generator) -> list[dict[str, Any]]:
         """A row for each metric of each task and group."""
 
-        def kept_apart(pairs: Any) -> Any:
+        def kept_apart(ours: Callable[[Any], Any], requests: Any) -> Any:
             try:
-                return scorer(pairs)
+                return ours(requests)
             except Exception as error:
                 raise _ScorerError from error
 
-        return self.results_of(_as_a_model(tokenizer, context, kept_apart))
+        return self.results_of(
+            _as_a_model(tokenizer, context, partial(kept_apart, scorer), partial(kept_apart, generator))
+        )
 
     def results_of(self, model: Any) -> list[dict[str, Any]]:
         from lm_eval.evaluator import evaluate
@@ -135,7 +137,7 @@ def _rows(found: dict[str, Any]) -> Iterator[dict[str, Any]]:
                 }
 
 
-def _as_a_model(tokenizer: Any, context: int, scorer: Scorer) -> Any:
+def _as_a_model(tokenizer: Any, context: int, scorer: Scorer, generator: Generator) -> Any:
     """It tokenises and cuts as the harness's model for transformers does."""
     from lm_eval.api.model import TemplateLM
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
@@ -176,6 +178,15 @@ def _as_a_model(tokenizer: Any, context: int, scorer: Scorer) -> Any:
             return sums
 
         def generate_until(self, requests: list[Any], **_: Any) -> list[str]:
-            raise NotImplementedError("such tasks are refused when they are loaded")
+            questions = []
+            for text, settings in (request.args for request in requests):
+                request, stops = sampling_of(settings)
+                if (room := context - request.max_tokens) < 1:
+                    raise UserError(
+                        f"eval.tasks: An answer of {request.max_tokens:,} tokens needs a longer eval.task_context."
+                    )
+                prompt = self.tok_encode(text)[-room:] or [self.prefix_token_id]
+                questions.append(Question(replace(request, prompt=prompt), stops))
+            return generator(questions)
 
     return Model()

@@ -1,0 +1,212 @@
+"""The first rank takes requests, and leads all ranks through the steps that answer them.
+
+Data- and context-parallel ranks are replicas, each with requests and a cache of its own. They step together, since they
+may share experts.
+"""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from k3mega.base.errors import UserError
+from k3mega.chat.parser import Delta
+from k3mega.config.schema import EngineConfig
+from k3mega.engine.graphs import why_no_graphs
+from k3mega.engine.prefix_cache import key_of
+from k3mega.engine.replies import Reply
+from k3mega.engine.request import NOT_FINITE, Request, Update
+from k3mega.engine.runner import Runner
+from k3mega.engine.scheduler import Scheduler
+from k3mega.model.cached.store import FIRST_BLOCK, BlockShape, Store
+from k3mega.model.rank_model import RankModel
+
+_GIB, _SHARE_OF_A_GPU = 2**30, 0.8
+_TOKENS_THAT_NAME_A_CONVERSATION, _MOST_IMBALANCE = 256, 4
+
+
+@dataclass
+class _Orders:
+    added: list[tuple[int, int, Request]] = field(default_factory=list)
+    """With each one's replica and number."""
+    aborted: list[int] = field(default_factory=list)
+    call: Callable[[RankModel], None] | None = None
+    has_work: bool = False
+
+
+def _store(model: RankModel, gib: float | None) -> Store:
+    shape = BlockShape(model.architecture, model.layout.tp, model.backend.dtype)
+    layers = [layer for stage in model.stages for layer in stage.layer_numbers]
+    if gib is None and model.device.type == "cuda":
+        torch.cuda.empty_cache()
+        gib = _SHARE_OF_A_GPU * torch.cuda.mem_get_info()[0] / _GIB
+    blocks = torch.tensor(int((gib or 1) * _GIB) // shape.block_bytes(layers), device=model.device)
+    dist.all_reduce(blocks, dist.ReduceOp.MIN)
+    return Store(shape, layers, max(FIRST_BLOCK, int(blocks)), model.device)
+
+
+class Engine:
+    """Every rank makes one and calls `lead`. The other methods are for the first rank, meanwhile."""
+
+    def __init__(
+        self,
+        model: RankModel,
+        settings: EngineConfig,
+        words: int | None = None,
+        keeps_routes: bool = False,
+        made_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Tokens from `words` on are never drawn."""
+        if settings.speculate and not model.architecture.mtp.enabled:
+            raise UserError("engine.speculate=true needs an MTP layer, and this model has none. Remove it.")
+        self.model, self.store = model, _store(model, settings.cache_gib)
+        self.scheduler = Scheduler(self.store, settings)
+        self.context = self.scheduler.context
+        if not self.context:
+            raise UserError(
+                f"A cache of {self.store.pool.nbytes / _GIB:.2g} GiB holds no sequence. Raise engine.cache_gib."
+            )
+        self.why_no_graphs = why_no_graphs(model) if settings.cuda_graphs else "engine.cuda_graphs=false"
+        words = words or model.architecture.vocab_size
+        self._runner = Runner(model, self.store, words, settings.speculate, keeps_routes, not self.why_no_graphs)
+        self._version, self._orders, self._numbers = model.version, _Orders(), count()
+        self._replica_of: dict[int, int] = {}
+        self._made_progress = made_progress
+        self._is_alone = model.layout.ranks == 1
+        self.counts: Counter[str] = Counter()
+        """Of all replicas: `computed_tokens`, `preemptions`, `drafts` and `accepted_drafts`."""
+
+    def lead[T](self, work: Callable[[], T]) -> T | None:
+        """Runs `work` on the first rank, while the others follow it. They return None."""
+        with self.model.decoding():
+            if not self._is_alone and dist.get_rank():
+                while orders := self._share(None):
+                    self._obey(orders)
+                return None
+            try:
+                result = work()
+            except UserError:
+                self._share(None)
+                raise
+            self._share(None)
+            return result
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._replica_of)
+
+    def check(self, request: Request) -> None:
+        prompt, words = request.prompt, self.model.architecture.vocab_size
+        if not prompt:
+            raise UserError("The prompt is empty, and the model has no token that starts a document. Give some text.")
+        if len(prompt) + request.max_tokens > self.context:
+            raise UserError(
+                f"The prompt has {len(prompt):,} tokens and the answer may have {request.max_tokens:,}, but the "
+                f"context holds {self.context:,}. Shorten them, or raise engine.cache_gib or engine.max_context."
+            )
+        if (outside := min(prompt)) < 0 or (outside := max(prompt)) >= words:
+            raise UserError(f"The prompt has token id {outside}, outside the model's vocabulary of {words:,}.")
+
+    def submit(self, request: Request) -> int:
+        """Returns the number that its updates will have."""
+        self.check(request)
+        number, replica = next(self._numbers), self._choose_replica(request)
+        self._replica_of[number] = replica
+        self._orders.added.append((replica, number, request))
+        return number
+
+    def _choose_replica(self, request: Request) -> int:
+        """Prompts that begin alike go to the one that has their prefix, unless it is much busier than another."""
+        if (replicas := self.model.groups.dp_cp.size()) == 1:
+            return 0
+        loads = Counter(self._replica_of.values())
+        usual = zlib.crc32(key_of(request.prompt[:_TOKENS_THAT_NAME_A_CONVERSATION])) % replicas
+        idlest = min(range(replicas), key=loads.__getitem__)
+        return usual if loads[usual] - loads[idlest] < _MOST_IMBALANCE else idlest
+
+    def abort(self, number: int) -> None:
+        if self._replica_of.pop(number, None) is not None:
+            self._orders.aborted.append(number)
+
+    def step(self) -> list[Update]:
+        """Call it even with nothing to do, every few seconds, so that the other ranks' wait does not time out."""
+        orders, self._orders = self._orders, _Orders()
+        orders.has_work = bool(self.unfinished)
+        updates = self._obey(self._share(orders))
+        for update in updates:
+            if update.ending:
+                del self._replica_of[update.number]
+        return updates
+
+    def on_every_rank(self, function: Callable[[RankModel], None]) -> None:
+        """Between two steps, as to load other weights. It must raise a `UserError` on all ranks or on none."""
+        self._obey(self._share(_Orders(call=function)))
+
+    def generate(self, requests: Iterable[Request]) -> list[Update]:
+        """Each one's whole answer."""
+        numbers = list(map(self.submit, requests))
+        answers: dict[int, Update] = {}
+        while self.unfinished:
+            for update in self.step():
+                if update.ending == "not finite":
+                    raise UserError(NOT_FINITE)
+                if (earlier := answers.setdefault(update.number, update)) is not update:
+                    earlier.add(update)
+        return [answers[number] for number in numbers]
+
+    def read(self, replies: list[Reply]) -> Iterator[tuple[int, list[Delta]]]:
+        """Answers their requests as text. It gives the place of each that has gained a token, and what that adds."""
+        places = {self.submit(reply.request): place for place, reply in enumerate(replies)}
+        while self.unfinished:
+            for update in self.step():
+                deltas = replies[place := places[update.number]].add(update)
+                if replies[place].finish_reason:
+                    self.abort(update.number)
+                yield place, deltas
+
+    def _share(self, orders: _Orders | None) -> Any:
+        shared = [orders]
+        if not self._is_alone:
+            dist.broadcast_object_list(shared)
+        return shared[0]
+
+    def _obey(self, orders: _Orders) -> list[Update]:
+        model, scheduler = self.model, self.scheduler
+        if orders.call:
+            with suppress(UserError) if dist.get_rank() else nullcontext():  # the first rank reports it
+                orders.call(model)
+            return []
+        if self._version != model.version:
+            self._version = model.version
+            scheduler.weights_changed()
+            self._runner.weights_changed()
+        for replica, number, request in orders.added:
+            if replica == model.groups.dp_cp.rank():
+                scheduler.add(number, request)
+        for number in orders.aborted:
+            scheduler.abort(number)
+        if not orders.has_work:
+            return []
+        works = scheduler.plan()
+        # It spares autograd's bookkeeping, but other back ends and layouts keep tensors that training would reuse.
+        with torch.inference_mode() if self._is_alone and model.backend.name == "local" else nullcontext():
+            results = self._runner.run(works) if works or model.layout.ep > 1 else []
+        self._made_progress()
+        return self._gather(scheduler.take(results))
+
+    def _gather(self, updates: list[Update]) -> list[Update]:
+        """From the first rank of each replica."""
+        groups, own = self.model.groups, (updates, self.scheduler.counts)
+        if groups.mp.rank():
+            return []
+        every: list[Any] = [own] * groups.dp_cp.size()
+        if len(every) > 1:
+            dist.gather_object(own, None if groups.dp_cp.rank() else every, group=groups.dp_cp, group_dst=0)
+        self.counts = sum((counts for _, counts in every), Counter())
+        return [update for each, _ in every for update in each]

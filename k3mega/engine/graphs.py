@@ -1,0 +1,57 @@
+"""Replays passes as CUDA graphs. A decoding pass is thousands of tiny kernels, which Python launches too slowly."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from k3mega.model.cached.passes import CachedPass
+from k3mega.model.rank_model import RankModel
+
+Forward = Callable[[CachedPass], list[Tensor]]
+
+
+def why_no_graphs(model: RankModel) -> str | None:
+    """A graph cannot hold a wait for the host."""
+    layout, tuning = model.layout, model.tuning
+    reasons = {
+        "there is no GPU": not model.backend.gpu_kernels,
+        "a pass spans several ranks": layout.tp * layout.pp * layout.ep > 1,
+        "they need backend=local and precision=bf16": (model.backend.name, model.backend.dtype)
+        != ("local", torch.bfloat16),
+        "experts in MXFP4 are unpacked by sizes that the host must see": tuning.qat or tuning.lora.pack_experts,
+        "model.moe.balancing=forced draws random numbers": model.architecture.moe.balancing == "forced",
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+class _Captured(NamedTuple):
+    graph: Any
+    step: CachedPass
+    outputs: list[Tensor]
+
+
+class Graphs:
+    """They hold the addresses of the weights and of the cache."""
+
+    def __init__(self, forward: Forward) -> None:
+        self._forward = forward
+        self._by_shapes: dict[Any, _Captured] = {}
+
+    def __call__(self, step: CachedPass) -> list[Tensor]:
+        """The results last until the next call."""
+        if known := self._by_shapes.get(step.shapes):
+            known.step.indices.copy_(step.indices)
+            known.graph.replay()
+            step.routes = list(known.step.routes)
+            return known.outputs
+        # This first pass compiles the kernels. Capturing runs nothing, so the cache still moves on only once.
+        outputs, twin = self._forward(step), step.twin()
+        self._by_shapes[step.shapes] = self._capture(twin)
+        return outputs
+
+    def _capture(self, step: CachedPass) -> _Captured:
+        graph, first = torch.cuda.CUDAGraph(), next(iter(self._by_shapes.values()), None)
+        with torch.cuda.graph(graph, pool=first and first.graph.pool(), capture_error_mode="thread_local"):
+            return _Captured(graph, step, self._forward(step))

@@ -1,0 +1,82 @@
+"""What stays of earlier requests, for prompts that begin as they did.
+
+A page of latents serves any shorter prefix, but a KDA state serves only the very position at which it was saved. So
+the cache holds whole snapshots, at the places where a later prompt is likely to carry on.
+"""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+import numpy as np
+
+from k3mega.engine.blocks import Blocks
+
+_MOST_SNAPSHOTS, _TOKEN_BYTES = 1024, 4
+
+
+class Snapshot(NamedTuple):
+    """It is never changed. Its last page may be shared with a sequence that writes further on in it."""
+
+    length: int
+    states: list[int]
+    """One block, or none in a model without KDA."""
+    pages: list[int]
+    routes: tuple[np.ndarray, ...]
+
+    @property
+    def blocks(self) -> list[int]:
+        return self.states + self.pages
+
+
+NOTHING = Snapshot(0, [], [], ())
+
+
+def key_of(tokens: list[int]) -> bytes:
+    """The tokens themselves: a hash could collide."""
+    return np.array(tokens, np.int32).tobytes()
+
+
+class PrefixCache:
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks = blocks
+        self._snapshots: OrderedDict[bytes, Snapshot] = OrderedDict()  # the least recently used first
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._snapshots
+
+    def add(self, key: bytes, snapshot: Snapshot) -> None:
+        self._blocks.share(snapshot.blocks)
+        if replaced := self._snapshots.pop(key, None):
+            self._blocks.release(replaced.blocks)
+        self._snapshots[key] = snapshot
+        if len(self._snapshots) > _MOST_SNAPSHOTS:
+            self.evict()
+
+    def longest_prefix(self, key: bytes) -> Snapshot:
+        if (found := max(filter(key.startswith, self._snapshots), key=len, default=None)) is None:
+            return NOTHING
+        self._snapshots.move_to_end(found)
+        return self._snapshots[found]
+
+    def common_tokens(self, key: bytes) -> int:
+        """The most with which both `key` and a snapshot begin. In sorted order, that snapshot is a neighbour."""
+        before = max((each for each in self._snapshots if each <= key), default=b"")
+        after = min((each for each in self._snapshots if each > key), default=b"")
+        return max(_in_common(key, before), _in_common(key, after))
+
+    def evict(self) -> bool:
+        """False if there was nothing left."""
+        if not self._snapshots:
+            return False
+        self._blocks.release(self._snapshots.popitem(last=False)[1].blocks)
+        return True
+
+    def clear(self) -> None:
+        while self.evict():
+            pass
+
+
+def _in_common(first: bytes, second: bytes) -> int:
+    count = min(len(first), len(second)) // _TOKEN_BYTES
+    differences = np.flatnonzero(np.frombuffer(first, np.int32, count) != np.frombuffer(second, np.int32, count))
+    return int(differences[0]) if len(differences) else count

@@ -1,0 +1,62 @@
+"""What goes into the engine, and what comes out. It does not import torch."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from k3mega.batch.example import ROUTES, TEMPERATURE, Example
+
+Ending = Literal["stop", "length", "not finite"]
+NOT_FINITE = "The model's logits are not finite, so its weights are damaged. Use an earlier checkpoint."
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_tokens: int
+    temperature: float = 1.0
+    """0 takes the likeliest token."""
+    top_p: float = 1.0
+    seed: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    """Such a token is the answer's last."""
+    alternatives: int = 0
+    """How many of the likeliest tokens to report at each place."""
+    scores_prompt: bool = False
+
+
+class Token(NamedTuple):
+    id: int
+    log_prob: float
+    """Under the whole softmax at the request's temperature, or at 1 if that is 0. `top_p` does not change it."""
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass
+class Update:
+    """What a request has gained in one step."""
+
+    number: int
+    tokens: list[Token] = field(default_factory=list)
+    cached_tokens: int = 0
+    """Of the prompt, which the prefix cache had."""
+    prompt: list[Token] | None = None
+    """With `scores_prompt`, in the first update: all its tokens but the first."""
+    ending: Ending | None = None
+    routes: np.ndarray | None = None
+    """At the end, if the engine keeps them: [tokens - 1, MoE layers, top_k] for the prompt and the answer."""
+
+    def add(self, later: "Update") -> None:
+        self.tokens += later.tokens
+        self.ending, self.routes = later.ending, later.routes
+
+
+def as_example(request: Request, answer: Update) -> Example:
+    """With which the trainer learns from the answer alone, at its temperature and along its routes."""
+    tokens = [*request.prompt, *(token.id for token in answer.tokens)]
+    extras = {TEMPERATURE: np.full(len(tokens), request.temperature, np.float32)}
+    if answer.routes is not None:
+        # An extra belongs to the token that is predicted, and a route to the one that is read.
+        extras[ROUTES] = np.pad(answer.routes + 1, [(1, 0), (0, 0), (0, 0)])
+    return Example(tokens, np.arange(len(tokens)) >= len(request.prompt), extras)

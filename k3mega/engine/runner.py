@@ -1,0 +1,137 @@
+"""Runs one pass of a replica: through the pipeline, the head, the sampler and any draft.
+
+Every rank of the replica calls it with the same work, and gets the same results. Training's schedules are for rows of
+one known size, so a pass goes through the stages by plain sends.
+"""
+
+from itertools import batched
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region as gather_sequence
+from torch import Tensor
+
+from k3mega.config.fp8 import ALIGNMENT
+from k3mega.engine.graphs import Graphs
+from k3mega.engine.request import Request, Token
+from k3mega.engine.sampling import Draw, draw
+from k3mega.model.cached.passes import CachedPass, Piece
+from k3mega.model.cached.store import SCRATCH_PAGE, SCRATCH_STATE, Store
+from k3mega.model.rank_model import RankModel
+from k3mega_kernels.matmul import fp32_product
+
+_LOGITS_AT_ONCE = 1 << 25
+
+
+class Work(NamedTuple):
+    piece: Piece
+    request: Request
+    following: list[int]
+    """The token after each of the piece's, or -1 where that is to be drawn."""
+
+
+class Result(NamedTuple):
+    tokens: dict[int, Token]
+    """By position: those drawn, and with `scores_prompt` those given."""
+    drafts: dict[int, int]
+    """By position: a guess for the token after each drawn one."""
+    routes: np.ndarray | None
+
+
+class Runner:
+    def __init__(
+        self, model: RankModel, store: Store, words: int, speculates: bool, keeps_routes: bool, graphs: bool
+    ) -> None:
+        self._model, self._store, self._words, layout = model, store, words, model.layout
+        self._speculates, self._keeps_routes = speculates, keeps_routes
+        self._multiple = layout.tp * max(1, layout.dispatch_chunks) * (ALIGNMENT if model.backend.fp8 else 1)
+        self._graphs = Graphs(self._backbone) if graphs else None
+
+    def weights_changed(self) -> None:
+        self._graphs = self._graphs and Graphs(self._backbone)
+
+    def run(self, works: list[Work]) -> list[Result]:
+        pieces, last, pp = [work.piece for work in works], self._model.stages[-1], self._model.groups.pp
+        if self._graphs and pieces and all(x.is_stepped and len(x.tokens) == len(pieces[0].tokens) for x in pieces):
+            length = len(pieces[0].tokens)
+            pad = Piece([0] * length, 0, (SCRATCH_STATE,) * length, [SCRATCH_PAGE])
+            pads = [pad] * ((1 << (len(pieces) - 1).bit_length()) - len(pieces))
+            outputs = self._graphs(step := CachedPass(self._store, pieces + pads, self._multiple))
+        else:
+            outputs = self._backbone(step := CachedPass(self._store, pieces, self._multiple))
+        routes = self._routes(step) if self._keeps_routes else None
+        shared: list[Any] = [self._draw_and_draft(works, step, *outputs) if last.post_process else None]
+        if pp.size() > 1:
+            dist.broadcast_object_list(shared, group=pp, group_src=pp.size() - 1)
+        return [
+            Result(tokens, drafts, None if routes is None else routes[first : first + len(piece.tokens)].copy())
+            for (tokens, drafts), first, piece in zip(shared[0], step.first_rows, pieces, strict=False)
+        ]
+
+    def _backbone(self, step: CachedPass) -> list[Tensor]:
+        model, pp = self._model, self._model.groups.pp
+        for stage in model.stages:
+            payload = None
+            if not stage.pre_process:
+                rows = (len(stage.stage.received_blocks) + 1) * len(step.tokens) // model.layout.tp
+                payload = step.tokens.new_empty(rows, model.config.hidden_size, dtype=model.backend.dtype)
+                dist.recv(payload, group=pp, group_src=(pp.rank() - 1) % pp.size())
+            outputs = stage.decode(step, payload)
+            if not stage.post_process:
+                dist.send(outputs[0], group=pp, group_dst=(pp.rank() + 1) % pp.size())
+        return outputs
+
+    def _routes(self, step: CachedPass) -> np.ndarray:
+        """[T, MoE layers, top_k]."""
+        model = self._model
+        layers = list(filter(model.architecture.is_moe, range(model.architecture.layers)))
+        own = [layers.index(layer) for stage in model.stages for layer in stage.stage.layers if layer in layers]
+        every = step.tokens.new_zeros(len(step.tokens), len(layers), model.architecture.moe.top_k, dtype=torch.int32)
+        for place, experts in zip(own, step.routes, strict=True):
+            every.chunk(model.layout.tp)[model.groups.tp.rank()][:, place] = experts
+        if model.groups.mp.size() > 1:
+            dist.all_reduce(every, group=model.groups.mp)
+        return every.cpu().numpy()
+
+    def _draw_and_draft(
+        self, works: list[Work], step: CachedPass, hidden: Tensor, for_mtp: Tensor | None = None
+    ) -> list[tuple[dict[int, Token], dict[int, int]]]:
+        found: list[tuple[dict[int, Token], dict[int, int]]] = [({}, {}) for _ in works]
+        wanted = {
+            step.first_rows[number] + place: (number, Draw(request, piece.start + place + 1, given))
+            for number, (piece, request, following) in enumerate(works)
+            if request.scores_prompt or following[-1] < 0
+            for place, given in enumerate(following)
+            if request.scores_prompt or given < 0
+        }
+        tokens = self._draw(hidden, {row: each for row, (_, each) in wanted.items()})
+        for row, (number, each) in wanted.items():
+            found[number][0][each.position] = tokens[row]
+        if not self._speculates:
+            return found
+
+        assert for_mtp is not None
+        following = np.zeros(len(step.tokens), np.int64)
+        for work, first in zip(works, step.first_rows, strict=False):
+            following[first : first + len(work.following)] = work.following
+        following[list(tokens)] = [token.id for token in tokens.values()]
+        further = self._model.stages[-1].draft(for_mtp, torch.from_numpy(following).to(hidden.device), step)
+        next_draws = {row: Draw(each.request, each.position + 1) for row, (_, each) in wanted.items() if each.given < 0}
+        for row, token in self._draw(further, next_draws).items():
+            found[wanted[row][0]][1][next_draws[row].position] = token.id
+        return found
+
+    def _draw(self, hidden: Tensor, by_row: dict[int, Draw]) -> dict[int, Token]:
+        """hidden: [T / tp, hidden]."""
+        tp, head = self._model.groups.tp, self._model.stages[-1].output_layer.weight
+        if by_row and tp.size() > 1:
+            hidden = gather_sequence(hidden, group=tp)
+        found: dict[int, Token] = {}
+        for rows in batched(by_row, max(1, min(len(by_row), _LOGITS_AT_ONCE // self._model.architecture.vocab_size))):
+            logits = fp32_product(hidden.index_select(0, torch.tensor(rows, device=hidden.device)), head.T)
+            if tp.size() > 1:
+                logits = gather_sequence(logits.T.contiguous(), group=tp).T
+            found |= zip(rows, draw(logits, [by_row[row] for row in rows], self._words), strict=True)
+        return found

@@ -1,0 +1,28 @@
+"""What a task that generates text asks of the engine."""
+
+from typing import Any, NamedTuple
+
+from k3mega.base.errors import UserError
+from k3mega.engine.request import Request
+
+_MAX_TOKENS = 256  # the harness's default
+
+
+class Question(NamedTuple):
+    request: Request
+    stops: list[str]
+
+
+def sampling_of(settings: dict[str, Any]) -> Question:
+    """From a task's `generation_kwargs`."""
+    from lm_eval.models.utils import normalize_gen_kwargs
+
+    own: Any = normalize_gen_kwargs(settings, _MAX_TOKENS)
+    neutral = {"num_beams": 1, "repetition_penalty": 1, "top_k": 0}
+    known = {"until", "max_gen_toks", "do_sample", "temperature", "top_p"}
+    if unknown := [key for key, value in own.items() if key not in known and value != neutral.get(key)]:
+        raise UserError(
+            f"eval.tasks: A task asks for {unknown[0]}, which the engine lacks. Run the harness on an export."
+        )
+    temperature = float(own.get("temperature", 1.0)) * bool(own["do_sample"])
+    return Question(Request([], own["max_gen_toks"], temperature, own.get("top_p", 1.0)), own["until"])

@@ -1,0 +1,47 @@
+"""A SOURCE that is to decode, checked and ready to load. It does not import torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from k3mega.base.errors import UserError
+from k3mega.checkpoint.history import history_of
+from k3mega.checkpoint.stored_model import StoredModel, find_model
+from k3mega.checkpoint.stored_tokenizer import StoredTokenizer, find_tokenizer
+from k3mega.config.compose import key_of
+from k3mega.config.fp8 import check_fp8_shapes
+from k3mega.config.layout import Layout, launched_ranks, resolve_layout
+from k3mega.config.schema import Config
+from k3mega.job.settings import as_it_was_tuned
+from k3mega.serve.codec import Codec
+
+
+@dataclass(frozen=True)
+class DecodingJob:
+    config: Config
+    stored: StoredModel
+    layout: Layout
+    tokenizer: StoredTokenizer
+    trust_remote_code: bool
+
+    def codec(self) -> Codec:
+        if (tokenizer := self.tokenizer.load(self.trust_remote_code)) is None:
+            name = self.stored.hub_name or self.stored.folder
+            raise UserError(f"{name} has no tokenizer. Add --tokenizer with the one that it was trained with.")
+        ends = self.tokenizer.token_ids["eos_token_id"]
+        ends = ends if isinstance(ends, list) else [ends] * (ends is not None)
+        return Codec(tokenizer, self.config.chat, history_of(self.stored).chat is not None, ends)
+
+
+def load_decoding_job(
+    name: str, base: str | None, overrides: Sequence[str], tokenizer: str | None, trust_remote_code: bool
+) -> DecodingJob:
+    """Unless overrides say otherwise, conversations are rendered as in the model's training."""
+    stored = find_model(name, base)
+    chat = history_of(stored).chat
+    config = as_it_was_tuned(stored, ["method=sft", *overrides], **({"chat": chat.settings} if chat else {}))
+    if config.precision != "fp8" and "backend" not in map(key_of, overrides):
+        config = config.model_copy(update={"backend": "local"})  # Transformer Engine's experts wait for the host
+    layout = resolve_layout(config.model, config.parallel, None, launched_ranks(), node=config.cluster.gpus_per_node)
+    if config.precision == "fp8":
+        check_fp8_shapes(config.model, layout, None)
+    return DecodingJob(config, stored, layout, find_tokenizer(stored, tokenizer, trust_remote_code), trust_remote_code)

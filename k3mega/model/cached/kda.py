@@ -1,0 +1,73 @@
+"""KDA between its projections, carrying on from each sequence's state. `kda_core` is the same for training.
+
+Shapes: B sequences of L new tokens, H heads on this rank, K channels in a head, W convolution taps.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from k3mega.config.model import L2_EPS
+from k3mega.model.cached.passes import CachedPass, Group
+from k3mega.model.kda_core import KdaWeights, log_decay
+from k3mega_kernels.kda.chunked import delta_rule
+
+
+class KdaKernels(NamedTuple):
+    steps: Callable[..., Tensor]
+    """As `paged.reference.delta_steps`."""
+    chunks: Callable[..., tuple[Tensor, Tensor]]
+    """As `delta_chunks`."""
+
+
+def delta_chunks(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """The delta rule within one document. Returns the outputs and the last state."""
+    return delta_rule(q, k, v, decay, beta, torch.zeros(beta.shape[:2], dtype=torch.bool), state)
+
+
+def _convolve(x: Tensor, weight: Tensor, tails: Tensor, group: Group) -> Tensor:
+    """x and the result: [B, L, 3 H K]. weight: [3 H K, W]. tails: [blocks, W - 1, 3 H K], which it updates."""
+    length, taps = x.shape[1], weight.shape[1]
+    window = torch.cat([tails.index_select(0, group.states[:, 0]), x], dim=1)
+    if group.sources is None:
+        for token, blocks in enumerate(group.states.unbind(1), 1):
+            tails.index_copy_(0, blocks, window[:, token : token + taps - 1])
+    else:
+        last = (group.pages.ends - group.pages.starts)[:, None] + torch.arange(taps - 1, device=x.device)
+        tails.index_copy_(0, group.states[:, 0], window.gather(1, last[..., None].expand(-1, -1, x.shape[2])))
+    by_tap = weight.T.contiguous()
+    if length == 1:
+        return F.silu((window * by_tap).sum(1, keepdim=True))
+    total = window[:, :length] * by_tap[0]
+    for tap in range(1, taps):
+        total.addcmul_(window[:, tap : tap + length], by_tap[tap])
+    return F.silu(total, inplace=True)
+
+
+def cached_kda_core(
+    qkv: Tensor, decay: Tensor, beta: Tensor, gate: Tensor, weights: KdaWeights, step: CachedPass, layer: int,
+    kernels: KdaKernels,
+) -> Tensor:  # fmt: skip
+    """Takes and returns the tensors that `torch_kda_core` does."""
+    heads, width, states = len(weights.a_log), len(weights.output_gain), step.store.states[layer]
+    by_token, parts = (qkv, log_decay(decay, weights), beta.float().sigmoid()), []
+    for group in step.groups:
+        x, log_decays, betas = map(group.spread, by_token)
+        x = _convolve(x, weights.conv, step.store.tails[layer], group).unflatten(-1, (3, heads, width))
+        # An RMS norm is the L2 norm times sqrt(K).
+        q, k = F.rms_norm(x[:, :, :2], [width], eps=L2_EPS / width).mul_(width**-0.5).unbind(2)
+        q, v = q * width**-0.5, x[:, :, 2]
+        if group.sources is None:
+            out = kernels.steps(q, k, v, log_decays, betas, states, group.states)
+        else:
+            # With no decay and no strength, a pad leaves the state as it is.
+            lengths, blocks = group.pages.ends - group.pages.starts, group.states[:, 0]
+            is_real = (torch.arange(x.shape[1], device=x.device) < lengths[:, None])[..., None]
+            inputs = (*(each.to(qkv.dtype) for each in (q, k, v)), log_decays * is_real[..., None], betas * is_real)
+            out, state = kernels.chunks(*inputs, states.index_select(0, blocks))
+            states.index_copy_(0, blocks, state)
+        parts.append(F.rms_norm(group.packed(out).float(), [width], weights.output_gain.float(), weights.eps))
+    return (step.joined(parts, heads * width, torch.float32) * gate.float().sigmoid()).to(gate.dtype)

@@ -1,0 +1,44 @@
+"""Runs uvicorn on a thread of its own, beside the engine."""
+
+import socket
+import threading
+from collections.abc import Callable
+from ipaddress import ip_address
+
+import uvicorn
+
+from k3mega.base.console import say
+from k3mega.base.errors import UserError
+from k3mega.engine.engine import Engine
+from k3mega.serve.app import Service, make_app
+from k3mega.serve.codec import Codec
+from k3mega.serve.worker import Worker
+
+_CLOSING_SECONDS = 5
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except (OSError, OverflowError, TypeError) as error:
+        raise UserError(f"The server cannot listen on {host}, port {port}: {error}. Change --host or --port.") from None
+
+
+def serve(
+    listening: socket.socket, service: Service, engine: Engine, codec: Codec, should_stop: Callable[[], bool]
+) -> None:
+    worker, (host, port) = Worker(engine), listening.getsockname()[:2]
+    app = make_app(service, worker, codec)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_CLOSING_SECONDS))
+    thread = threading.Thread(target=server.run, args=([listening],), daemon=True)
+    thread.start()
+    if not (service.api_key or ip_address(host).is_loopback):
+        say("Warning: Whoever can reach this machine can use the server. Set K3MEGA_API_KEY.")
+    say(f"Serving {service.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+    try:
+        worker.run(lambda: should_stop() or not thread.is_alive())
+    finally:
+        server.should_exit = True
+        thread.join()

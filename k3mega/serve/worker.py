@@ -1,0 +1,103 @@
+"""Joins the server's event loop to the thread that steps the engine. Only that thread changes the engine."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from k3mega.base.errors import UserError
+from k3mega.engine.engine import Engine
+from k3mega.engine.request import Request, Update
+
+_IDLE_SECONDS = 0.5
+
+
+class Job:
+    """The requests of one response. It belongs to the event loop."""
+
+    def __init__(self, count: int) -> None:
+        self.open = set(range(count))
+        self.updates: asyncio.Queue[tuple[int, Update] | None] = asyncio.Queue()
+        """With the place of each one's request. None says that the rest will not come."""
+        self.numbers: list[int] = []
+
+
+class Worker:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.unfinished = 0
+        """As the event loop knows them: some may not have reached the engine yet."""
+        self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._jobs: set[Job] = set()
+        self._listeners: dict[int, tuple[Job, int]] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self.is_closing = False
+
+    def start(self, requests: list[Request]) -> Job:
+        """The engine must have checked them. Each is to be closed, however it ends."""
+        job, self._loop = Job(len(requests)), asyncio.get_running_loop()
+        self._jobs.add(job)
+        self.unfinished += len(requests)
+
+        def submit() -> None:
+            job.numbers = list(map(self.engine.submit, requests))
+            self._listeners |= {number: (job, place) for place, number in enumerate(job.numbers)}
+
+        self._inbox.put(submit)
+        return job
+
+    def close(self, job: Job, place: int) -> None:
+        def abort() -> None:
+            self.engine.abort(job.numbers[place])
+            del self._listeners[job.numbers[place]]
+
+        job.open.remove(place)
+        self.unfinished -= 1
+        self._inbox.put(abort)
+        if not job.open:
+            self._jobs.remove(job)
+
+    def cancel(self, job: Job) -> None:
+        for place in list(job.open):
+            self.close(job, place)
+        job.updates.put_nowait(None)
+
+    async def call(self, function: Callable[[], None]) -> None:
+        """Between two steps."""
+        done: Future[None] = Future()
+
+        def run() -> None:
+            if done.set_running_or_notify_cancel():
+                try:
+                    function()
+                    done.set_result(None)
+                except UserError as error:
+                    done.set_exception(error)
+
+        self._inbox.put(run)
+        await asyncio.wrap_future(done)
+
+    def run(self, should_stop: Callable[[], bool]) -> None:
+        """On the engine's thread."""
+        try:
+            while not should_stop():
+                with suppress(Empty):
+                    self._inbox.get(block=not self.engine.unfinished, timeout=_IDLE_SECONDS)()
+                    for _ in range(self._inbox.qsize()):
+                        self._inbox.get()()
+                if (updates := self.engine.step()) and self._loop:
+                    self._loop.call_soon_threadsafe(_deliver, [(*self._listeners[x.number], x) for x in updates])
+        finally:
+            self.is_closing = True
+            if self._loop and not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(self._cancel_all)
+
+    def _cancel_all(self) -> None:
+        for job in list(self._jobs):
+            self.cancel(job)
+
+
+def _deliver(updates: list[tuple[Job, int, Update]]) -> None:
+    for job, place, update in updates:
+        job.updates.put_nowait((place, update))

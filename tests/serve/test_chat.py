@@ -1,0 +1,121 @@
+"""Conversations. The model runs, but its draws are scripted, since no quick model writes K3's format."""
+
+import json
+
+import pytest
+
+from k3mega.chat.conversation import Options
+from k3mega.chat.exported import add_k3_format
+from k3mega.chat.k3_format import K3Format
+from k3mega.chat.shapes import read_conversation
+from k3mega.config.schema import ChatConfig
+from k3mega.data.tokenizer import ByteTokenizer
+from k3mega.engine.request import Token
+from tests.support.chats import KIMI_STYLE, write_tokenizer
+from tests.support.folders import write_folder
+from tests.support.models import small_model
+from tests.support.program import k3mega
+from tests.support.server import serving
+
+FORMAT, ASKED = K3Format(ByteTokenizer()), [{"role": "user", "content": "Weather?"}]
+TOOLS = [{"type": "function", "function": {"name": "weather"}}]
+CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Tromsø", "days": 2}'}}
+REPLY = {"role": "assistant", "reasoning_content": "Ask 你.", "content": "I spell <|close|> 🦉", "tool_calls": [CALL]}
+
+
+def ids_of(messages, tools=None, **options):
+    return FORMAT.render(read_conversation({"messages": messages, "tools": tools}, Options(**options)))[0].ids.tolist()
+
+
+SCRIPT = ids_of([*ASKED, REPLY])[len(ids_of(ASKED, add_generation_prompt=True)) :]
+BROKEN = [*b"Hm", FORMAT.markers["<|sep|>"], *b"never seen"]  # a separator with no tag
+
+
+def scripted(_logits, draws, _words):
+    def next_of(request, position, _given):
+        return (BROKEN if request.seed == 13 else SCRIPT)[(position - len(request.prompt)) % len(SCRIPT)]
+
+    return [Token(word := next_of(*each), -1.0, ((word, -1.0),)[: each.request.alternatives]) for each in draws]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    write_folder(small_model("layers=2"), folder := tmp_path_factory.mktemp("chat") / "source")
+    ByteTokenizer().save_for_transformers(folder)
+    add_k3_format(folder, FORMAT.markers, ChatConfig())
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ask(source):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("k3mega.engine.runner.draw", scripted)
+        with serving(source) as (client, _):
+            patch.undo()
+            own = {"model": "k3", "messages": ASKED, "extra_body": {"return_token_ids": True}}
+            yield lambda **more: client.chat.completions.create(**own | more)
+
+
+def test_thinking_and_calls_come_out_and_go_back_in(ask):
+    first = ask(tools=TOOLS, reasoning_effort="low", logprobs=True, top_logprobs=1)
+    (choice,), prompt = first.choices, ids_of(ASKED, TOOLS, thinking_effort="low", add_generation_prompt=True)
+    message, (call,) = choice.message, choice.message.tool_calls
+    assert (message.reasoning_content, message.content) == (REPLY["reasoning_content"], REPLY["content"])
+    assert call.function.model_dump() == CALL["function"] and choice.finish_reason == "tool_calls"
+    assert choice.prompt_token_ids == prompt and first.usage.completion_tokens == len(SCRIPT) == len(
+        choice.logprobs.content
+    )
+
+    messages = [*ASKED, message, {"role": "tool", "tool_call_id": call.id, "content": "4 °C"}]
+    second = ask(messages=messages, tools=TOOLS, reasoning_effort="low", max_completion_tokens=1)
+    assert second.choices[0].prompt_token_ids[: len(prompt + SCRIPT)] == prompt + SCRIPT
+    assert second.usage.prompt_tokens_details.cached_tokens == len(prompt + SCRIPT) - 1
+    plain = ask(reasoning_effort="none", max_tokens=1).choices[0]
+    assert (
+        plain.prompt_token_ids == ids_of(ASKED, thinking=False, add_generation_prompt=True)
+        and plain.message.content == "A"
+    )
+
+
+@pytest.mark.parametrize("stride", [41, pytest.param(1, marks=[pytest.mark.slow, pytest.mark.long])])
+def test_wherever_a_reply_is_cut_its_stream_equals_it_and_no_marker_leaks(ask, stride):
+    for count in range(len(SCRIPT), 0, -stride):
+        (whole,), chunks = ask(max_tokens=count).choices, [x.choices[0] for x in ask(max_tokens=count, stream=True)]
+        for field in ("reasoning_content", "content"):
+            text = getattr(whole.message, field, "")
+            assert "".join(getattr(x.delta, field, None) or "" for x in chunks) == text
+            assert REPLY[field].startswith(text.rstrip("\N{REPLACEMENT CHARACTER}"))
+        calls = [call.function.arguments for x in chunks for call in x.delta.tool_calls or []]
+        assert calls == [call.function.arguments for call in whole.message.tool_calls or []]
+        assert chunks[-1].finish_reason == whole.finish_reason == ("length" if count < len(SCRIPT) else "tool_calls")
+
+
+def test_stop_strings_leave_thinking_alone_and_a_broken_reply_says_so(ask):
+    (choice,) = ask(stop=["Ask", "spell"]).choices
+    assert (choice.message.reasoning_content, choice.message.content, choice.finish_reason) == ("Ask 你.", "I ", "stop")
+    message = ask(seed=13).choices[0].message
+    assert message.reasoning_content == "Hm" and "out of place" in message.format_error
+
+
+def test_generate_holds_a_conversation(source, monkeypatch):
+    monkeypatch.setattr("k3mega.engine.runner.draw", scripted)
+    monkeypatch.setattr("k3mega.serve.terminal._typed_lines", lambda: ["Weather?", "And now?"])
+    outcome = k3mega("generate", source, "--chat")
+    assert outcome.out == f"{REPLY['content']}\n{json.dumps(CALL['function'], ensure_ascii=False)}\n" * 2
+    assert outcome.err.count("Ask 你.") == 2
+
+
+def test_a_model_with_a_template_of_its_own_is_asked_in_that():
+    from transformers import AutoTokenizer
+
+    write_folder(small_model("layers=2", "vocab_size=320"))
+    tokenizer = AutoTokenizer.from_pretrained(write_tokenizer("source", KIMI_STYLE), trust_remote_code=False)
+    messages = [*ASKED, {"role": "assistant", "content": "Fine."}, *ASKED]
+    with serving("source") as (_, plain):
+        body = {"messages": messages, "max_tokens": 3, "return_token_ids": True}
+        (choice,) = plain.post("/v1/chat/completions", json=body).json()["choices"]
+        assert "only in K3's format" in plain.post("/v1/chat/completions", json=body | {"tools": TOOLS}).text
+    assert (
+        choice["prompt_token_ids"] == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    )
+    assert choice["message"]["content"] == tokenizer.decode(choice["token_ids"])

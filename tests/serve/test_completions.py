@@ -1,0 +1,192 @@
+"""The server on a real model, through OpenAI's client and the harness's."""
+
+import json
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import openai
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.support.folders import export, lively_weights, write_folder
+from tests.support.models import small_model, small_run
+from tests.support.plain_k3 import PlainK3
+from tests.support.program import in_a_process, k3mega, refused, wait_for
+from tests.support.server import serving
+
+MODEL = small_model("layers=2", "vocab_size=264")
+ENDLESS = {"model": "k3", "prompt": "a", "max_tokens": 900_000, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    write_folder(MODEL, folder := tmp_path_factory.mktemp("served") / "source")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def clients(source):
+    with serving(source, "--tokenizer", "bytes", "--max-queue", 8) as both:
+        yield both
+
+
+def plain_log_probs(ids, weights=None):
+    return PlainK3(MODEL, weights or lively_weights(MODEL)).logits(torch.tensor(ids)).detach().log_softmax(-1)
+
+
+def test_seeds_choices_streams_and_stops(clients):
+    def ask(**more):
+        return clients[0].completions.create(**{"model": "k3", "prompt": ["hi", "naïve"], "n": 2, "seed": 3} | more)
+
+    whole = ask(logprobs=1)
+    texts = [choice.text for choice in whole.choices]
+    assert len(set(texts)) == 4 and [x.text for x in ask().choices] == texts != [x.text for x in ask(seed=None).choices]
+    assert ask(prompt=list("naïve".encode()), n=1).choices[0].text == texts[2]
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (
+        8,
+        sum(len(x.logprobs.tokens) for x in whole.choices),
+    )
+
+    *chunks, last = ask(stream=True, logprobs=1, stream_options={"include_usage": True})
+    assert last.usage.total_tokens == whole.usage.total_tokens and last.usage.prompt_tokens_details.cached_tokens == 6
+    for choice in whole.choices:
+        own = [x.choices[0] for x in chunks if x.choices[0].index == choice.index]
+        assert "".join(x.text for x in own) == choice.text and [x.finish_reason for x in own if x.finish_reason] == [
+            choice.finish_reason
+        ]
+        assert np.allclose(
+            [y for x in own for y in x.logprobs.token_logprobs], choice.logprobs.token_logprobs, atol=1e-4
+        )
+
+    stop = texts[0][5:7]
+    cut = ask(stop=stop).choices[0]
+    assert (cut.text, cut.finish_reason) == (texts[0].partition(stop)[0], "stop")
+
+
+def test_echo_scores_the_prompt(clients):
+    ids = list(b"hello there")
+    (choice,) = (
+        clients[0].completions.create(model="k3", prompt="hello there", max_tokens=0, echo=True, logprobs=2).choices
+    )
+    expected, found = plain_log_probs(ids)[:-1], choice.logprobs
+    assert choice.text == "hello there" and found.text_offset == list(range(11)) and found.token_logprobs[0] is None
+    assert np.allclose(found.token_logprobs[1:], expected[range(10), ids[1:]], atol=1e-4)
+    assert np.allclose([max(x.values()) for x in found.top_logprobs[1:]], expected[:, :257].amax(1), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "words"),
+    [
+        ({"model": "other"}, 404, "only k3"),
+        ({"prompt": ""}, 400, "empty"),
+        ({"prompt": [264]}, 400, "token id 264"),
+        ({"prompt": [-1]}, 400, "token id -1"),
+        ({"prompt": []}, 400, "prompt"),
+        ({"max_tokens": 2**70}, 400, "context holds"),
+        ({"temperature": -1}, 400, "temperature"),
+        ({"seed": 2**63}, 400, "seed"),
+        ({"n": 9}, 400, "--max-queue"),
+        ({"frequency_penalty": 1}, 400, "does not support"),
+        ({"prompt": "a" * 2**25}, 413, "32 MiB"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_request_gets_openais_error(clients, change, status, words):
+    response = clients[1].post("/v1/completions", json={"prompt": "a", "presence_penalty": 0} | change)
+    assert response.status_code == status and words in response.json()["error"]["message"]
+
+
+def test_other_refusals(clients):
+    client, plain = clients
+    with pytest.raises(openai.AuthenticationError):
+        client.with_options(api_key="other").models.list()
+    with pytest.raises(openai.BadRequestError, match="no chat format"):
+        client.chat.completions.create(model="k3", messages=[{"role": "user", "content": "a"}])
+    as_json = {"Content-Type": "application/json"}
+    for status, response in [
+        (400, plain.post("/v1/completions", content=b"{", headers=as_json)),
+        (400, plain.post("/v1/completions", content=rb'{"prompt": "\ud83d"}', headers=as_json)),
+        (415, plain.post("/v1/completions", content=b'{"prompt": "a"}')),
+        (404, plain.get("/v1/nothing")),
+        (403, plain.post("/update_weights_from_disk", json={"model_path": "source"})),
+    ]:
+        assert response.status_code == status and response.json()["error"]["message"]
+    assert [model.id for model in client.models.list()] == ["k3"]
+
+
+def test_a_full_queue_gets_429_and_clients_that_leave_make_room(clients):
+    client, plain = clients
+    stream = client.completions.create(**ENDLESS, n=4, stream=True)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(client.with_options(timeout=2).completions.create, **ENDLESS, n=4)
+        wait_for(lambda: plain.get("/health").json()["unfinished"] == 8)
+        with pytest.raises(openai.RateLimitError):
+            client.completions.create(**ENDLESS)
+        assert isinstance(waiting.exception(), openai.APITimeoutError)
+    stream.close()
+    wait_for(lambda: plain.get("/health").json()["unfinished"] == 0)
+    computed = [
+        client.completions.create(model="k3", prompt="a", max_tokens=1) and plain.get("/health").json()
+        for _ in range(2)
+    ]
+    assert computed[1]["computed_tokens"] - computed[0]["computed_tokens"] == 1
+
+
+def test_a_port_that_is_taken_is_named(source):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "cannot listen" in refused("serve", source, "--tokenizer", "bytes", "--port", taken.getsockname()[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [[], ["parallel.tp=2", "parallel.pp=2"]], ids=str)
+def test_reloading_takes_new_weights_whole_or_not_at_all(source, corpus, layout):
+    write_folder(MODEL, "next")
+    save_file(weights := {name: 0.8 * x for name, x in lively_weights(MODEL).items()}, "next/model.safetensors")
+    write_folder(small_model("layers=3", "vocab_size=264"), "deeper")
+    k3mega(*small_run(corpus, "model.vocab_size=264", "train.stop_after=1"))
+    shard = max(Path("run/checkpoints").glob("*/*.distcp"), key=lambda path: path.stat().st_size)
+    shard.write_bytes(bytes(byte ^ (place % 997 == 0) for place, byte in enumerate(shard.read_bytes())))
+
+    with serving(source, "--tokenizer", "bytes", "--allow-reload", *layout) as (client, plain):
+
+        def gap(weights):
+            choice = client.completions.create(
+                model="k3", prompt="hello", max_tokens=1, logprobs=0, temperature=0
+            ).choices[0]
+            return abs(choice.logprobs.token_logprobs[0] - plain_log_probs(list(b"hello"), weights)[-1, :257].max())
+
+        assert gap(None) < 1e-4
+        for path, words in {"nowhere": "no folder", "deeper": "model.layers", "run": "damaged"}.items():
+            response = plain.post("/update_weights_from_disk", json={"model_path": path})
+            assert response.status_code == 400 and words in response.json()["message"] and gap(None) < 1e-4
+        assert plain.post("/update_weights_from_disk", json={"model_path": "next", "flush_cache": True}).json()[
+            "success"
+        ]
+        assert gap(weights) < 1e-4 < gap(None)
+
+
+@pytest.mark.slow
+def test_the_harness_scores_and_generates_through_its_api_client(source, clients):
+    export(source, "--tokenizer", "bytes")
+
+    def harness():
+        from lm_eval.api.instance import Instance
+        from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+        os.environ |= {"OPENAI_API_KEY": "key", "no_proxy": "127.0.0.1"}
+        model = LocalCompletionsAPI(f"{clients[0].base_url}completions", model="k3", tokenizer="out", batch_size=2)
+        scored = model.loglikelihood([Instance("loglikelihood", {}, ("hello", x), 0) for x in (" there", " you")])
+        asked = Instance("generate_until", {}, ("hello", {"until": ["\n"], "max_gen_toks": 5}), 0)
+        Path("found.json").write_text(json.dumps([scored, model.generate_until([asked])]))
+
+    in_a_process(harness)
+    scored, (text,) = json.loads(Path("found.json").read_text())
+    for (total, _), ids in zip(scored, (list(b"hello there"), list(b"hello you")), strict=True):
+        assert total == pytest.approx(plain_log_probs(ids)[range(4, len(ids) - 1), ids[5:]].sum().item(), abs=1e-3)
+    assert (
+        text == clients[0].completions.create(model="k3", prompt="hello", max_tokens=5, temperature=0).choices[0].text
+    )
