@@ -92,6 +92,7 @@ def report(out: Path, seconds: float, scratch: Path, rehearsal: bool) -> bool:
         *[[*K3MEGA, "bench", "offload"], ["-m", "tools.host_times"]] * (not rehearsal),
         [*train, f"run.dir={scratch / 'run'}"],
         *([*K3MEGA, "bench", name] for name in BENCHMARKS),
+        *[[*K3MEGA, "bench", "serve", "--rounds", "1"]] * (not rehearsal),
         [*pytest, "-m", "slow", "tests/gpu"],
     ]
     steps += [run_step(arguments, deadline) for arguments in alone]

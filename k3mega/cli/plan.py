@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compile", action="store_true", help="with --trace, also compile each Triton kernel for sm_90"
     )
+    parser.add_argument("--decode", action="store_true", help="with --trace, also run the engine's passes")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -46,6 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"--gpus {arguments.gpus} is more than the {_MOST_GPUS:,} that can be planned.")
     if arguments.compile and not arguments.trace:
         raise UserError("--compile compiles the kernels that --trace meets. Add --trace.")
+    if arguments.decode and not arguments.trace:
+        raise UserError("--decode adds the engine's passes to what --trace runs. Add --trace.")
     config, _, _ = load_config(overrides_of(arguments))
     if arguments.search:
         result = ranking(config, arguments.gpus, _SHOWN)
@@ -78,6 +81,7 @@ def _plan(config: Any, arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.trace:
         from k3mega.diagnose.trace.job import trace_job
 
-        for phase, traced in zip(result["phases"], trace_job(config, phases, arguments.compile), strict=True):
+        traces = trace_job(config, phases, arguments.compile, arguments.decode)
+        for phase, traced in zip(result["phases"], traces, strict=True):
             phase["traced"] = traced
     return result

@@ -5,6 +5,7 @@ import socket
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -149,7 +150,7 @@ def _cases(config: Config, backend: Backend, phases: list[Phase]) -> Iterator[Ca
         tokens = layout.micro_batch_size * phase.seq_len // layout.cp if has_gpu() else 0
         group = dist.new_subgroups(layout.cp, timeout=group_timeout())[0] if layout.cp > 1 else None
         cases = Cases(config.model, backend, tokens, layout.tp, group, Tuning.of(config))
-        yield from cases if phase is phases[0] else cases.kda()
+        yield from chain(cases, cases.decoding()) if phase is phases[0] else cases.kda()
 
 
 def examine(config: Config, phases: tuple[Phase, ...]) -> int:

@@ -23,8 +23,8 @@ def time_in_turn(work: Mapping[str, Callable[[], object]], rounds: int, warm_up:
     return {name: statistics.median(seconds[warm_up:]) for name, seconds in times.items()}
 
 
-def _resident_bytes(field: str) -> int:
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+def resident_bytes(field: str, process: int | str = "self") -> int:
+    line = next(line for line in Path(f"/proc/{process}/status").read_text().splitlines() if line.startswith(field))
     return int(line.split()[1]) * 1024
 
 
@@ -35,9 +35,9 @@ def peak_bytes(work: Callable[[], object]) -> int:
         before = torch.cuda.memory_allocated()
         work()
         return torch.cuda.max_memory_allocated() - before
-    before = _resident_bytes("VmRSS")
+    before = resident_bytes("VmRSS")
     work()
-    return _resident_bytes("VmHWM") - before
+    return resident_bytes("VmHWM") - before
 
 
 def machine() -> str:

@@ -46,11 +46,11 @@ class Runner:
     ) -> None:
         self._model, self._store, self._words, layout = model, store, words, model.layout
         self._speculates, self._keeps_routes = speculates, keeps_routes
-        self._multiple = layout.tp * max(1, layout.dispatch_chunks) * (ALIGNMENT if model.backend.fp8 else 1)
-        self._graphs = Graphs(self._backbone) if graphs else None
+        self.multiple = layout.tp * max(1, layout.dispatch_chunks) * (ALIGNMENT if model.backend.fp8 else 1)
+        self._graphs = Graphs(self.backbone) if graphs else None
 
     def weights_changed(self) -> None:
-        self._graphs = self._graphs and Graphs(self._backbone)
+        self._graphs = self._graphs and Graphs(self.backbone)
 
     def run(self, works: list[Work]) -> list[Result]:
         pieces, last, pp = [work.piece for work in works], self._model.stages[-1], self._model.groups.pp
@@ -58,9 +58,9 @@ class Runner:
             length = len(pieces[0].tokens)
             pad = Piece([0] * length, 0, (SCRATCH_STATE,) * length, [SCRATCH_PAGE])
             pads = [pad] * ((1 << (len(pieces) - 1).bit_length()) - len(pieces))
-            outputs = self._graphs(step := CachedPass(self._store, pieces + pads, self._multiple))
+            outputs = self._graphs(step := CachedPass(self._store, pieces + pads, self.multiple))
         else:
-            outputs = self._backbone(step := CachedPass(self._store, pieces, self._multiple))
+            outputs = self.backbone(step := CachedPass(self._store, pieces, self.multiple))
         routes = self._routes(step) if self._keeps_routes else None
         shared: list[Any] = [self._draw_and_draft(works, step, *outputs) if last.post_process else None]
         if pp.size() > 1:
@@ -70,7 +70,7 @@ class Runner:
             for (tokens, drafts), first, piece in zip(shared[0], step.first_rows, pieces, strict=False)
         ]
 
-    def _backbone(self, step: CachedPass) -> list[Tensor]:
+    def backbone(self, step: CachedPass) -> list[Tensor]:
         model, pp = self._model, self._model.groups.pp
         for stage in model.stages:
             payload = None

@@ -60,8 +60,10 @@ class PartClock:
     def _end_forward(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         self._leave("forward", module)
         # Backward enters at the output's gradient, and has left once the input's is whole.
-        (output[0] if isinstance(output, tuple) else output).register_hook(partial(self._enter, "backward", module))
-        next(x for x in inputs if isinstance(x, Tensor)).register_hook(partial(self._leave, "backward", module))
+        first = next(x for x in inputs if isinstance(x, Tensor))
+        if first.requires_grad:  # under a draft, backward may never come here
+            (output[0] if isinstance(output, tuple) else output).register_hook(partial(self._enter, "backward", module))
+            first.register_hook(partial(self._leave, "backward", module))
 
     def seconds(self) -> dict[str, float]:
         """This rank's, once its device has finished."""

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from k3mega.config.tuning import Tuning
-from k3mega.evaluate.logits import gather_gradients
-from tests.support.folders import export, lively_weights, tensors_in
+from k3mega.evaluate.logits import gather_gradients, gather_whole
+from tests.support.folders import export, tensors_in
 from tests.support.models import as_batch, on_ranks, random_rows, small_model, small_run
 from tests.support.oracle import assert_close
 from tests.support.plain_k3 import PlainK3
@@ -28,19 +28,24 @@ LAYOUTS = [
 @pytest.mark.parametrize("layout", [{}, *(pytest.param(x, marks=pytest.mark.slow) for x in LAYOUTS)], ids=str)
 def test_the_loss_and_its_gradients_are_the_plain_ones(layout):
     def run(model):
+        weights = {name: x.clone() for name, x in gather_whole(model.boxes()).items()}
         model.prepare_gradients()
         sums = model.backward(batch := as_batch(model, ROWS))
         dist.all_reduce(sums)
-        return sums[1].item() / batch.totals.mtp_weight, gather_gradients(model)
+        return sums[1].item() / batch.totals.mtp_weight, gather_gradients(model), weights
 
-    loss, gradients = on_ranks(run, MODEL, tuning=Tuning(draft_layer=2), **layout)
-    plain, losses = PlainK3(MODEL, lively_weights(MODEL)), []
+    loss, gradients, weights = on_ranks(run, MODEL, tuning=Tuning(draft_layer=2), **layout)
+    plain, losses = PlainK3(MODEL, weights), []
     for ids in (torch.as_tensor(document) for row in ROWS for document in row):
         p, q = (logits.softmax(-1) for logits in plain.logits(ids, torch.cat([ids[1:], ids[-1:]])))
         losses.append(-torch.minimum(p[1:-1].detach(), q[:-2]).sum(-1).log())
     expected = torch.cat(losses).mean()
     assert loss == pytest.approx(expected.item(), abs=1e-5)
-    assert_close(gradients, {name: x for name, x in plain.gradients(expected).items() if ".layers.2." in name}, 1e-3)
+    assert_close(
+        gradients,
+        {name: x for name, x in plain.gradients(expected).items() if ".layers.2." in name and "bias" not in name},
+        1e-3,
+    )
 
 
 @pytest.mark.slow

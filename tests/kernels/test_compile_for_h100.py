@@ -18,6 +18,8 @@ from k3mega_kernels.fp8_rows import fused as fp8_rows
 from k3mega_kernels.glu.fused import glu
 from k3mega_kernels.mxfp4 import fused as mxfp4
 from k3mega_kernels.mxfp4.reference import LowRank
+from k3mega_kernels.paged import fused as paged
+from k3mega_kernels.paged.reference import Pages
 from k3mega_kernels.rows.fused import sum_rows
 
 pytestmark = pytest.mark.slow
@@ -106,3 +108,9 @@ def test_mxfp4(compiled):
     assert_fit_an_h100(compiled, 4)
     for kernel in compiled.values():
         assert "fma.rn.f32" not in kernel.asm["ptx"] or kernel.name == "_round_inputs"
+
+
+def test_paged_attention(compiled):
+    pages = Pages(torch.zeros(2, 8, dtype=torch.int64), *torch.ones(2, 2, dtype=torch.int64), tokens=1024)
+    paged.attention(leaf(2, 1, 12, 576).detach(), leaf(1024, 576).detach(), pages, 512, 0.1)
+    assert_fit_an_h100(compiled, 1)

@@ -19,7 +19,7 @@ from tests.support.program import in_a_process, k3mega, refused, wait_for
 from tests.support.server import serving
 
 MODEL = small_model("layers=2", "vocab_size=264")
-ENDLESS = {"model": "k3", "prompt": "a", "max_tokens": 900_000, "temperature": 0}
+ENDLESS = {"model": "k3", "prompt": "a" * 900_000}
 
 
 @pytest.fixture(scope="module")
@@ -62,9 +62,9 @@ def test_seeds_choices_streams_and_stops(clients):
             [y for x in own for y in x.logprobs.token_logprobs], choice.logprobs.token_logprobs, atol=1e-4
         )
 
-    stop = texts[0][5:7]
-    cut = ask(stop=stop).choices[0]
-    assert (cut.text, cut.finish_reason) == (texts[0].partition(stop)[0], "stop")
+    longest = max(texts, key=len)
+    cut = ask(stop=(stop := longest[5:7])).choices[texts.index(longest)]
+    assert (cut.text, cut.finish_reason) == (longest.partition(stop)[0], "stop")
 
 
 def test_echo_scores_the_prompt(clients):

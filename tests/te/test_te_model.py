@@ -6,6 +6,7 @@ import re
 import weakref
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import transformer_engine.pytorch as te
@@ -18,10 +19,13 @@ from k3mega.config.curriculum import resolve_phases
 from k3mega.config.schema import OptimConfig
 from k3mega.diagnose.doctor import te_against_local
 from k3mega.diagnose.trace import te_kernels
+from k3mega.engine.request import as_example
+from k3mega.evaluate.log_probs import log_probs
 from k3mega.evaluate.logits import gather_whole
 from k3mega.job.kernel_checks.cases import Cases
 from k3mega.job.kernel_checks.run import check_fp8_gemm, check_kernels
 from k3mega.model import rank_model, te_leaves
+from k3mega.model.init import initialise
 from k3mega.model.rank_model import RankModel
 from k3mega.model.saved import recompute
 from k3mega.model.shards import shards_of
@@ -38,6 +42,7 @@ from k3mega.train.step import train_step
 from k3mega_kernels.attention import reference
 from k3mega_kernels.attention.spans import Spans
 from tests.support.against_plain import assert_matches_plain
+from tests.support.decoding import answer, engine_for, random_requests, scores
 from tests.support.models import OFFLOADED, as_batch, layout_of, on_ranks, random_rows, small_model
 from tests.support.oracle import assert_close
 from tests.support.plain_tuning import assert_packed_equals_separate, random_chats, tuning_of
@@ -328,3 +333,24 @@ def test_overlap_changes_no_gradient_where_weights_are_frozen(fp8, monkeypatch):
         return [tensor.main_grad.clone() for tensor in model.tensors() if tensor.requires_grad]
 
     torch.testing.assert_close(*launch(lambda: (gradients(True), gradients(False)), 2), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("fp8", [None, "blockwise", "tensorwise"])
+def test_the_engine_decodes_any_number_of_tokens_between_steps_that_overlap(fp8, monkeypatch):
+    new_group = torch.distributed.new_group
+    monkeypatch.setattr(torch.distributed, "new_group", lambda *args, backend=None, **more: new_group(*args, **more))
+    requests = random_requests(random.Random(0), 272, count=3, longest=40)
+
+    def run():
+        layout = layout_of(MODEL, tp=2, ep=2, micro_batch_size=2)
+        model = RankModel(MODEL, layout, Groups(layout), Backend("te", fp8=fp8), seq_len=64)
+        initialise(model.tensors(), 0, 0.1)
+        model.prepare_gradients()
+        before = model.backward(as_batch(model, ROWS[:2]))
+        answers = answer(engine_for(model, speculate=True), requests)
+        found = log_probs(model, list(map(as_example, requests, answers)), seq_len=64)
+        trainers = np.concatenate([own[len(x.prompt) - 1 :] for own, x in zip(found, requests, strict=True)])
+        assert np.abs(trainers - scores(answers)).max() < 1e-4
+        torch.testing.assert_close(model.backward(as_batch(model, ROWS[:2])), before, rtol=0.05, atol=0)
+
+    launch(run, 2)

@@ -132,7 +132,7 @@ def trace_phases(tasks: list[list[Task]]) -> list[dict[str, Any]]:
     return [_summary(own[0], found) for own, found in zip(tasks, _trace_ranks(tasks), strict=True)]
 
 
-def trace_job(config: Config, phases: tuple[Phase, ...], compiles: bool) -> list[dict[str, Any]]:
+def trace_job(config: Config, phases: tuple[Phase, ...], compiles: bool, decodes: bool = False) -> list[dict[str, Any]]:
     """For each phase, the figures of the worst rank for each, and the faults of all."""
     if importlib.util.find_spec("triton") is None:
         raise UserError("--trace runs Triton's launch code, and Triton is not installed. It comes with torch on Linux.")
@@ -140,6 +140,6 @@ def trace_job(config: Config, phases: tuple[Phase, ...], compiles: bool) -> list
         raise UserError("--trace has no stand-in for DeepEP. Trace with parallel.dispatcher=alltoall.")
     from k3mega.diagnose.trace.process import in_tracing_process
 
-    tasks = first_tasks(config, phases, compiles)
+    tasks = [[replace(task, decodes=decodes) for task in own] for own in first_tasks(config, phases, compiles)]
     print("Tracing one rank of each stage, and their peers. It can take minutes.", file=sys.stderr)
     return in_tracing_process(find_folder() if tasks[0][0].setup.te else None, trace_phases, tasks)

@@ -56,8 +56,9 @@ class _FusedRmsNorm(torch.autograd.Function):
         return d_out * x, torch.empty_like(gain)
 
 
-def _rms_norm(x: Tensor, shape: Any, gain: Tensor, eps: float) -> Tensor:
-    return _FusedRmsNorm.apply(x, gain) if x.dtype == gain.dtype else torch.rms_norm(x, shape, gain, eps)
+def _rms_norm(x: Tensor, shape: Any, gain: Tensor | None = None, eps: float | None = None) -> Tensor:
+    is_fused = gain is not None and x.dtype == gain.dtype
+    return _FusedRmsNorm.apply(x, gain) if is_fused else torch.rms_norm(x, shape, gain, eps)
 
 
 def describe_an_h100(to: tuple[str, ...]) -> None:

@@ -20,6 +20,7 @@ from k3mega.base.errors import first_line
 from k3mega.batch.global_batch import Totals
 from k3mega.batch.micro_batch import MicroBatch, RankBatch
 from k3mega.config.pipeline_order import held_at_first
+from k3mega.diagnose.trace.decoding import decode_each_kind
 from k3mega.diagnose.trace.launches import Launches
 from k3mega.diagnose.trace.record import RankTrace, Task
 from k3mega.diagnose.trace.recorder import META, Recorder
@@ -147,6 +148,10 @@ def _run(recorder: Recorder, launches: Launches, task: Task) -> None:
         counts.update({name: n * max(0, done - 2) // period for name, n in (each - outside_layers).items()})
     if task.is_counted:
         trace.counts, trace.peak_bytes, trace.host_bytes = counts, recorder.memory.peak, recorder.host_memory.peak
+    if task.decodes and task.is_thorough:
+        launches.is_warm = False  # the engine has no warm-up
+        with recorder.noting(trace.other_collectives), recorder.watching_the_host():
+            decode_each_kind(model)
 
 
 def trace_rank(task: Task) -> RankTrace:

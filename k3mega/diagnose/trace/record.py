@@ -17,6 +17,7 @@ class Task:
     """Whether it goes on to the steady state. A peer, which is there for its collectives, does not."""
     is_thorough: bool
     """Whether it also warms up, meets random documents and evaluates. Stages of like layers would all fare alike."""
+    decodes: bool = False
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from k3mega.config.model import ModelConfig
 from k3mega.config.tuning import UNTUNED, Tuning
 from k3mega.job.kernel_checks.case import DOCUMENTS, ROWS, Case, Inputs, three_experts
+from k3mega.job.kernel_checks.decoding_cases import decoding_cases
 from k3mega.job.kernel_checks.forward_cases import loss_cases, mxfp4_cases, routing_cases, row_cases
 from k3mega.job.kernel_checks.kda_case import kda_case
 from k3mega.job.trial_documents import trial_documents
@@ -70,6 +71,9 @@ class Cases:
             from k3mega.job.kernel_checks.te_cases import te_cases
 
             yield from te_cases(model, self.backend, random, own)
+
+    def decoding(self) -> Iterator[Case]:
+        return decoding_cases(self.model, self.leaves, self.random, self.tp)
 
     def kda(self) -> Iterator[Case]:
         if all(map(self.model.is_mla, self.model.all_layers)):
