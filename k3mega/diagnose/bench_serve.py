@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -61,9 +62,11 @@ def _transformers(model: Any, requests: list[Request]) -> Answers:
 def _race(
     sides: dict[str, Callable[[list[Request]], Answers]], requests: list[Request], rounds: int
 ) -> list[dict[str, Any]]:
+    for side in sides.values():
+        side([replace(each, max_tokens=2) for each in requests[:2]])
     answers: dict[str, Answers] = {}
     work = {name: partial(lambda name: answers.update({name: sides[name](requests)}), name) for name in sides}
-    seconds, tokens = time_in_turn(work, rounds), sum(each.max_tokens for each in requests)
+    seconds, tokens = time_in_turn(work, rounds, warm_up=0), sum(each.max_tokens for each in requests)
     return [
         {"side": name, "tokens_per_s": tokens / seconds[name], "speedup": seconds[name] / seconds["k3mega"]}
         | {"same_answers": sum(ours == own for ours, own in zip(answers["k3mega"], answers[name], strict=True))}
@@ -120,7 +123,7 @@ def _measure(config: Config, folder: Path, rounds: int, llama_cpp: Path | None) 
     mixed, one = random_requests(REQUESTS), random_requests(1, answer=_MEDIAN_PROMPT, spread=0)
     sides: dict[str, Any] = {"k3mega": partial(_ours, engine), "transformers": partial(_transformers, peer)}
     if llama_cpp:
-        sides["llama.cpp"] = LlamaCpp(llama_cpp, folder, mixed + one)
+        sides["llama.cpp"] = LlamaCpp(llama_cpp, folder, mixed)
     races = {"mixed": _race(sides, mixed, rounds), "one": _race(sides, one, rounds)}
     turn = engine.lead(partial(_last_turn, engine)) or {}
     found = {"peer": f"transformers {transformers.__version__}", "machine": machine(), **races, **turn}

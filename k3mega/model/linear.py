@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from k3mega_kernels import direct
 from k3mega_kernels.matmul import add_weight_gradient, fp32_product, product
 
 
 def linear(x: Tensor, weight: Tensor, fp32_out: bool = False) -> Tensor:
     """x: [T, I]. weight: [O, I]. Every use of the weight must come through here."""
-    return _Linear.apply(x, weight, fp32_out)
+    return direct.apply(_Linear, x, weight, fp32_out)
 
 
 class _Linear(torch.autograd.Function):

@@ -19,6 +19,7 @@ from k3mega.parallel.transfer import AtOnce, Transfer
 from k3mega.parallel.trip import Carriage, Hop, Places, Trip
 from k3mega.parallel.turns import give_way
 from k3mega.runtime.lane import Errand, Steps
+from k3mega_kernels import direct
 from k3mega_kernels.routing.reference import Routes
 
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -51,8 +52,10 @@ class Dispatcher:
         if self._group.size() == 1:
             counts = routes.counts if self._row_multiple == 1 else routes.counts.cpu()
             trip, counts = self._trip(routes.experts, [], routes.experts.numel(), counts)
-            rows, weights = AtOnce.apply(trip.out, trip.out_gradient, tokens, weights)
-            return AtOnce.apply(trip.home, trip.home_gradient, experts(rows, counts, weights))[0], after(before())
+            rows, weights = direct.apply(AtOnce, trip.out, trip.out_gradient, tokens, weights)
+            return direct.apply(AtOnce, trip.home, trip.home_gradient, experts(rows, counts, weights))[0], after(
+                before()
+            )
         if not self._chunks:
             return self._in_chunks(experts, tokens, weights, routes, lambda: None, lambda _: None)[0], after(before())
         return self._in_chunks(experts, tokens, weights, routes, before, after)

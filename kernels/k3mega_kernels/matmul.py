@@ -12,6 +12,7 @@ from torch import Tensor
 
 # oneDNN costs more to call, and compiles a kernel for each new shape.
 _LEAST_MULTIPLICATIONS = 1 << 23
+_FEW_ROWS = 8
 
 
 @cache
@@ -42,7 +43,10 @@ def onednn_weight_gradient(d_out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b, with no gradient."""
-    return onednn_product(a, b) if takes_onednn(a, len(a) * b.numel()) else a @ b
+    rows = a.shape[0]
+    if 1 < rows <= _FEW_ROWS and a.is_cpu and torch.is_inference_mode_enabled():
+        return (b.T @ a.T).T.contiguous()  # MKL would first repack the weight, which takes longer than the product
+    return onednn_product(a, b) if takes_onednn(a, rows * b.numel()) else a @ b
 
 
 def fp32_product(a: Tensor, b: Tensor) -> Tensor:

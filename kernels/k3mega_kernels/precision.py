@@ -6,7 +6,7 @@ from torch import Tensor
 
 def widened(x: Tensor) -> Tensor:
     """`x` in fp32, or in fp64 if it already is."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x if x.dtype == torch.float32 else x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def row_dot(a: Tensor, b: Tensor) -> Tensor:

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from k3mega_kernels import direct
 from k3mega_kernels.precision import row_dot, widened
 from k3mega_kernels.rms_norm.eager import inverse_rms, rms_norm_backward
 
 
 def mix_and_norm(terms: Sequence[Tensor], query: Tensor, gain: Tensor, eps: float) -> Tensor:
     """Takes and returns what `reference.mix_and_norm` does."""
-    return _MixAndNorm.apply(widened(query), widened(gain), eps, *terms)
+    return direct.apply(_MixAndNorm, widened(query), widened(gain), eps, *terms)
 
 
 def _weighted_sum(values: Sequence[Tensor], weights: Tensor) -> Tensor:

@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from k3mega_kernels import direct
 from k3mega_kernels.precision import row_dot, widened
 
 
 def glu(x: Tensor, weight: Tensor | None, gate_cap: float | None, up_cap: float | None) -> Tensor:
     """Takes and returns what `reference.glu` does."""
-    return _Glu.apply(x, weight, gate_cap, up_cap)
+    return direct.apply(_Glu, x, weight, gate_cap, up_cap)
 
 
 def _capped(x: Tensor, cap: float | None) -> Tensor:

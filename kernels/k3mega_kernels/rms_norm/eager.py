@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from k3mega_kernels import direct
 from k3mega_kernels.precision import row_dot, widened
 
 
@@ -23,7 +24,7 @@ def rms_norm_backward(d_out: Tensor, x: Tensor, scale: Tensor, gain: Tensor) -> 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     """Takes and returns what `reference.rms_norm` does."""
-    return _RmsNorm.apply(x.flatten(0, -2), gain, eps).view(x.shape)
+    return direct.apply(_RmsNorm, x.flatten(0, -2), gain, eps).view(x.shape)
 
 
 def l2_norm(x: Tensor, eps: float, scale: float = 1.0) -> Tensor:
