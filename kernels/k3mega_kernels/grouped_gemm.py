@@ -32,7 +32,7 @@ def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 
 
 def _for_a_few_rows(x: Tensor, weight: Tensor, counts: np.ndarray) -> Tensor:
-    """Reading weights takes all the time. So it skips idle experts, or pads the rows and lets each core read its own."""
+    """Reading weights takes all the time. So it skips idle experts, or pads so that each core reads its own."""
     if 2 * len(busy := counts.nonzero()[0].tolist()) < len(counts):
         by_expert = zip(x.split_with_sizes(counts[busy].tolist()), busy, strict=True)
         return torch.cat([F.linear(rows, weight[expert]) for rows, expert in by_expert])
