@@ -1,4 +1,4 @@
-"""k3mega from Python: train with parts of your own, and score a model. docs/api.md describes it.
+"""k3mega from Python: train with parts or environments of your own, and score a model. docs/api.md describes it.
 
 This is the only public module. Torch is loaded only once the settings have been checked.
 """
@@ -18,6 +18,10 @@ from k3mega.batch.source import BatchSource, ExampleSource
 from k3mega.checkpoint.stored_model import find_model
 from k3mega.checkpoint.stored_tokenizer import find_tokenizer
 from k3mega.data.tokenizer import Tokenizer
+from k3mega.envs.agent import Agent
+from k3mega.envs.environment import Environment, Outcome, Tool, ToolError
+from k3mega.envs.judge import Judge
+from k3mega.envs.mcp_tools import mcp_tools
 from k3mega.job.plugins import of_objects
 from k3mega.job.process import prepare_process
 from k3mega.job.training import load_job
@@ -26,19 +30,26 @@ from k3mega.runtime.signals import borrowed
 from k3mega.train.callback import Callback, Run
 
 __all__ = [
+    "Agent",
     "BatchSource",
     "Callback",
     "DivergedError",
+    "Environment",
     "Example",
     "ExampleSource",
     "GlobalBatch",
+    "Judge",
     "Model",
     "Objective",
+    "Outcome",
     "Predictions",
     "ReportedError",
     "Run",
+    "Tool",
+    "ToolError",
     "UserError",
     "load",
+    "mcp_tools",
     "train",
 ]
 

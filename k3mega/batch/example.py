@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from k3mega.base.errors import UserError
 
 ROUTES, TEMPERATURE = "k3mega/routes", "k3mega/temperature"
-"""Extras that the model reads itself, so that it scores sampled tokens as the engine did. See `engine.request`."""
+"""Extras that the model reads itself, so that it scores sampled tokens as the engine did. See `as_sampled`."""
 
 
 class Example:
@@ -56,3 +56,10 @@ class Example:
         seen = slice(start, stop + 2)
         extras = {name: values[seen] for name, values in self.extras.items()}
         return Example(self.tokens[seen], None if self.weights is None else self.weights[seen], extras, stop - start)
+
+
+def as_sampled(count: int, temperature: float, routes: np.ndarray | None) -> dict[str, np.ndarray]:
+    """The extras with which the model scores `count` tokens as the engine did. routes: [count - 1, layers, top_k]."""
+    extras = {TEMPERATURE: np.full(count, temperature, np.float32)}
+    # An extra belongs to the token that is predicted, and a route to the one that is read.
+    return extras if routes is None else extras | {ROUTES: np.pad(routes + 1, [(1, 0), (0, 0), (0, 0)])}

@@ -28,6 +28,8 @@ class Totals:
     pads: int = 0
     trained: int | None = None
     """Targets whose weight is above 0, if the source has counted them."""
+    is_flat: bool = False
+    """Whether the source knows the gradient to be zero. Muon would make a whole update of its rounding errors."""
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> Self:

@@ -66,6 +66,8 @@ class Loader:
         while seen < phase.end:
             count = phase.batch_tokens(seen) // phase.seq_len
             batch = self._source.next_batch(phase.name, count, phase.seq_len)
+            seen += count * phase.seq_len
+            count = batch.rows if self._source.sets_its_own_size else count
             if not isinstance(batch, GlobalBatch) or batch.rows != count:
                 raise UserError(f"{self._name}.next_batch must return a GlobalBatch of {count} rows.")
             numbers = range(rank * count // phase.layout.dp, (rank + 1) * count // phase.layout.dp)
@@ -74,7 +76,6 @@ class Loader:
             state = plain_data(self._source.state(), f"{self._name}'s state")
             laid_out = LaidOut(rows, phase.layout.micro_batch_size, self._groups.cp, self._device)
             yield laid_out, RankBatch([], batch.totals, digest, batch.checksum, state)
-            seen += count * phase.seq_len
 
     def _checked(self, row: Row) -> Row:
         if len(row) != (seq_len := self._phase.seq_len):

@@ -30,6 +30,8 @@ class BatchSource(ABC):
     """A run resumes only on a source of the same name. None takes the class's."""
     may_read_ahead = True
     """Whether a thread may make a batch while the one before trains. If not, it is made just before its step."""
+    sets_its_own_size = False
+    """For k3mega's rollouts, whose batches have as many rows as their episodes fill."""
 
     @abstractmethod
     def next_batch(self, phase: str, rows: int, seq_len: int) -> GlobalBatch:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from k3mega.config.schema import Effort
+from k3mega.config.settings import Effort
 
 Role = Literal["system", "user", "assistant", "tool"]
 Tools = list[dict[str, Any]]

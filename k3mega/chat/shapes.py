@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from k3mega.chat.conversation import BadConversationError, Call, Conversation, Message, Options, Role, Tools
-from k3mega.config.schema import Effort
+from k3mega.config.settings import Effort
 
 KEYS = ("messages", "conversations", "conversation", "completion")
 """A record with one of these is a conversation."""

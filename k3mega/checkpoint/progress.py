@@ -14,6 +14,7 @@ class Progress:
     tokens: int = 0
     """That the batches had room for."""
     pads: int = 0
+    """That room less their tokens. Episodes may take more than it, and so make this negative."""
     data: dict[str, Any] = field(default_factory=dict)
     callbacks: dict[str, Any] = field(default_factory=dict)
     recent: dict[str, list[list[float]]] = field(default_factory=dict)

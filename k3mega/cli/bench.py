@@ -4,6 +4,7 @@ Both sides take turns in one process. Kernels run forward and backward.
 
   step        one AdamW step of a 13-layer Kimi Linear, beside transformers' with the same weights and data
   sft         that model on chats, beside TRL's SFTTrainer, in trained tokens a second; two steps to a round
+  rl          that model on prompts, beside TRL's GRPOTrainer: sampling, scoring and the update
   slice       four layers at K3's width on a GPU, or the tiny model on CPU; it has no peer
   kda         the delta rule
   attn_res    the depth mix and its norm, over a whole block
@@ -37,6 +38,7 @@ _KERNELS = ("attn_res", "glu", "attention", "experts", "conv", "norm")
 NAMES = (
     "step",
     "sft",
+    "rl",
     "slice",
     "kda",
     *_KERNELS,

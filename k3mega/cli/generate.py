@@ -16,6 +16,10 @@ from k3mega.base.errors import UserError
 from k3mega.cli.arguments import add_overrides, add_source, add_tokenizer_arguments, decoding_job, positive
 
 
+class _Default(int):
+    """A value that the user has not given."""
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     parser.add_argument("--prompt", metavar="TEXT", help="the start of a document, or with --chat a message")
@@ -23,7 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--p", "--pr", "--pro", "--prom", "--promp", dest="prompt", help=argparse.SUPPRESS)
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="JSON Lines, each with `prompt` or `messages`")
     parser.add_argument("--chat", action="store_true", help="reply in the model's chat format")
-    parser.add_argument("--max-tokens", type=positive, metavar="N", help="to add (default: 200, or with --chat 4096)")
+    parser.add_argument(
+        "--max-tokens",
+        type=positive,
+        default=_Default(200),
+        metavar="N",
+        help="to add (default: 200, or with --chat 4096)",
+    )
     parser.add_argument("--temperature", type=float, default=1.0, help="0 takes the likeliest token (default: 1)")
     parser.add_argument("--top-p", type=float, default=1.0, help="the share of probability to draw from (default: 1)")
     parser.add_argument("--seed", type=int, default=1, help="the same seed gives the same text (default: 1)")
@@ -55,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
     with redirect_stdout(sys.stderr):  # only the text goes to a pipe
         job = decoding_job(arguments)
         codec = job.codec()
-    max_tokens = arguments.max_tokens or (4096 if arguments.chat else 200)
+    max_tokens = 4096 if arguments.chat and isinstance(arguments.max_tokens, _Default) else int(arguments.max_tokens)
     sampling = Request([], max_tokens, arguments.temperature, arguments.top_p, arguments.seed)
     if arguments.chat:
         codec.render({"messages": [{"role": "user", "content": "Hi"}]})  # to refuse before the weights are read

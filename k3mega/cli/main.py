@@ -22,6 +22,7 @@ from k3mega.cli import (
     plan,
     prepare,
     render,
+    rollout,
     serve,
     train,
 )
@@ -39,6 +40,7 @@ _COMMANDS = {
     "average": average,
     "generate": generate,
     "serve": serve,
+    "rollout": rollout,
     "doctor": doctor,
     "bench": bench,
 }
@@ -55,7 +57,8 @@ class _Version(argparse.Action):
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="k3mega", description="Pre-train, fine-tune and serve the Kimi K3 architecture on megatron-core."
+        prog="k3mega",
+        description="Pre-train, fine-tune, reinforce and serve the Kimi K3 architecture on megatron-core.",
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version, and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, islice
-from typing import Any
+from typing import Any, get_args
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
@@ -20,6 +20,7 @@ from pydantic import ValidationError
 from k3mega.base.errors import UserError, first_line
 from k3mega.config import ablations
 from k3mega.config.model import ModelConfig
+from k3mega.config.rl import Kind
 from k3mega.config.schema import Config, OptimConfig
 from k3mega.config.search_path import SearchPath
 from k3mega.config.settings import Settings
@@ -30,7 +31,10 @@ GROUPS = ("recipe", "model", "optim", "curriculum", "cluster")
 SEARCH_PATH = "hydra.searchpath"
 _FREE_FORM = ("source", "objective", "callbacks")
 _SECTIONS = [name for name, field in Config.model_fields.items() if isinstance(field.default, Settings)]
-_PATHS = re.compile(r"\+*(run\.dir|data\.(sources\.[^.]+\.)?path|data\.tokenizer|init\.from|eval\.task_dir)")
+_PATHS = re.compile(
+    r"\+*(run\.dir|data\.(sources\.[^.]+\.)?path|data\.tokenizer|init\.from|eval\.task_dir"
+    r"|env\.(mix\.[^.]+\.)?(tasks|budgets|sandbox\.images)|distill\.teachers\.[^.]+\.from)"
+)
 _NAME = "NAME"
 _LONGEST, _DEEPEST, _MOST_JOBS = 1 << 17, 32, 10_000
 
@@ -47,6 +51,7 @@ def compose(
     """
     search = search_path(overrides)
     parsed = [override for override in map(_parse, overrides) if override.key_or_group != SEARCH_PATH]
+    parsed = [_spelt_out(override, search) for override in parsed]
     choices = [override for override in parsed if _is_a_choice(override)]
     values = [_checked(override) for override in parsed if not _is_a_choice(override)]
     for choice in choices:
@@ -66,6 +71,8 @@ def compose(
         keys = {override.key_or_group for override in values}
         if "curriculum.tokens" in keys and "data.epochs" not in keys:
             tree.data.epochs = None  # the user's budget wins over a recipe's
+        if tree.method in ("rl", "distill"):
+            _count_steps_as_tokens(tree, keys)
         if tree.method != "pretrain" and not stored:
             # Batches of conversations differ far more than those of text, and the hardest would be the ones skipped.
             for name in ("loss_spike", "grad_spike"):
@@ -86,6 +93,28 @@ def compose(
     if named and architecture is None:  # weights may come from a run that had the same ablation
         ablations.check_each_has_an_effect(baseline, named)
     return config
+
+
+def _spelt_out(override: Override, search: SearchPath) -> Override:
+    """`env=terminal` names a kind, unless the user has a file of that name."""
+    if override.key_or_group != "env" or override.is_sweep_override() or not isinstance(name := override.value(), str):
+        return override
+    if name not in (*search.options("env"), *get_args(Kind)):
+        raise UserError(
+            f"There is no env={name}. Choose from: {', '.join([*get_args(Kind), *search.options('env')])}. "
+            "Your own class is env._target_=module.Class."
+        )
+    return override if name in search.options("env") else _parse(f"env.kind={name}")
+
+
+def _count_steps_as_tokens(tree: DictConfig, keys: set[str]) -> None:
+    """An update on episodes counts as one batch of the curriculum, however many tokens they have."""
+    if tree.curriculum.phases or "curriculum.tokens" in keys:
+        if "rl.steps" in keys and tree.rl.steps is not None:
+            raise UserError("rl.steps and the curriculum's tokens both set the run's length. Remove one of them.")
+        tree.rl.steps = None
+    elif isinstance(tree.rl.steps, int) and isinstance(tree.curriculum.batch_tokens, int) and tree.rl.steps > 0:
+        tree.curriculum.tokens = tree.rl.steps * tree.curriculum.batch_tokens
 
 
 def search_path(overrides: Sequence[str]) -> SearchPath:
@@ -251,6 +280,10 @@ def _check_it_applies(key: str, config: Config) -> None:
         raise UserError(f"{key} has no effect without lora.rank. Add that, or remove it.")
     if group == "chat" and config.method == "pretrain":
         raise UserError(f"{key} has no effect without method=sft. Add that, or remove it.")
+    if group in ("env", "rl") and not config.plays:
+        raise UserError(f"{key} has no effect without method=rl or method=distill. Add one, or remove it.")
+    if group == "distill" and config.method != "distill":
+        raise UserError(f"{key} has no effect without method=distill. Add that, or remove it.")
     if key.startswith("init.parent"):
         raise UserError(f"{key} is recorded by k3mega, and cannot be set. Name the parent with init.from=.")
     if key == "init.cooldown_shape" and not config.init.cooldown_tokens:

@@ -5,9 +5,20 @@ from typing import Any
 from k3mega.config.schema import Config
 from k3mega.config.tree import as_tree, differences, flatten
 
-_BOOKKEEPING = ("run.", "train.", "checkpoint.", "logging.", "callbacks.")
+_BOOKKEEPING = ("run.", "train.", "checkpoint.", "logging.", "callbacks.", "rl.episodes_every", "rl.max_failures")
 """Where a run is kept, when it stops and what it records."""
-_EXECUTION = ("parallel.", "cluster.", "eval.", "engine.", "backend", "kernels.", "data.loader", "data.trust_")
+_EXECUTION = (
+    "parallel.",
+    "cluster.",
+    "eval.",
+    "engine.",
+    "backend",
+    "kernels.",
+    "data.loader",
+    "data.trust_",
+    "rl.workers",
+    "rl.server",
+)
 """How a run is carried out and measured, never what it learns."""
 _PARENT = "init.parent."
 _IMPLIED_BY_ITS_STEP = tuple(_PARENT + fact for fact in ("checkpoint", "tokens", "lr"))

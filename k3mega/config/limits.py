@@ -21,3 +21,7 @@ def head_chunk_tokens(vocabulary: int, gpu: bool) -> int:
 def bucket_size(ranks: int) -> int:
     """Parameters in one data-parallel collective, by megatron-core's own rule."""
     return max(40_000_000, 1_000_000 * ranks)
+
+
+CACHE_SHARE = 0.8
+"""Of a GPU's free memory, that the engine's cache takes by default. A pass needs the rest."""

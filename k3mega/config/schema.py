@@ -15,10 +15,10 @@ from pydantic import (
 )
 
 from k3mega.config.model import ModelConfig
-from k3mega.config.settings import Fraction, Settings
+from k3mega.config.rl import DistillConfig, EnvConfig, RlConfig
+from k3mega.config.settings import Effort, Fraction, Name, Settings
 
 Momentum = Annotated[float, Field(ge=0, lt=1)]
-Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
 BatchTokens = Annotated[int, Field(gt=0, le=2**32)]
 Budget = Annotated[int, Field(gt=0, le=2**62)]
 Ranks = Annotated[int, Field(gt=0, le=2**20)]
@@ -30,7 +30,6 @@ SavedKind = Literal["sums", "attention", "kda", "ffn", "experts"]
 Offloaded = Literal[SavedKind, "optimiser"]
 Quantised = Literal["dispatch", "ffn", "experts"]
 Fp8Recipe = Literal["blockwise", "tensorwise"]
-Effort = Literal["low", "high", "max"]
 Vocabulary = Literal["embed_tokens", "lm_head"]
 
 
@@ -472,8 +471,9 @@ class KernelsConfig(Settings):
 class Config(Settings):
     name: Name = "run"
     """The recipe's name. It labels the run."""
-    method: Literal["pretrain", "sft"] = "pretrain"
-    """Pre-training on text, or [fine-tuning](fine-tuning.md) on conversations."""
+    method: Literal["pretrain", "sft", "rl", "distill"] = "pretrain"
+    """Pre-training on text, [fine-tuning](fine-tuning.md) on conversations, [reinforcement learning](rl.md), or
+    [distillation](rl.md#distillation)."""
     ablation: tuple[Name, ...] = ()
     """[Named changes](ablations.md), as `ablation=NAME` or `ablation=[NAME,NAME]`. They win over other settings."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 1
@@ -498,6 +498,9 @@ class Config(Settings):
     lora: LoraConfig = LoraConfig()
     data: DataConfig = DataConfig()
     chat: ChatConfig = ChatConfig()
+    env: EnvConfig = EnvConfig()
+    rl: RlConfig = RlConfig()
+    distill: DistillConfig = DistillConfig()
     curriculum: CurriculumConfig = CurriculumConfig()
     cluster: ClusterConfig = ClusterConfig()
     run: RunConfig = RunConfig()
@@ -517,6 +520,11 @@ class Config(Settings):
     @property
     def chat_in_use(self) -> ChatConfig | None:
         return None if self.method == "pretrain" else self.chat
+
+    @property
+    def plays(self) -> bool:
+        """Whether the run learns from episodes of its own."""
+        return self.method in ("rl", "distill")
 
     @field_validator("source", "objective", mode="before")
     @classmethod

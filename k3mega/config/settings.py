@@ -1,10 +1,12 @@
 """What every group of settings shares."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
+Effort = Literal["low", "high", "max"]
 
 
 class Settings(BaseModel):

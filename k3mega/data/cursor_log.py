@@ -37,6 +37,8 @@ def with_whole_paths(config: Config) -> dict[str, Any]:
     tree = as_tree(config)
     for holder in (tree["data"], *tree["data"]["sources"].values()):
         holder["path"] = holder["path"] and whole_path(holder["path"])
+    for holder in (tree["env"], *tree["env"]["mix"].values()):
+        holder |= {key: whole_path(holder[key]) for key in ("tasks", "budgets") if holder.get(key)}
     for group, key in FOLDER_SETTINGS:
         if (name := tree[group][key]) and name != "bytes" and Path(name).expanduser().is_dir():
             tree[group][key] = whole_path(name)

@@ -42,7 +42,7 @@ _FILES_TRIED, _RECORDS_TRIED = 64, 64
 
 
 def _flags(options: ReadOptions) -> dict[str, Any]:
-    return {name: value for name, value in asdict(options).items() if name != "chats"}
+    return {name: value for name, value in asdict(options).items() if name not in ("chats", "tasks")}
 
 
 def _dtype(request: Request) -> np.dtype:

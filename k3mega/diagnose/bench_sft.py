@@ -71,7 +71,7 @@ def write_inputs(folder: Path, seq_len: int) -> None:
 
 def _mixture(config: Config, folder: Path) -> Mixture:
     with redirect_stdout(StringIO()):
-        return Mixture(config, prepare_datasets(config.data, folder, chat=config.chat), resolve_phases(config))
+        return Mixture(config, prepare_datasets(config.data, folder / "run", chat=config.chat), resolve_phases(config))
 
 
 class OurSteps:

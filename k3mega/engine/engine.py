@@ -4,7 +4,6 @@ Data- and context-parallel ranks are replicas, each with requests and a cache of
 may share experts.
 """
 
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
@@ -15,11 +14,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from k3mega.base.errors import UserError
+from k3mega.base.errors import ReportedError, UserError
 from k3mega.chat.parser import Delta
+from k3mega.config.limits import CACHE_SHARE
 from k3mega.config.schema import EngineConfig
 from k3mega.engine.graphs import why_no_graphs
-from k3mega.engine.prefix_cache import key_of
+from k3mega.engine.placement import Placement
 from k3mega.engine.replies import Reply
 from k3mega.engine.request import NOT_FINITE, Request, Update
 from k3mega.engine.runner import Runner
@@ -27,8 +27,7 @@ from k3mega.engine.scheduler import Scheduler
 from k3mega.model.cached.store import FIRST_BLOCK, BlockShape, Store
 from k3mega.model.rank_model import RankModel
 
-_GIB, _SHARE_OF_A_GPU = 2**30, 0.8
-_TOKENS_THAT_NAME_A_CONVERSATION, _MOST_IMBALANCE = 256, 4
+_GIB = 2**30
 
 
 @dataclass
@@ -38,6 +37,7 @@ class _Orders:
     aborted: list[int] = field(default_factory=list)
     call: Callable[[RankModel], None] | None = None
     has_work: bool = False
+    news: tuple[Any] | None = None
 
 
 def _store(model: RankModel, gib: float | None) -> Store:
@@ -45,7 +45,7 @@ def _store(model: RankModel, gib: float | None) -> Store:
     layers = [layer for stage in model.stages for layer in stage.layer_numbers]
     if gib is None and model.device.type == "cuda":
         torch.cuda.empty_cache()
-        gib = _SHARE_OF_A_GPU * torch.cuda.mem_get_info()[0] / _GIB
+        gib = CACHE_SHARE * torch.cuda.mem_get_info()[0] / _GIB
     blocks = torch.tensor(int((gib or 1) * _GIB) // shape.block_bytes(layers), device=model.device)
     dist.all_reduce(blocks, dist.ReduceOp.MIN)
     return Store(shape, layers, max(FIRST_BLOCK, int(blocks)), model.device)
@@ -53,6 +53,8 @@ def _store(model: RankModel, gib: float | None) -> Store:
 
 class Engine:
     """Every rank makes one and calls `lead`. The other methods are for the first rank, meanwhile."""
+
+    computes_here = True
 
     def __init__(
         self,
@@ -77,13 +79,17 @@ class Engine:
         self._runner = Runner(model, self.store, words, settings.speculate, keeps_routes, not self.why_no_graphs)
         self._version, self._orders, self._numbers = model.version, _Orders(), count()
         self._replica_of: dict[int, int] = {}
+        self._tokens_of: dict[int, list[int]] = {}
+        replicas = model.groups.dp_cp.size()
+        self._placement = Placement(replicas, settings.max_running) if replicas > 1 else None
         self._made_progress = made_progress
         self._is_alone = model.layout.ranks == 1
         self.counts: Counter[str] = Counter()
         """Of all replicas: `computed_tokens`, `preemptions`, `drafts` and `accepted_drafts`."""
 
-    def lead[T](self, work: Callable[[], T]) -> T | None:
-        """Runs `work` on the first rank, while the others follow it. They return None."""
+    def lead[T](self, work: Callable[[], T], hear: Callable[[Any], None] = lambda _: None) -> T | None:
+        """Runs `work` on the first rank, while the others follow it. They return None. `hear` gets what it tells."""
+        self._hear = hear
         with self.model.decoding():
             if not self._is_alone and dist.get_rank():
                 while orders := self._share(None):
@@ -91,7 +97,7 @@ class Engine:
                 return None
             try:
                 result = work()
-            except UserError:
+            except ReportedError:
                 self._share(None)
                 raise
             self._share(None)
@@ -116,22 +122,18 @@ class Engine:
     def submit(self, request: Request) -> int:
         """Returns the number that its updates will have."""
         self.check(request)
-        number, replica = next(self._numbers), self._choose_replica(request)
+        number, replica = next(self._numbers), 0
+        if self._placement:
+            replica = self._placement.choose(request.prompt, Counter(self._replica_of.values()))
+            self._placement.remember(request.prompt, replica)  # a client may not give the answer's tokens back
+            self._tokens_of[number] = list(request.prompt)
         self._replica_of[number] = replica
         self._orders.added.append((replica, number, request))
         return number
 
-    def _choose_replica(self, request: Request) -> int:
-        """Prompts that begin alike go to the one that has their prefix, unless it is much busier than another."""
-        if (replicas := self.model.groups.dp_cp.size()) == 1:
-            return 0
-        loads = Counter(self._replica_of.values())
-        usual = zlib.crc32(key_of(request.prompt[:_TOKENS_THAT_NAME_A_CONVERSATION])) % replicas
-        idlest = min(range(replicas), key=loads.__getitem__)
-        return usual if loads[usual] - loads[idlest] < _MOST_IMBALANCE else idlest
-
     def abort(self, number: int) -> None:
         if self._replica_of.pop(number, None) is not None:
+            self._tokens_of.pop(number, None)
             self._orders.aborted.append(number)
 
     def step(self) -> list[Update]:
@@ -140,6 +142,10 @@ class Engine:
         orders.has_work = bool(self.unfinished)
         updates = self._obey(self._share(orders))
         for update in updates:
+            if self._placement:
+                self._tokens_of[update.number] += [token.id for token in update.tokens]
+                if update.ending:
+                    self._placement.remember(self._tokens_of.pop(update.number), self._replica_of[update.number])
             if update.ending:
                 del self._replica_of[update.number]
         return updates
@@ -147,6 +153,15 @@ class Engine:
     def on_every_rank(self, function: Callable[[RankModel], None]) -> None:
         """Between two steps, as to load other weights. It must raise a `UserError` on all ranks or on none."""
         self._obey(self._share(_Orders(call=function)))
+
+    def tell(self, news: Any) -> None:
+        """Every rank hears it, between two steps."""
+        self._obey(self._share(_Orders(news=(news,))))
+
+    def close(self) -> None:
+        """Every rank calls it. It frees the cache at once, whatever still refers to it."""
+        self._runner.weights_changed()
+        self.store.pool.untyped_storage().resize_(0)
 
     def generate(self, requests: Iterable[Request]) -> list[Update]:
         """Each one's whole answer."""
@@ -163,12 +178,16 @@ class Engine:
     def read(self, replies: list[Reply]) -> Iterator[tuple[int, list[Delta]]]:
         """Answers their requests as text. It gives the place of each that has gained a token, and what that adds."""
         places = {self.submit(reply.request): place for place, reply in enumerate(replies)}
-        while self.unfinished:
-            for update in self.step():
-                deltas = replies[place := places[update.number]].add(update)
-                if replies[place].finish_reason:
-                    self.abort(update.number)
-                yield place, deltas
+        try:
+            while self.unfinished:
+                for update in self.step():
+                    deltas = replies[place := places[update.number]].add(update)
+                    if replies[place].finish_reason:
+                        self.abort(update.number)
+                    yield place, deltas
+        finally:
+            for number in places:
+                self.abort(number)
 
     def _share(self, orders: _Orders | None) -> Any:
         shared = [orders]
@@ -178,6 +197,9 @@ class Engine:
 
     def _obey(self, orders: _Orders) -> list[Update]:
         model, scheduler = self.model, self.scheduler
+        if orders.news:
+            self._hear(*orders.news)
+            return []
         if orders.call:
             with suppress(UserError) if dist.get_rank() else nullcontext():  # the first rank reports it
                 orders.call(model)

@@ -5,8 +5,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from k3mega.batch.example import ROUTES, TEMPERATURE, Example
-
 Ending = Literal["stop", "length", "not finite"]
 NOT_FINITE = "The model's logits are not finite, so its weights are damaged. Use an earlier checkpoint."
 
@@ -24,6 +22,8 @@ class Request:
     alternatives: int = 0
     """How many of the likeliest tokens to report at each place."""
     scores_prompt: bool = False
+    routes_from: int = 0
+    """The caller already has the routes of the tokens before this one."""
 
 
 class Token(NamedTuple):
@@ -45,18 +45,8 @@ class Update:
     """With `scores_prompt`, in the first update: all its tokens but the first."""
     ending: Ending | None = None
     routes: np.ndarray | None = None
-    """At the end, if the engine keeps them: [tokens - 1, MoE layers, top_k] for the prompt and the answer."""
+    """At the end, if the engine keeps them: [tokens, MoE layers, top_k], from `routes_from` to the last but one."""
 
     def add(self, later: "Update") -> None:
         self.tokens += later.tokens
         self.ending, self.routes = later.ending, later.routes
-
-
-def as_example(request: Request, answer: Update) -> Example:
-    """With which the trainer learns from the answer alone, at its temperature and along its routes."""
-    tokens = [*request.prompt, *(token.id for token in answer.tokens)]
-    extras = {TEMPERATURE: np.full(len(tokens), request.temperature, np.float32)}
-    if answer.routes is not None:
-        # An extra belongs to the token that is predicted, and a route to the one that is read.
-        extras[ROUTES] = np.pad(answer.routes + 1, [(1, 0), (0, 0), (0, 0)])
-    return Example(tokens, np.arange(len(tokens)) >= len(request.prompt), extras)

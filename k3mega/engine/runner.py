@@ -93,7 +93,7 @@ class Runner:
             every.chunk(model.layout.tp)[model.groups.tp.rank()][:, place] = experts
         if model.groups.mp.size() > 1:
             dist.all_reduce(every, group=model.groups.mp)
-        return every.cpu().numpy()
+        return every.cpu().numpy().astype(np.min_scalar_type(-model.architecture.moe.experts - 1))
 
     def _draw_and_draft(
         self, works: list[Work], step: CachedPass, hidden: Tensor, for_mtp: Tensor | None = None
@@ -117,7 +117,8 @@ class Runner:
         for work, first in zip(works, step.first_rows, strict=False):
             following[first : first + len(work.following)] = work.following
         following[list(tokens)] = [token.id for token in tokens.values()]
-        further = self._model.stages[-1].draft(for_mtp, torch.from_numpy(following).to(hidden.device), step)
+        ids = torch.from_numpy(following).to(hidden.device)
+        further = self._model.stages[-1].draft(lambda _gain: for_mtp, ids, step)
         next_draws = {row: Draw(each.request, each.position + 1) for row, (_, each) in wanted.items() if each.given < 0}
         for row, token in self._draw(further, next_draws).items():
             found[wanted[row][0]][1][next_draws[row].position] = token.id

@@ -76,7 +76,9 @@ class Scheduler:
         while place < len(self._running) or (budget and self._admit()):
             sequence, place = self._running[place], place + 1
             piece = self._piece(sequence, budget)
-            if piece.tokens and self._grow(sequence, piece.start + len(piece.tokens)):
+            if piece.tokens and not self._grow(sequence, piece.start + len(piece.tokens)):
+                break
+            if piece.tokens:
                 self._planned.append((sequence, piece))
                 budget -= len(piece.tokens) * (not piece.is_stepped or piece.start + 1 < len(sequence.tokens))
         return [Work(piece, each.request, self._following(each, piece)) for each, piece in self._planned]
@@ -94,10 +96,10 @@ class Scheduler:
         known = sequence.tokens[piece.start + 1 : piece.start + 1 + len(piece.tokens)]
         return known + [-1] * (len(piece.tokens) - len(known))
 
-    def _make_room(self, blocks: int) -> bool:
+    def _make_room(self, blocks: int, hit: Snapshot = NOTHING) -> bool:
         """Snapshots go only if that will be enough."""
         if blocks > self.blocks.free:
-            held = {block for each in self._running for block in (*each.states, *each.pages)}
+            held = {block for each in self._running for block in (*each.states, *each.pages)} | set(hit.blocks)
             while self.blocks.free < blocks <= self.blocks.total - len(held) and self._cache.evict():
                 pass
         return blocks <= self.blocks.free
@@ -141,7 +143,7 @@ class Scheduler:
         blocks, whole = self.blocks, hit.pages[: hit.length // self._shape.page_tokens]
         blocks.share(hit.blocks)  # making room may evict it
         pages = self._shape.pages(len(sequence.tokens))
-        if has_room := self._make_room(self._states + pages - len(whole)):
+        if has_room := self._make_room(self._states + pages - len(whole), hit):
             blocks.share(whole)
             sequence.pages = [*whole, *map(blocks.copy_of, hit.pages[len(whole) :])]
             sequence.pages += [blocks.take() for _ in range(pages - len(sequence.pages))]
@@ -204,7 +206,9 @@ class Scheduler:
         if request.scores_prompt and is_first:
             update.prompt = [sequence.scored[position] for position in range(1, known)]
         if update.ending:
-            update.routes = np.concatenate(sequence.routes)[: len(sequence.tokens) - 1] if sequence.routes else None
+            if sequence.routes:
+                sequence.routes = [np.concatenate(sequence.routes)]
+                update.routes = sequence.routes[0][request.routes_from : len(sequence.tokens) - 1].copy()
             self._retire(sequence, is_sound=update.ending != "not finite")
         return update
 

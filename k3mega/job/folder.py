@@ -116,6 +116,8 @@ def summary(job: Job, progress: Progress, was_ended: bool, interruption: str | N
     ]
     if last.get("val_loss") is not None:
         lines.append(f"  Validation loss: {last['val_loss']:.4f} nats a token")
+    if last.get("val_reward") is not None:
+        lines.append(f"  Held-out reward: {last['val_reward']:.3f}")
     if "max_expert_load_20" in last:
         lines.append(
             f"  Experts, last 20 steps: the busiest has {last['max_expert_load_20']:.2f} times the mean load, "

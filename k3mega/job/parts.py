@@ -1,6 +1,7 @@
 """Builds what the loop is given, on one rank and for one phase."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from k3mega.base.console import is_first_rank, say
@@ -25,12 +26,14 @@ from k3mega.evaluate.harness.run import Harness
 from k3mega.job.benchmarks import tokenizer_of_run
 from k3mega.job.kernel_checks.cases import Cases
 from k3mega.job.kernel_checks.run import check_kernels_before_training
+from k3mega.job.playing_parts import build_objective, build_rollouts, publish
 from k3mega.job.plugins import Plugin
 from k3mega.job.starting_point import all_seen
 from k3mega.job.training import Job
 from k3mega.job.warm_up import warm_up
 from k3mega.model.rank_model import RankModel
 from k3mega.objectives.next_token import NextToken
+from k3mega.objectives.objective import Objective
 from k3mega.optim.optimiser import Optimiser
 from k3mega.parallel.groups import Groups
 from k3mega.runtime.backend import choose_backend
@@ -44,6 +47,7 @@ from k3mega.train.callbacks.clock import Clock
 from k3mega.train.callbacks.data_log import DataLog
 from k3mega.train.callbacks.diagnostics import LayerValues, TimeAndMemory
 from k3mega.train.callbacks.display import Display
+from k3mega.train.callbacks.episodes import Episodes
 from k3mega.train.callbacks.epochs import Epochs
 from k3mega.train.callbacks.expert_load import ExpertLoad
 from k3mega.train.callbacks.metrics_file import MetricsFile
@@ -63,7 +67,7 @@ def build_trainer(
     made_progress: Callable[[], None] = lambda: None,
 ) -> Trainer:
     config, checkpoint = job.config, job.checkpoint_of(progress)
-    source = _source(job, datasets, progress)
+    source = None if config.plays else _source(job, datasets, progress)
     texts = {dataset.name: name_text(dataset, config.data, all_seen(progress)) for dataset in datasets}
     if isinstance(source, Mixture):
         _announce_sources(source, phase, texts)
@@ -73,7 +77,7 @@ def build_trainer(
         if config.eval.tasks
         else None
     )
-    objective = job.plugins.objective.build() if job.plugins.objective else NextToken()
+    objective = _objective(job)
     gauge = MemoryGauge(config, phase)
 
     model = RankModel(
@@ -90,6 +94,12 @@ def build_trainer(
         agreeing_on_damage(lambda: reader.load(optimiser.state_boxes()))
         optimiser.set_updates_done(progress.updates)
 
+    own: list[Callback] = []
+    if source is None:
+        source = build_rollouts(config, phase, model, optimiser, made_progress)
+        source.restore(progress.data)
+        own.append(Episodes(source, partial(publish, job, model, progress)))
+
     return Trainer(
         config=config,
         folder=job.folder,
@@ -101,7 +111,7 @@ def build_trainer(
         loader=Loader(source, config, phase, groups, model.device),
         objective=objective,
         saver=Saver(job.store, config.checkpoint.keep, open_checkpoint(checkpoint).seconds if checkpoint else 0.0),
-        callbacks=_callbacks(job, source, phase, gauge, texts, harness),
+        callbacks=_callbacks(job, source, phase, gauge, texts, harness, own),
     )
 
 
@@ -122,8 +132,15 @@ def _fill(model: RankModel, job: Job, progress: Progress, reader: CheckpointRead
     progress.tuning = TuningRecord(lora=lora, base=base, qat=config.qat, dtype=dtype).model_dump(mode="json")
 
 
+def _objective(job: Job) -> Objective:
+    if job.plugins.objective and job.plugins.objective.build:
+        return job.plugins.objective.build()
+    return build_objective(job.config) if job.config.plays else NextToken()
+
+
 def _source(job: Job, datasets: list[Dataset], progress: Progress) -> BatchSource:
-    source = job.plugins.source.build() if job.plugins.source else Mixture(job.config, datasets, job.phases)
+    build = job.plugins.source.build if job.plugins.source else None
+    source = build() if build else Mixture(job.config, datasets, job.phases)
     source.restore(progress.data)
     return source
 
@@ -154,6 +171,7 @@ def _ready_the_kernels(model: RankModel, seq_len: int, check: bool, made_progres
 
 
 def _users_callback(plugin: Plugin[Callback]) -> Callback:
+    assert plugin.build
     callback = plugin.build()
     callback.name = plugin.name or callback.name
     return callback
@@ -166,12 +184,14 @@ def _callbacks(
     gauge: MemoryGauge,
     texts: dict[str, dict[str, Any]],
     harness: Harness | None,
+    of_the_method: list[Callback],
 ) -> list[Callback]:
     """The user's see every measurement, and what they add or ask for still reaches this step's records.
 
     Metrics reach the disk before the checkpoint does, so that a crash leaves no gap in them.
     """
     measuring: list[Callback] = [TimeAndMemory(), LayerValues(), Profiler(), PeakMemory(gauge), ExpertLoad()]
+    measuring += of_the_method
     if isinstance(source, Mixture):
         measuring.append(Epochs(list(source.splits)))
     if held_out := source.held_out(phase.name):

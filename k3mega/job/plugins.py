@@ -4,8 +4,6 @@ Nothing else imports a `_target_`, and only training comes here. It does not imp
 """
 
 import inspect
-import pkgutil
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -14,7 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from k3mega.base.errors import UserError, first_line
+from k3mega.base.errors import UserError
+from k3mega.base.targets import import_target
 from k3mega.batch.source import BatchSource
 from k3mega.config.schema import Config
 from k3mega.objectives.objective import Objective
@@ -26,8 +25,8 @@ _BUILT_IN_STATES = ("Epochs", "SkipStreak")
 @dataclass(frozen=True)
 class Plugin[T]:
     name: str | None
-    build: Callable[[], T]
-    """Each rank calls it, once for each phase."""
+    build: Callable[[], T] | None
+    """Each rank calls it, once for each phase. It is None for the parts of RL, which k3mega builds on the model."""
     first_rank_only: bool = False
 
 
@@ -70,22 +69,14 @@ def of_objects(source: BatchSource | None, objective: Objective | None, callback
 
 def with_module_dirs(config: Config, config_dirs: list[str]) -> Config:
     """The run records them, so that `--resume` finds its classes from anywhere."""
-    if not (config.source or config.objective or config.callbacks):
+    if not (config.source or config.objective or config.callbacks or config.plays):
         return config
     folders = tuple(dict.fromkeys([*config_dirs, *config.run.module_dirs, str(Path.cwd())]))
     return config.model_copy(update={"run": config.run.model_copy(update={"module_dirs": folders})})
 
 
 def _import(key: str, target: str, folders: tuple[str, ...]) -> Any:
-    # Last on the path, so that a stray file never takes an installed package's place.
-    sys.path += [folder for folder in folders if folder not in sys.path]
-    try:
-        return pkgutil.resolve_name(target)
-    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-        raise UserError(
-            f"{key}._target_={target} cannot be imported: {first_line(error)}. Name a class of a module that is "
-            "installed, or that lies in the working folder or in a --config-dir."
-        ) from None
+    return import_target(f"{key}._target_", target, folders)
 
 
 def _build(key: str, spec: Any, folders: tuple[str, ...]) -> Any:
@@ -141,6 +132,10 @@ def find_plugins(config: Config, given: Plugins) -> Plugins:
                 f"A default run folder follows from settings, and cannot tell one {key} from another. Add run.dir=."
             )
         single[key] = _of_target(key, spec, base, folders) if spec else own
+    if config.plays:
+        if single["source"]:
+            raise UserError(f"method={config.method} makes its own batches. Remove the source.")
+        single = {"source": Plugin("episodes", None), "objective": single["objective"] or Plugin(config.method, None)}
     named = (_of_target(f"callbacks.{name}", spec, Callback, folders) for name, spec in config.callbacks.items())
     callbacks = (*named, *given.callbacks)
     for name, count in Counter([*_BUILT_IN_STATES, *(each.name for each in callbacks if each.name)]).items():

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from k3mega.base.console import is_first_rank, logging_to, note, say
 from k3mega.base.errors import DamagedError, DivergedError, PeerError, ReportedError, UserError, explaining_shortages
+from k3mega.base.files import write_atomically
 from k3mega.checkpoint.progress import Progress
 from k3mega.checkpoint.verify import fall_back_to_whole, require_whole
 from k3mega.config.counts import active_parameters, total_parameters
@@ -25,7 +26,9 @@ from k3mega.job.epochs import lasting
 from k3mega.job.fine_tuning import describe_tuning
 from k3mega.job.folder import budget_of_epochs, hold_folder, open_run, record_outcome, summary
 from k3mega.job.parts import build_trainer
+from k3mega.job.playing import describe_playing, needs_a_warm_start
 from k3mega.job.training import Job
+from k3mega.job.warm_start import after_the_warm_start, warm_start_of, write_inputs
 from k3mega.parallel.groups import process_groups
 from k3mega.plan.fit import refuse_what_cannot_fit, refuse_what_no_cpu_here_can_hold
 from k3mega.runtime.backend import choose_backend
@@ -166,10 +169,18 @@ def carry_out(job: Job, isolate: bool) -> bool:
     with ExitStack() as stack:
         on_first_rank(lambda: stack.enter_context(hold_folder(job)))
         stack.enter_context(_logged(job))
+        if needs_a_warm_start(job.config):
+            say(f"Warm start: {job.config.rl.warm_start_tokens:,} tokens of toy chats that are mostly wrong.")
+            on_first_rank(partial(write_inputs, job))
+            if carry_out(warm_start_of(job), isolate):
+                on_first_rank(partial(write_atomically, job.folder / "outcome", "interrupted\n"))
+                return True
+            on_first_rank(lambda: None)  # it has recorded the outcome
+            job = after_the_warm_start(job)
         say(f"Run {job.folder}: {total_parameters(model):,} parameters, {active_parameters(model):,} active.")
         for notice in (*job.notices, *describe_branch(job.config, job.phases)):
             say(notice)
-        for notice in describe_tuning(job.config, job.initial_weights):
+        for notice in (*describe_tuning(job.config, job.initial_weights), *describe_playing(job.config)):
             say(notice)
         if job.config.data.epochs:
             with _waiting_for_the_first_rank(job):

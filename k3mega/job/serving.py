@@ -40,9 +40,12 @@ class _Reloader:
         self._engine, self._stored = engine, stored
 
     def __call__(self, path: str) -> None:
-        if "\0" in path or not Path(path).is_dir():
-            raise UserError(f"{path[:200]} is no folder on the server's machine.")
-        new, own = find_model(path), self._engine.model.architecture
+        try:
+            if "\0" in path or not Path(path).is_dir():
+                raise UserError(f"{path[:200]} is no folder on the server's machine.")
+            new, own = find_model(path), self._engine.model.architecture
+        except OSError as error:
+            raise UserError(f"{path[:200]} cannot be read: {error.strerror}.") from None
         # Settings that only training reads, such as the rule of balancing, are lost in an export.
         before, after = (_as_it_computes(each.architecture) for each in (self._stored, new))
         changes = [key for key in differences(before, after, "model.") if _matters(key)]

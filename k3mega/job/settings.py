@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from k3mega.base.errors import UserError
+from k3mega.checkpoint.history import history_of
 from k3mega.checkpoint.store import CheckpointStore, open_checkpoint
-from k3mega.checkpoint.stored_model import StoredModel, find_model
-from k3mega.config.compose import compose, key_of
+from k3mega.checkpoint.stored_model import StoredModel, find_model, of_checkpoint
+from k3mega.config.compose import compose, key_of, quoted
 from k3mega.config.fp8 import check_fp8_shapes
 from k3mega.config.layout import Layout, resolve_layout
 from k3mega.config.run_dir import run_dir
-from k3mega.config.schema import Config
+from k3mega.config.schema import ChatConfig, Config
 from k3mega.config.settings import Settings
 from k3mega.config.stored import CONFIG, is_run_folder, stored_config
 from k3mega.config.tree import as_tree
@@ -20,6 +21,7 @@ from k3mega.data.cursor_log import FOLDER_SETTINGS, record_before
 from k3mega.data.reading.inputs import is_url
 from k3mega.job.branch import beginning_from, carrying_on
 from k3mega.job.fine_tuning import check_adaptable, with_the_models_tokenizer
+from k3mega.job.playing import from_the_warm_start, needs_a_warm_start
 
 
 def _to_carry_on(folder: Path) -> Config:
@@ -37,6 +39,10 @@ def _to_carry_on(folder: Path) -> Config:
         path = holder["path"] and not is_url(holder["path"]) and Path(holder["path"]).expanduser()
         if path and not path.exists() and not glob.glob(f"{path}*", recursive=True):  # noqa: PTH207
             holder["path"] = whole.get(name) or holder["path"]
+    for name, holder in [("", tree["env"]), *tree["env"]["mix"].items()] if record else []:
+        before = record and (record.config.env.mix.get(name) if name else record.config.env)
+        for key in (key for key in ("tasks", "budgets") if holder.get(key) and not Path(holder[key]).exists()):
+            holder[key] = getattr(before, key, None) or holder[key]
     for group, key in FOLDER_SETTINGS:
         recorded = as_tree(record.config)[group][key] if record else None
         if tree[group][key] and recorded and not Path(tree[group][key]).expanduser().exists():
@@ -51,6 +57,9 @@ def load_config(overrides: Sequence[str], resume: Path | None = None) -> tuple[C
     earlier = _to_carry_on(resume.expanduser()) if resume else None
     config = compose(overrides, stored=earlier)
     folder = run_dir(config)
+    if has_a_warm_start := needs_a_warm_start(config):
+        config = from_the_warm_start(config, folder)
+        overrides = [*overrides, *([quoted("init.from", config.init.source)] if config.init.source else [])]
     if config.init.source is None:
         return config, folder, None
     start = Path(config.init.source).expanduser().resolve()
@@ -58,15 +67,18 @@ def load_config(overrides: Sequence[str], resume: Path | None = None) -> tuple[C
         raise UserError(f"init.from is this run's own, in run.dir {folder}. Give the new run another run.dir.")
     stored = None
     if checkpoint := CheckpointStore(folder).newest():
-        architecture = checkpoint.architecture
+        weights = of_checkpoint(checkpoint)
     else:
         try:
-            stored = find_model(config.init.source)
+            weights = stored = find_model(config.init.source)
         except UserError as error:
             raise UserError(f"init.from: {error}") from None
-        architecture = stored.architecture
+    architecture = weights.architecture
     if config.model != architecture:  # if they are equal, the parent's own overrides may name a `model=`
         config = compose(overrides, architecture, earlier)
+    chat = history_of(weights).chat if config.plays and not has_a_warm_start else None
+    if chat and config.chat == ChatConfig() and not earlier:  # episodes are rendered as the model's chats were
+        config = compose(overrides, architecture, chat=chat.settings)
     config = with_the_models_tokenizer(config, folder, stored, checkpoint)
     if stored:
         check_adaptable(config, stored)

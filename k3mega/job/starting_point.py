@@ -25,6 +25,7 @@ from k3mega.data.seen import SeenText, trained_on
 from k3mega.data.split import open_split
 from k3mega.job.changes import NextStep, announce
 from k3mega.job.fine_tuning import note_where_the_base_is, unknown_markers, with_its_base
+from k3mega.job.playing import take_up_episodes
 from k3mega.job.training import Job
 
 _MOST_DOCUMENTS_TO_CUT = 1 << 30
@@ -44,7 +45,7 @@ def checked_tokenizer(job: Job, datasets: list[Dataset], unprepared: tuple[str, 
                 f"{dataset.name} has over {_MOST_DOCUMENTS_TO_CUT:,}. Set it to null."
             )
     tokenizer = shared_tokenizer(data, datasets, unprepared)
-    if job.plugins.source and data.tokenizer:
+    if job.config.plays or (job.plugins.source and data.tokenizer):
         tokenizer = TokenizerRecord.model_validate(tokenizer_of(data), from_attributes=True)
     if tokenizer and job.initial_weights and not checkpoint:
         check_stored_tokenizer(job.initial_weights, tokenizer)
@@ -130,6 +131,8 @@ def starting_progress(job: Job, datasets: list[Dataset]) -> Progress:
             progress.chat = history.chat.model_dump() if history.chat else None
     progress.tokenizer = progress.tokenizer or (tokenizer.model_dump() if tokenizer else None)
     progress.settings = with_whole_paths(config)
+    if config.plays:
+        take_up_episodes(config, progress)
     if job.plugins.source:
         return progress
     _take_up_chats(job, datasets, progress)

@@ -20,6 +20,7 @@ from k3mega.data.places import Places, fingerprints
 from k3mega.job.benchmarks import require_harness
 from k3mega.job.branch import check_branch
 from k3mega.job.fine_tuning import tuning_changes
+from k3mega.job.playing import check_settings
 from k3mega.job.plugins import Plugins, find_plugins, with_module_dirs
 from k3mega.job.settings import load_config, with_lossy_options_among
 from k3mega.tracking.mlflow_sync import sweep_of
@@ -111,7 +112,10 @@ def load_job(
     config = with_module_dirs(config, search_path(overrides).folders)
     sweep = sweep_of(folder) if resume else sweep
     job = Job(config, folder, phases, stored, sweep, notices, find_plugins(config, given or Plugins()))
-    _check_data(job)
+    if config.plays:
+        check_settings(config)
+    else:
+        _check_data(job)
     require_harness(config.eval)
     if config.eval.seq_len is not None:
         raise UserError("eval.seq_len is for `k3mega eval`. Training validates at each phase's length. Remove it.")

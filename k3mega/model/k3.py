@@ -146,9 +146,9 @@ class K3Model(HybridModel):
         gains = [None, self.mtp.layers[0].hidden_gain] if self.mtp_process else [None]
         return [self.decoder.readout(bank, running_sum, gain) for gain in gains]
 
-    def draft(self, last_hidden: Tensor, following: Tensor, packing: Packing | CachedPass) -> Tensor:
+    def draft(self, read: Callable[[Tensor], Tensor], following: Tensor, packing: Packing | CachedPass) -> Tensor:
         """[T / tp, hidden], from which the head predicts the tokens after `following`."""
-        return self.mtp.layers[0](last_hidden, self._embed(following, packing), packing)
+        return self.mtp.layers[0](read, self._embed(following, packing), packing)
 
     def _embed(self, tokens: Tensor, packing: Packing | CachedPass) -> Tensor:
         """[T] -> [T / tp, hidden]. A pad is zeros. No layer has a bias, so it stays that, and sets no maximum."""
@@ -168,7 +168,7 @@ class K3Model(HybridModel):
 
         # A document's last token has no next one. It stands in for it, so that no other document leaks in.
         following = torch.where(batch.targets == NO_TARGET, batch.tokens, batch.targets)
-        further = self.draft(read(self.mtp.layers[0].hidden_gain), following, batch.packing)
+        further = self.draft(read, following, batch.packing)
         further = gather_from_sequence_parallel_region(further, group=self.tp_group)
         if self.config.k3_tuning.draft_layer is not None:
             _, losses = self.output_layer(hidden.detach(), batch.targets, batch.weights)

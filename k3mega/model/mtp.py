@@ -5,6 +5,7 @@
 One MLA layer with ordinary residuals follows, then a norm of its own. It shares the embedding and the head.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,8 +38,13 @@ class MultiTokenPrediction(MegatronModule):
         self.mtp_model_layer = Layer(make, submodules, number)  # the name that the schedules look for
         self.norm = make.norm("shared_head.norm")
 
-    def forward(self, last_hidden: Tensor, next_embedding: Tensor, packing: Packing | CachedPass) -> Tensor:
-        """`last_hidden` is the backbone's, normalised with `hidden_gain`. It and the others are [T, hidden]."""
-        merged = self.merge(torch.cat([self.embedding_norm(next_embedding), last_hidden], dim=-1))
+    def forward(
+        self, read: Callable[[Tensor], Tensor], next_embedding: Tensor, packing: Packing | CachedPass
+    ) -> Tensor:
+        """`read(gain)` is the last hidden state, normalised with that gain. It and the others are [T, hidden].
+
+        Only in here is the gain's update sure to have arrived from the other ranks.
+        """
+        merged = self.merge(torch.cat([self.embedding_norm(next_embedding), read(self.hidden_gain)], dim=-1))
         _, hidden = self.mtp_model_layer(Bank(), merged, packing)
         return self.norm(hidden)

@@ -1,5 +1,6 @@
 """The stages of the model that one rank holds, and running micro-batches through them."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -224,6 +225,18 @@ class RankModel:
                 stack.enter_context(without_tp_overlap(self.stages))
             yield
         self._forget_fp8_weights()  # those made without gradients lack what backward needs
+
+    @contextmanager
+    def without_gradients(self) -> Iterator[None]:
+        """Frees their buffers, which come back as zeros."""
+        self._gather_update()  # it may travel through them
+        buffers = [each for chunk in self.chunks for each in (*chunk.buffers, *chunk.expert_parallel_buffers)]
+        warnings.filterwarnings("ignore", "TypedStorage is deprecated")
+        for buffer in buffers:
+            buffer.offload_to_cpu(move_params=False)
+        yield
+        for buffer in buffers:
+            buffer.reload_from_cpu(move_params=False)
 
     def _forget_fp8_weights(self) -> None:
         for module in self._caching_weights:

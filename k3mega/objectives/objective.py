@@ -8,6 +8,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
+ADVANTAGE, SAMPLED_LOG_PROB, IS_FRESH, TEACHER_LOG_PROB = (
+    "advantage",
+    "sampled_log_prob",
+    "is_fresh",
+    "teacher_log_prob",
+)
+"""The extras of an episode's tokens. A token is fresh if the current weights drew it."""
+
 
 @dataclass(frozen=True)
 class Predictions:

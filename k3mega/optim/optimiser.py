@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from k3mega.model.rank_model import RankModel
 from k3mega.model.shards import Box, shards_of
 from k3mega.optim.masters import Master, find_masters
 from k3mega.optim.muon import PiecewiseOrthogonaliser
-from k3mega.optim.on_host import StateOnHost
+from k3mega.optim.on_host import movable_state
 from k3mega.optim.qk_clip import QkClip
 
 _UNDECAYED = ParamKey(name=("*.a_log", "*.dt_bias"))
@@ -65,7 +66,7 @@ class Optimiser:
         for inner in self._inner:
             self._set_up(inner, [master for master in self.masters if master.optimiser is inner], model)
         self.set_updates_done(0)
-        self._on_host = StateOnHost(self.masters if "optimiser" in model.layout.offload else [])
+        self._on_host = movable_state(self.masters)
 
     def _set_up(self, inner: Any, masters: list[Master], model: RankModel) -> None:
         is_muon = isinstance(inner, TensorParallelMuon)
@@ -109,7 +110,17 @@ class Optimiser:
     def zero_grad(self) -> None:
         """An fp32 parameter's `grad` aliases its `main_grad` after a step, and backward would add to it twice."""
         self._megatron.zero_grad()
+        if "optimiser" in self._model.layout.offload:
+            self._on_host.leave()
+
+    @contextmanager
+    def giving_way(self) -> Iterator[None]:
+        """Between two steps: meanwhile the device holds no gradients, masters or state."""
+        self._megatron.zero_grad()
         self._on_host.leave()
+        with self._model.without_gradients():
+            yield
+        self._on_host.come_back()
 
     def squared_gradient_norm(self) -> Tensor:
         """This rank's share, with each weight counted on one rank. Call it before `update`.

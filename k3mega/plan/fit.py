@@ -7,6 +7,7 @@ from k3mega.config.curriculum import Phase
 from k3mega.config.schema import Config
 from k3mega.plan.estimate import Estimate
 from k3mega.plan.memory import GIB
+from k3mega.plan.rollouts import rollout_memory
 from k3mega.plan.setup import set_up
 from k3mega.runtime.ram import memory_limits
 
@@ -23,6 +24,10 @@ def refuse_what_cannot_fit(config: Config, phases: Iterable[Phase]) -> None:
         f"{config.cluster.host_memory_gib:.1f}."
         for name, each in estimates.items()
         if not each.fits_host
+    ] + [
+        f"In phase {name}, the weights and the cache of one episode would not fit a GPU, or the optimiser its host."
+        for name, each in estimates.items()
+        if config.plays and not rollout_memory(config, each).fits
     ]:
         fix = (
             "That is a prediction: `k3mega plan` with the same overrides shows it, and with --search finds layouts "

@@ -209,9 +209,17 @@ def least_memory(setup: Setup) -> float:
     return _with_headroom(setup, weights + (max if "optimiser" in layout.offload else sum)([state, activations]))
 
 
+def outside_the_allocator(setup: Setup) -> float:
+    return ((_CUDA_AND_NCCL if setup.layout.ranks > 1 else _CUDA_ALONE) + setup.tp_overlap_bytes) * setup.gpu
+
+
 def _with_headroom(setup: Setup, tensors: float) -> float:
-    outside = (_CUDA_AND_NCCL if setup.layout.ranks > 1 else _CUDA_ALONE) + setup.tp_overlap_bytes
-    return tensors * (1 + _FRAGMENTATION) + outside if setup.gpu else tensors
+    return tensors * (1 + _FRAGMENTATION * setup.gpu) + outside_the_allocator(setup)
+
+
+def pinned_bytes(state: float, others: float) -> float:
+    """On the host, while the optimiser's state and other tensors wait there, beside a checkpoint's copy."""
+    return (state + others) * _PARCEL_ROUNDING + state * _CHECKPOINT_ROUNDING
 
 
 def rank_memory(setup: Setup, pipeline_rank: int, buffers: list[Buffer]) -> Memory:

@@ -36,6 +36,14 @@ def _memory(phase: dict[str, Any], plan: dict[str, Any]) -> Iterator[str]:
         yield f"    Of the headroom, {_number(phase['tp_overlap_gib'])} GiB is the buffers of parallel.tp_overlap."
     if phase["host_memory_gib"]:
         yield f"  A node's host memory: {_fit(phase['host_memory_gib'], plan['host_memory_gib'])}"
+    if rollouts := phase.get("rollouts"):
+        weights, cache = _number(rollouts["weights_gib"]), _number(rollouts["cache_gib"])
+        yield f"  During rollouts: {_fit(rollouts['peak_memory_gib'], plan['device_memory_gib'])}"
+        yield f"    {weights} GiB of weights and {cache} of cache, and neither gradients nor optimiser state."
+        if rollouts["cache_gib"]:
+            yield f"    Each of {rollouts['replicas']:,} replicas holds {rollouts['sequences']:,} full-length episodes."
+        yield f"    A node's host memory: {_fit(rollouts['host_memory_gib'], plan['host_memory_gib'])}"
+        yield "    The times below are of an update on curriculum.batch_tokens. Rollouts' time is not predicted."
 
 
 def _time(phase: dict[str, Any]) -> Iterator[str]:

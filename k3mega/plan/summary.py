@@ -11,6 +11,7 @@ from k3mega.config.stages import describe_stages
 from k3mega.plan.estimate import Estimate, phase_seconds
 from k3mega.plan.failures import Failures
 from k3mega.plan.memory import GIB
+from k3mega.plan.rollouts import rollout_memory
 from k3mega.plan.search import USABLE, overrides, search
 from k3mega.plan.setup import precision_and_backend, set_up
 from k3mega.plan.timing import KINDS, bubble_seconds
@@ -23,7 +24,8 @@ def _phase(config: Config, phase: Phase) -> dict[str, Any]:
     setup, worst, times = estimate.setup, estimate.worst, estimate.times
     seconds = phase_seconds(estimate, phase)
     slowest = max(times, key=lambda time: time.micro_batch_s)
-    return {
+    rollouts = rollout_memory(config, estimate) if config.plays else None
+    return ({"rollouts": asdict(rollouts)} if rollouts else {}) | {
         "name": phase.name,
         "seq_len": phase.seq_len,
         "tokens": phase.end - phase.start,
@@ -43,7 +45,7 @@ def _phase(config: Config, phase: Phase) -> dict[str, Any]:
         "padding_gib": estimate.padding_bytes(worst.pipeline_rank) / GIB,
         "tp_overlap_gib": setup.tp_overlap_bytes / GIB,
         "host_memory_gib": estimate.host_bytes / GIB,
-        "fits": estimate.fits,
+        "fits": estimate.fits and (rollouts is None or rollouts.fits),
         "traffic": {kind: asdict(slowest.links[kind]) for kind in KINDS},
         "compute_s": slowest.compute_s,
         "offloaded_bytes": slowest.offloaded_bytes,

@@ -42,3 +42,24 @@ def to_device(pieces: list[Tensor], tensors: list[Tensor]) -> None:
     """Fills tensors of the sizes that `to_host` was given."""
     for on_device, on_host in _runs(tensors, pieces):
         on_device.copy_(on_host, non_blocking=True)
+
+
+class Parked:
+    """Contiguous tensors that can wait on the host. They stay the same objects, and are empty meanwhile."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors, self._shapes = tensors, [tensor.shape for tensor in tensors]
+        self._pieces: list[Tensor] | None = None
+
+    def leave(self) -> None:
+        if self._pieces is None:  # they are still away after a step that ended early
+            self._pieces = to_host([tensor.data for tensor in self._tensors])
+            for tensor in self._tensors:
+                tensor.data = tensor.new_empty(0)
+
+    def come_back(self) -> None:
+        if self._pieces is not None:
+            for tensor, shape in zip(self._tensors, self._shapes, strict=True):
+                tensor.data = tensor.new_empty(shape)
+            to_device(self._pieces, [tensor.data for tensor in self._tensors])
+            self._pieces = None

@@ -12,7 +12,7 @@ Stop = Annotated[str, Field(max_length=1000)]
 # K3 has three efforts.
 _EFFORTS = {"minimal": "low", "low": "low", "medium": "high", "high": "high", "xhigh": "max", "max": "max"}
 _IGNORED = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
-_NEUTRAL = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "best_of": 1, "suffix": ""}
+_NEUTRAL = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "best_of": 1, "suffix": "", "top_k": -1}
 
 
 class StreamOptions(BaseModel):
@@ -32,6 +32,7 @@ class Body(BaseModel):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    stop_token_ids: Annotated[frozenset[StrictInt], Field(max_length=64)] = frozenset()
 
     @model_validator(mode="before")
     @classmethod
@@ -56,7 +57,8 @@ class Body(BaseModel):
         seeds = ((self.seed + choice) % 2**63 for choice in range(self.n))
         sampling = self.temperature, self.top_p
         return [
-            Request(prompt, max_tokens, *sampling, seed, frozenset(), alternatives, scores_prompt) for seed in seeds
+            Request(prompt, max_tokens, *sampling, seed, self.stop_token_ids, alternatives, scores_prompt)
+            for seed in seeds
         ]
 
 

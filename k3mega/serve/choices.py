@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 from k3mega.chat.parser import Delta
+from k3mega.chat.streaming import Decoder
 from k3mega.engine.replies import Reply
 from k3mega.engine.request import Token, Update
 
@@ -51,6 +52,7 @@ class TextChoice(Choice):
         text, prompt = "".join(delta.text for delta in deltas), self.reply.request.prompt
         if is_first:
             self._offset = 0 if self.echoes else len(self._decode(prompt))
+            self._decoder = Decoder(self._decode, () if self.echoes else prompt)
         if is_first and self.echoes:
             text, tokens = (
                 self._decode(prompt) + text,
@@ -63,7 +65,7 @@ class TextChoice(Choice):
 
     def _log_probs(self, tokens: list[Token], starts_the_text: bool) -> Json:
         texts = [self._decode([token.id]) for token in tokens]
-        *offsets, self._offset = accumulate(map(len, texts), initial=self._offset)
+        *offsets, self._offset = accumulate((len(self._decoder.add(x.id)) for x in tokens), initial=self._offset)
         own: list[Any] = [max(token.log_prob, _IMPOSSIBLE) for token in tokens]
         # Pieces of characters all decode alike. The likeliest comes last, so that it is the one that stays.
         tops: list[Any] = [

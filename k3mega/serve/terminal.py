@@ -16,8 +16,13 @@ if TYPE_CHECKING:
     from k3mega.engine.engine import Engine
 
 
+def _within(context: int, sampling: Request, prompt: list[int]) -> Request:
+    """A huge --max-tokens means: until the model stops."""
+    return replace(sampling, prompt=prompt, max_tokens=max(1, min(sampling.max_tokens, context - len(prompt))))
+
+
 def continue_text(text: str, sampling: Request, engine: "Engine", codec: Codec) -> None:
-    engine.check((reply := codec.continuing(replace(sampling, prompt=codec.encode(text)))).request)
+    engine.check((reply := codec.continuing(_within(engine.context, sampling, codec.encode(text)))).request)
     print(text, end="", flush=True)
     for _, deltas in engine.read([reply]):
         print("".join(delta.text for delta in deltas), end="", flush=True)
@@ -38,7 +43,7 @@ def converse(first: str | None, sampling: Request, engine: "Engine", codec: Code
     for text in _typed_lines() if first is None else [first]:
         messages.append({"role": "user", "content": text})
         ids, options = codec.render({"messages": messages})
-        reply, was_thinking = codec.replying(replace(sampling, prompt=ids), options), False
+        reply, was_thinking = codec.replying(_within(engine.context, sampling, ids), options), False
         for field, piece in (delta for _, deltas in engine.read([reply]) for delta in deltas):
             print("\n" * (was_thinking and field == "content"), end="", file=sys.stderr, flush=True)
             was_thinking = field != "content"
@@ -61,8 +66,9 @@ def read_prompts(path: Path) -> dict[int, dict[str, Any]]:
     for number, line in ((number, line) for number, line in enumerate(lines, 1) if line.strip()):
         try:
             record = json.loads(line)
-        except (ValueError, RecursionError):
-            record = None
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", "It is too large")
+            raise UserError(f"{path}, line {number}: this is no JSON object. {reason}.") from None
         if not isinstance(record, dict) or not (record.get("messages") or isinstance(record.get("prompt"), str)):
             raise UserError(f"{path}, line {number}: this is no JSON object with `messages`, or with `prompt` as text.")
         records[number] = record
@@ -71,12 +77,12 @@ def read_prompts(path: Path) -> dict[int, dict[str, Any]]:
     return records
 
 
-def _reply_to(record: dict[str, Any], as_chat: bool, sampling: Request, codec: Codec) -> Reply:
+def _reply_to(record: dict[str, Any], as_chat: bool, sampling: Request, codec: Codec, context: int) -> Reply:
     if not (record.get("messages") or as_chat):
-        return codec.continuing(replace(sampling, prompt=codec.encode(record["prompt"])))
+        return codec.continuing(_within(context, sampling, codec.encode(record["prompt"])))
     asked = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
     ids, options = codec.render({key: record.get(key) for key in ("system", "tools", "options")} | {"messages": asked})
-    return codec.replying(replace(sampling, prompt=ids), options)
+    return codec.replying(_within(context, sampling, ids), options)
 
 
 def answer_all(
@@ -86,7 +92,8 @@ def answer_all(
     replies, waiting = [], list(records.values())
     for place, (number, record) in enumerate(records.items()):
         try:
-            replies.append(_reply_to(record, as_chat, replace(sampling, seed=(sampling.seed + place) % 2**63), codec))
+            own = replace(sampling, seed=(sampling.seed + place) % 2**63)
+            replies.append(_reply_to(record, as_chat, own, codec, engine.context))
             engine.check(replies[-1].request)
         except UserError as error:
             raise UserError(f"{path}, line {number}: {error}") from None

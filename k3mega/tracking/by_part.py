@@ -49,8 +49,9 @@ class PartClock:
         self._changes.append((_mark(), self._inside.get(running)))
 
     def _enter(self, running: turns.Pass, module: nn.Module, *_: Any) -> None:
-        self._inside[running] = module
-        self._note(running)
+        if module.training:  # and not in a rollout, which comes before the step
+            self._inside[running] = module
+            self._note(running)
 
     def _leave(self, running: turns.Pass, module: nn.Module, *_: Any) -> None:
         if self._inside.get(running) is module:  # the next may have been entered at the same tensor

@@ -6,6 +6,9 @@ from typing import Any
 
 _SECTIONS = {
     "loss": ("loss", "mtp_loss", "val_loss"),
+    "reward": ("reward", "val_reward"),
+    "length": ("val_length",),
+    "policy": ("entropy", "logprob_gap", "staleness"),
     "optimiser": ("lr", "grad_norm", "skipped"),
     "attention": ("max_attention_logit", "clipped_heads", "kda_retention"),
     "experts": ("max_expert_load", "max_expert_load_20", "dead_experts", "dead_experts_20", "router_bias_range"),
@@ -21,6 +24,7 @@ GUIDE = """\
 Charts are under **Model metrics**: loss, speed, time and memory by part, experts, attention, and the first, middle
 and last layers' activations and gradients.
 **Artifacts** has pictures of every layer, of AttnRes weights and of expert load, with the evaluations and settings.
+A run of RL also has sections for reward, length, policy and episodes, and whole episodes among its artifacts.
 """
 
 

@@ -20,7 +20,7 @@ from k3mega.config.schema import Config
 from k3mega.config.tree import as_tree, as_yaml, flatten
 from k3mega.evaluate import report as eval_report
 from k3mega.runtime import versions
-from k3mega.tracking import mlflow_database
+from k3mega.tracking import episodes, mlflow_database
 from k3mega.tracking.metrics_log import end_of_step, last_line, read_metrics
 from k3mega.tracking.mlflow_charts import GUIDE, chart_points
 
@@ -105,7 +105,7 @@ def _lineage(config: Config) -> dict[str, str]:
     tags = {
         f"source.{name}": config.data.text_of(name, config.method == "sft")
         for name in config.data.paths
-        if not config.source
+        if not (config.source or config.plays)
     }
     if checkpoint := config.init.parent.checkpoint:
         tags |= {"parent.checkpoint": checkpoint, "parent.step": str(config.init.parent.step)}
@@ -164,6 +164,8 @@ class MlflowSync:
                 path = self._folder / eval_report.FOLDER / f"step_{metrics['step']:08d}.json"
                 if "val_loss" in metrics and path.exists() and (report := eval_report.read_report(path)):
                     _log_report(self._client, run["id"], report, f"eval/{path.stem}")
+                if "reward" in metrics and (path := episodes.path_of(self._folder, metrics["step"])).exists():
+                    self._client.log_text(run["id"], episodes.as_text(path), f"{episodes.FOLDER}/{path.stem}.txt")
             run["step"], self._offset = max(run["step"], batch[-1][0]["step"]), batch[-1][1]
             if not (self._database and self._database.is_a_copy) or time.monotonic() > self._stored_at + _STORE_EVERY_S:
                 self._save()

@@ -105,16 +105,17 @@ class Trainer:
         return not self.is_last_step
 
     def step(self, batch: RankBatch) -> Metrics:
-        progress = self.progress
-        lr = learning_rate(self.config, progress.tokens + batch.totals.tokens, self.phases[-1].end)
+        # A batch of episodes counts as one of the curriculum's, whatever its size.
+        progress, room = self.progress, self.phase.batch_tokens(self.progress.tokens)
+        lr = 0.0 if batch.totals.is_flat else learning_rate(self.config, progress.tokens + room, self.phases[-1].end)
         limits = spikes.limits(self.config, progress, self.phase.name, self.objective)
         result = train_step(self.model, self.optimiser, batch, lr, self.objective, limits, self._before_update)
         if not result.skipped:
             spikes.remember(progress, self.phase.name, result.objective_loss, result.grad_norm)
         progress.step += 1
         progress.updates += not result.skipped
-        progress.tokens += batch.totals.tokens
-        progress.pads += batch.totals.pads
+        progress.tokens += room
+        progress.pads += room - (batch.totals.tokens - batch.totals.pads)
         progress.data = batch.source_state
         place = {"step": progress.step, "tokens": progress.tokens - progress.pads, "phase": self.phase.name}
         if batch.totals.trained is not None or progress.pads:

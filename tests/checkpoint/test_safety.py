@@ -17,10 +17,10 @@ import torch
 from torch.distributed.checkpoint.metadata import TensorProperties
 
 from k3mega.checkpoint import saver, store
+from k3mega.checkpoint.derived import read_whole
 from k3mega.checkpoint.reader import CheckpointReader
 from k3mega.checkpoint.stored_model import find_model
 from k3mega.checkpoint.table import Table
-from k3mega.checkpoint.weights import read_whole
 from k3mega.evaluate.logits import gather_whole
 from k3mega.runtime.launch import launch
 from tests.support.models import small_run

@@ -45,10 +45,12 @@ def test_documented_commands_have_only_settings_that_exist_and_fit_the_nodes_tha
         nodes = re.search(r"-N (\d+)", line)
         line = re.sub(r"slurm/(pretrain\.sh|ablate\.sh \S+ \S+)", "k3mega train", line)
         words = shlex.split(re.sub(r"slurm/(?!site)(\w+)\.sh", r"k3mega \1", line), comments=True)
+        words = words[: words.index(">")] if ">" in words else words
         if "k3mega" not in words:
             continue
         arguments = _parse(words[words.index("k3mega") + 1 :])
         overrides = overrides_of(arguments) if "overrides" in arguments else []
+        overrides = ["method=rl"] * ("rollout" in words) + overrides
         config = compose([text for text, _ in expand_sweep(overrides)[-1]])
         if nodes and "overrides" in arguments:
             assert resolve_phases(config, 8 * int(nodes[1])), line

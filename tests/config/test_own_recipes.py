@@ -120,7 +120,7 @@ def test_every_command_with_overrides_takes_the_folder(corpus):
         ("hydra.searchpath=[pkg://nowhere]", "pkg://nowhere is not a folder or a package"),
         ("hydra.searchpath=[s3://bucket]", "takes file:// and pkg://"),
         ("hydra.searchpath=folder", "not a list"),
-        ("recipe=mien", "kimi_linear_48b, mine, orphan"),
+        ("recipe=mien", "kimi_linear_48b_sft, mine, orphan"),
         ("data=wbe", "Choose from: web."),
         ("recipe=broken", "broken.yaml"),
         ("recipe=orphan", "recipe/nothing"),

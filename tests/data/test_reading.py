@@ -39,8 +39,8 @@ def _no_worker_processes(monkeypatch):
     """Forking this large process would take most of the time. `test_prepare.py` has real workers."""
     from k3mega.data import tokenize_pool
 
-    def here(tasks, tokenizer, options, _workers):
-        monkeypatch.setattr(tokenize_pool, "_worker", (tokenizer, options), raising=False)
+    def here(tasks, tokenizer, options, _workers, renderer):
+        monkeypatch.setattr(tokenize_pool, "_worker", (tokenizer, options, renderer), raising=False)
         return map(tokenize_pool._tokenise, tasks)
 
     monkeypatch.setattr(prepare, "tokenise_all", here)

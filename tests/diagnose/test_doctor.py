@@ -10,7 +10,7 @@ from tests.support.models import SMALL, small_run
 from tests.support.program import Running, k3mega, refused
 
 KERNELS = "KDA at cp=2, attention, attention to earlier keys, largest logit, AttnRes, SiTU-GLU, RMSNorm, grouped GEMM"
-KERNELS += ", routing, sums of rows, cross-entropy"
+KERNELS += ", routing, sums of rows, cross-entropy, KDA's decoding steps, KDA from a state, paged attention"
 
 
 def test_a_healthy_machine_passes_and_each_group_is_measured():

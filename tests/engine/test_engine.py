@@ -1,6 +1,7 @@
 """The engine against the trainer, and against itself with other neighbours, caches and layouts."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from k3mega.base.errors import UserError
 from k3mega.config.schema import OptimConfig
 from k3mega.engine import graphs
+from k3mega.engine.placement import Placement
 from k3mega.engine.request import Request
 from k3mega.evaluate.log_probs import log_probs
 from k3mega.optim.optimiser import Optimiser
@@ -278,3 +280,37 @@ def test_a_graph_needs_nothing_of_a_pass_but_its_indices(monkeypatch):
         assert len(replays) > 20
 
     on_ranks(run, DRAFTING, slow_decay=True)
+
+
+def test_a_sequence_that_gives_way_for_its_own_draft_comes_back():
+    def run(model):
+        requests = [Request([1] * 3, 2 * page_of(model)), Request([2] * (page_of(model) - 1), 10)]
+        tight = engine_for(model, blocks=6, speculate=True, prefix_cache=False)
+        assert_same(answer(tight, requests), answer(engine_for(model), requests))
+        assert tight.counts["preemptions"]
+
+    on_ranks(run, small_model("layers=2", "mtp.enabled=true"))
+
+
+def page_of(model):
+    return engine_for(model).store.shape.page_tokens
+
+
+def test_a_turn_that_must_wait_for_room_keeps_its_snapshot():
+    def run(model):
+        engine, page = engine_for(model, blocks=8), page_of(model)
+        (first,) = answer(engine, [Request([1] * (page + 4), 2)])
+        turn = [1] * (page + 4) + ids([first])[0] + [3] * page
+        _, second = answer(engine, [Request([2] * (2 * page + 2), 4), Request(turn, 1)])
+        assert second.cached_tokens == page + 5
+
+    on_ranks(run, small_model("layers=2"))
+
+
+def test_each_sample_of_a_prompt_carries_on_where_it_was_drawn():
+    placement, prompt = Placement(replicas=8, room=2), [5, 6, 7]
+    for replica in range(8):
+        placement.remember(prompt, replica)
+        placement.remember([*prompt, replica], replica)
+    assert [placement.choose([*prompt, replica, 9], Counter({3: 1})) for replica in range(8)] == list(range(8))
+    assert placement.choose([*prompt, 3, 9], Counter({3: 2})) == 0

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from k3mega.checkpoint.derived import read_whole
 from k3mega.checkpoint.reader import CheckpointReader
 from k3mega.checkpoint.stored_model import find_model
-from k3mega.checkpoint.weights import read_whole
 from k3mega.export import writer
 from k3mega.hf import weights as hf_weights
 from tests.support.folders import assert_identical, export, files_in, tensors_in

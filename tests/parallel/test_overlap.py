@@ -3,6 +3,7 @@
 import random
 from itertools import groupby
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from k3mega.evaluate.logits import gather_gradients, gather_whole
 from k3mega.model import rank_model
 from k3mega.model.latent_moe import LatentMoE
 from k3mega.optim.optimiser import Optimiser
+from k3mega.parallel.packing import Packing
 from k3mega.train.step import train_step
 from tests.support.models import as_batch, on_ranks, random_rows, small_model
 from tests.support.oracle import assert_close
@@ -62,7 +64,9 @@ def test_every_transfer_has_compute_between_its_start_and_its_wait(chunks, expec
         (moe,) = model.modules(LatentMoE)
         model.prepare_gradients()
         with Events(moe, monkeypatch) as events:
-            out = moe(torch.randn(24, 32, requires_grad=True), None)
+            out = moe(
+                torch.randn(24, 32, requires_grad=True), Packing(np.array([24]), 1, model.groups.cp, model.device)
+            )
             forward = events.take()
             out.sum().backward()
             return forward, events.take()

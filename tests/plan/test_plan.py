@@ -43,7 +43,8 @@ def planned(*overrides):
 )
 def test_every_phase_of_every_recipe_fits_in_72_gib(overrides):
     phases = planned(*overrides.split())
-    assert {8192, 65536, 1048576} <= {phase["seq_len"] for phase in phases}
+    if compose(overrides.split()).method == "pretrain":
+        assert {8192, 65536, 1048576} <= {phase["seq_len"] for phase in phases}
     assert len({phase["gpus"] for phase in phases}) == 1, "one job runs every phase"
     for phase in phases:
         assert phase["peak_memory_gib"] < 72

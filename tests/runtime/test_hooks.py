@@ -51,7 +51,7 @@ def private_names():
         nodes = list(ast.walk(ast.parse(file.read_text())))
         attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
         bodies = [each for node in nodes if isinstance(node, ast.ClassDef) for each in node.body]
-        methods = [each for each in bodies if isinstance(each, ast.FunctionDef)]
+        methods = [each for each in bodies if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef)]
         stored = [node for node in attributes if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"]
         read = {node.attr for node in attributes}
         names = read - {method.name for method in methods} - {node.attr for node in stored}

@@ -160,7 +160,12 @@ def test_reloading_takes_new_weights_whole_or_not_at_all(source, corpus, layout)
             return abs(choice.logprobs.token_logprobs[0] - plain_log_probs(list(b"hello"), weights)[-1, :257].max())
 
         assert gap(None) < 1e-4
-        for path, words in {"nowhere": "no folder", "deeper": "model.layers", "run": "damaged"}.items():
+        for path, words in {
+            "nowhere": "no folder",
+            "x" * 300: "cannot be read",
+            "deeper": "model.layers",
+            "run": "damaged",
+        }.items():
             response = plain.post("/update_weights_from_disk", json={"model_path": path})
             assert response.status_code == 400 and words in response.json()["message"] and gap(None) < 1e-4
         assert plain.post("/update_weights_from_disk", json={"model_path": "next", "flush_cache": True}).json()[

@@ -3,9 +3,10 @@
 import numpy as np
 import torch
 
+from k3mega.batch.example import Example, as_sampled
 from k3mega.config.schema import EngineConfig
 from k3mega.engine.engine import Engine
-from k3mega.engine.request import Request, as_example
+from k3mega.engine.request import Request
 from k3mega.evaluate.log_probs import log_probs
 from k3mega.runtime.launch import on_first_rank
 
@@ -55,6 +56,11 @@ def ids(answers):
 
 def scores(answers):
     return np.array([token.log_prob for each in answers for token in each.tokens])
+
+
+def as_example(request, answer):
+    tokens = [*request.prompt, *(token.id for token in answer.tokens)]
+    return Example(tokens, extras=as_sampled(len(tokens), request.temperature, answer.routes))
 
 
 def gaps_to_the_trainer(model, requests, answers):

@@ -19,7 +19,6 @@ from k3mega.config.curriculum import resolve_phases
 from k3mega.config.schema import OptimConfig
 from k3mega.diagnose.doctor import te_against_local
 from k3mega.diagnose.trace import te_kernels
-from k3mega.engine.request import as_example
 from k3mega.evaluate.log_probs import log_probs
 from k3mega.evaluate.logits import gather_whole
 from k3mega.job.kernel_checks.cases import Cases
@@ -42,7 +41,7 @@ from k3mega.train.step import train_step
 from k3mega_kernels.attention import reference
 from k3mega_kernels.attention.spans import Spans
 from tests.support.against_plain import assert_matches_plain
-from tests.support.decoding import answer, engine_for, random_requests, scores
+from tests.support.decoding import answer, as_example, engine_for, random_requests, scores
 from tests.support.models import OFFLOADED, as_batch, layout_of, on_ranks, random_rows, small_model
 from tests.support.oracle import assert_close
 from tests.support.plain_tuning import assert_packed_equals_separate, random_chats, tuning_of

@@ -26,6 +26,12 @@ class ReadOptions:
     encoding: str | None = None
     chats: bool = False
     """Whether records are conversations, and so read whole."""
+    tasks: bool = False
+    """Whether records are an environment's tasks, which are read with every field."""
+
+    @property
+    def whole(self) -> bool:
+        return self.chats or self.tasks
 
     @property
     def keys(self) -> frozenset[str]:

@@ -127,11 +127,11 @@ def _decoded(record: Record, file: str, encoding: str | None) -> Any:
         raise bad(f"this is not one JSON object on one line ({getattr(error, 'msg', error)})") from None
 
 
-def fields_of(record: Record, file: str, encoding: str | None) -> dict[str, Any]:
+def fields_of(record: Record, file: str, encoding: str | None, wanted: str = "messages") -> dict[str, Any]:
     """Of a record that was read whole."""
     bad = partial(BadRecordError, file, record.kind, record.number)
     if not isinstance(fields := _decoded(record, file, encoding), dict):
-        raise bad("this is not an object with `messages`")
+        raise bad(f"this is not an object with `{wanted}`")
     try:
         return _as_json({key: fields[key] for key in FIELDS if key in fields}) | {
             key: x for key, x in fields.items() if key not in FIELDS
@@ -249,7 +249,7 @@ def _json_items(text: io.TextIOWrapper, file: InputFile, options: ReadOptions) -
     pieces = (piece.encode() for source in ([start], _pieces(lambda: text.read(1 << 16), file)) for piece in source)
     prefix = "item" if start.lstrip().startswith("[") else ""
     for number, item in enumerate(ijson.items(ijson.from_iter(pieces), prefix, multiple_values=True), 1):
-        value, problem = (item, None) if isinstance(item, str) or options.chats else _field_of(item, options.field)
+        value, problem = (item, None) if isinstance(item, str) or options.whole else _field_of(item, options.field)
         yield Record("item", number, _within_the_limit(value, f"{file}, item {number}"), problem)
 
 
@@ -281,7 +281,7 @@ def _cells(text: io.TextIOWrapper, file: InputFile, reading: Reading, options: R
                 yield Record(
                     "cell",
                     line,
-                    dict(zip(header, row, strict=True)) if options.chats else row[header.index(options.field)],
+                    dict(zip(header, row, strict=True)) if options.whole else row[header.index(options.field)],
                 )
             line = rows.line_num + 1
     except csv.Error as error:  # where the next row starts is then unknown, so it cannot be skipped
@@ -311,7 +311,9 @@ def _rows(raw: BinaryIO, file: InputFile, reading: Reading, options: ReadOptions
     if reading.format == "parquet":
         table = parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
         names = table.schema_arrow.names
-        batches = table.iter_batches(batch_size=256, columns=[x for x in names if x in wanted], use_threads=False)
+        batches = table.iter_batches(
+            batch_size=256, columns=[x for x in names if x in wanted or options.tasks], use_threads=False
+        )
     else:
         is_a_stream = raw.read(6) != b"ARROW1"
         raw.seek(0)
@@ -319,13 +321,13 @@ def _rows(raw: BinaryIO, file: InputFile, reading: Reading, options: ReadOptions
         names = table.schema.names
         batches = table if is_a_stream else map(table.get_batch, range(table.num_record_batches))
     if not options.keys.intersection(names):
-        others = "It has" if options.chats else "--field can name one of"
+        others = "It has" if options.whole else "--field can name one of"
         raise UserError(f"{file} has no column '{options.wanted}'. {others} {', '.join(names)}.")
 
     def values(batch: Any) -> Iterable[Any]:
-        if not options.chats:
+        if not options.whole:
             return batch.column(field).to_pylist()
-        own = batch.select([name for name in names if name in wanted])
+        own = batch.select([name for name in names if name in wanted or options.tasks])
         return (_without_gaps(row, own.schema) for row in own.to_pylist())
 
     for number, value in enumerate((value for batch in batches for value in values(batch)), 1):

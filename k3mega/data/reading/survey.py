@@ -42,7 +42,7 @@ def survey(files: list[InputFile], options: ReadOptions) -> list[Reading]:
     unclear = [file.size for file, found in data.items() if found.fields is not None]
     is_a_dataset = sum(records) > sum(plain)
     # Among source code, a table or a JSON file is one more document.
-    is_mostly_text = not (is_a_dataset or options.chats) and (
+    is_mostly_text = not (is_a_dataset or options.whole) and (
         len(plain) > _A_FEW + len(unclear) or sum(plain) > sum(unclear)
     )
 
@@ -54,6 +54,8 @@ def survey(files: list[InputFile], options: ReadOptions) -> list[Reading]:
             return Reading(None, remark=_DESCRIBES)
         if options.chats and found.reading.format == "text" and found.start and not found.fault:
             raise UserError(f"{file} is plain text, among files of conversations. Make it a source of its own.")
+        if options.tasks and found.reading.format == "text" and found.start and not found.fault:
+            raise UserError(f"{file} is plain text. Give JSON Lines, each with a `{options.field}`.")
         if found.fields is not None and is_mostly_text and not (file.was_named or options.format):
             remark = f"{FORMAT_NAMES[found.reading.format or 'text']} with no field '{options.wanted}'"
             return replace(found.reading, format="text", delimiter=None, remark=remark)
@@ -95,8 +97,10 @@ def _is_paperwork(file: InputFile, found: Finding) -> bool:
 def _without_the_field(found: Finding, options: ReadOptions) -> str | None:
     if found.fields is None:
         return None
+    names = f" It has {', '.join(name[:40] for name in found.fields[:8])}." * bool(found.fields)
+    if options.tasks:
+        return f" has no `{options.field}`.{names}"
     if options.chats:
-        names = f" It has {', '.join(name[:40] for name in found.fields[:8])}." * bool(found.fields)
         return f" has no `messages`, no `conversations`, and no `prompt` with a `completion`.{names} Leave it out."
     field = options.field
     others = f"--field can name one of {', '.join(name[:40] for name in found.fields[:8])}, and " * bool(found.fields)

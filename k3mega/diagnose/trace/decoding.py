@@ -17,4 +17,4 @@ def decode_each_kind(model: RankModel) -> None:
         for pieces in ([prompt, answer], [answer] * 3, [Piece([0, 0], _CONTEXT, (4, 5), pages)], []):
             outputs = runner.backbone(step := CachedPass(store, pieces, runner.multiple))
             if model.stages[-1].mtp_process:
-                model.stages[-1].draft(outputs[1], step.tokens, step)
+                model.stages[-1].draft(lambda _gain, hidden=outputs[1]: hidden, step.tokens, step)

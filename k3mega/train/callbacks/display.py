@@ -17,7 +17,7 @@ class Display(BuiltIn):
         trainer = self.run
         progress = trainer.progress
         self._total = progress.step + steps_left(trainer.phases, progress.tokens)
-        self._recent = deque([(time.monotonic(), progress.tokens - progress.pads)], maxlen=50)
+        self._recent = deque([(time.monotonic(), progress.tokens - progress.pads, progress.tokens)], maxlen=50)
         self._bar = live_bar() if sys.stdout.isatty() else None
         if self._bar:
             self._task = self._bar.add_task("Training", total=self._total, completed=progress.step, detail="")
@@ -25,12 +25,14 @@ class Display(BuiltIn):
 
     def after_step(self, metrics: Metrics) -> None:
         trainer, step = self.run, metrics["step"]
-        self._recent.append((time.monotonic(), metrics["tokens"]))
-        (then, tokens_then), (now, tokens) = self._recent[0], self._recent[-1]
-        speed = (tokens - tokens_then) / (now - then)
-        left = duration(max(0, trainer.phases[-1].end - trainer.progress.tokens) / speed)
+        self._recent.append((time.monotonic(), metrics["tokens"], trainer.progress.tokens))
+        seconds, tokens, room = (now - then for then, now in zip(self._recent[0], self._recent[-1], strict=True))
+        speed, pace = tokens / seconds, room / seconds
+        left = duration(max(0, trainer.phases[-1].end - trainer.progress.tokens) / pace)
         line = f"loss {metrics['loss']:.4f}"
-        if "objective/loss" in metrics:
+        if "reward" in metrics:
+            line = f"reward {metrics['reward']:.3f} | {metrics['length/tokens']:,.0f} tokens an episode"
+        elif "objective/loss" in metrics:
             line += f" | objective {metrics['objective/loss']:.4f}"
         line += f" | lr {metrics['lr']:.3g} | {speed:,.0f} tokens/s | MFU {metrics['mfu']:.0%} | {left} left"
         if self._bar:
@@ -45,9 +47,11 @@ class Display(BuiltIn):
         line = f"step {step}/{self._total} | {line}"
         if "val_loss" in metrics:
             line += f" | validation {metrics['val_loss']:.4f}"
+        if "val_reward" in metrics:
+            line += f" | held out {metrics['val_reward']:.3f}"
         if metrics["skipped"]:
             line += f" | skipped, with gradient norm {metrics['grad_norm']:.3g}"
-        notable = "val_loss" in metrics or metrics["skipped"] or trainer.is_last_step
+        notable = "val_loss" in metrics or "val_reward" in metrics or metrics["skipped"] or trainer.is_last_step
         if notable or step % trainer.config.logging.every == 0 or len(self._recent) == 2:
             (say if notable or not self._bar else note)(line)
 

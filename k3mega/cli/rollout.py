@@ -1,0 +1,84 @@
+"""Play an environment's tasks with a model, report how many pass, and write the episodes as fine-tuning data.
+
+  k3mega rollout runs/tiny_rl --out episodes.jsonl --limit 100
+  k3mega rollout --endpoint http://127.0.0.1:8000/v1 --out good.jsonl --keep verified env=code rl.samples=4
+  k3mega rollout --solutions --out checked.jsonl env=terminal env.tasks=my_tasks/
+
+Run the same command again, and it carries on. docs/environments.md describes each env=.
+"""
+
+import argparse
+import os
+from contextlib import closing
+from pathlib import Path
+
+from k3mega.base.errors import UserError
+from k3mega.cli.arguments import add_overrides, add_tokenizer_arguments, overrides_of, positive
+
+_DEFAULTS = ["method=rl", "rl.samples=1", "rl.tasks=32"]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", nargs="?", help="a run, a checkpoint, or a Hugging Face folder")
+    parser.add_argument("--base", metavar="SOURCE", help="for a LoRA run: where its base is, if that has moved")
+    parser.add_argument("--endpoint", metavar="URL", help="an OpenAI base URL. Its key is in $K3MEGA_API_KEY")
+    parser.add_argument("--model", metavar="NAME", help="at the endpoint (default: the first that it lists)")
+    parser.add_argument("--solutions", action="store_true", help="play each task's own solution, to check the tasks")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="JSON Lines, one for each episode")
+    parser.add_argument("--keep", choices=["all", "verified"], default="all", help="which episodes to write")
+    parser.add_argument("--limit", type=positive, metavar="N", help="tasks of each environment, at most")
+    parser.add_argument("--split", choices=["all", "train", "held-out"], default="all", help="as training splits them")
+    add_tokenizer_arguments(parser)
+    add_overrides(parser)
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    is_an_override = arguments.source and "=" in arguments.source and not Path(arguments.source).exists()
+    if is_an_override:
+        arguments.source, arguments.overrides = None, [arguments.source, *arguments.overrides]
+    if sum(map(bool, (arguments.source, arguments.endpoint, arguments.solutions))) != 1:
+        raise UserError("Give exactly one of SOURCE, --endpoint URL and --solutions.")
+    if arguments.endpoint and not arguments.endpoint.startswith(("http://", "https://")):
+        raise UserError(f"--endpoint {arguments.endpoint} is no URL. Give one such as http://127.0.0.1:8000/v1.")
+    if arguments.model and not arguments.endpoint:
+        raise UserError("--model names a model at an --endpoint. Remove it.")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from k3mega.base.endpoint import Endpoint
+    from k3mega.config.compose import compose, search_path
+    from k3mega.config.schema import ChatConfig
+    from k3mega.job.decoding import load_decoding_job
+    from k3mega.job.playing import check_efforts
+    from k3mega.job.plugins import with_module_dirs
+    from k3mega.job.process import prepare_process
+    from k3mega.job.rollout import RolloutJob
+    from k3mega.rl.other_policies import EndpointPolicy, SolutionPolicy
+    from k3mega.rl.tasks import task_sets
+    from k3mega.rl.workers import Workers, default_count
+
+    _check(arguments)
+    overrides, model, endpoint = [*_DEFAULTS, *overrides_of(arguments)], None, None
+    if arguments.source:
+        model = load_decoding_job(
+            arguments.source, arguments.base, overrides, arguments.tokenizer, arguments.trust_remote_code
+        )
+        config, player = model.config, model.stored.hub_name or str(model.stored.folder.resolve())
+        model.codec().render({"messages": [{"role": "user", "content": "Hi"}]})  # to refuse before the weights are read
+    else:
+        config, player = compose(overrides, chat=ChatConfig(thinking_effort=None)), "--solutions"
+    config = with_module_dirs(config, search_path(overrides).folders)
+    check_efforts(config)
+    sets = task_sets(config)
+    if arguments.endpoint:
+        endpoint = Endpoint(arguments.endpoint, os.environ.get("K3MEGA_API_KEY"), arguments.model)
+        player = endpoint.naming.get("model", "--endpoint")
+    job = RolloutJob(config, player, arguments.out, arguments.keep == "verified", arguments.limit, arguments.split)
+    if model:
+        prepare_process(config)
+        from k3mega.job.rollout_run import play_with_a_model
+
+        play_with_a_model(job, model)
+        return
+    with closing(Workers(config, default_count(config))) as workers:
+        job.play(sets, workers, EndpointPolicy(config, endpoint) if endpoint else SolutionPolicy(sets))

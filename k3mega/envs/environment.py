@@ -1,0 +1,114 @@
+"""An environment has tasks, and plays an episode of one with an agent."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, overload
+
+if TYPE_CHECKING:
+    from k3mega.envs.agent import Agent
+
+Task = dict[str, Any]
+"""Plain JSON data. `id` names it, and `budget` is its token budget. Both are optional."""
+Message = dict[str, Any]
+"""In OpenAI's shape."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    """A JSON Schema, which the model's arguments must fit."""
+    function: Callable[..., Any]
+    """Takes the arguments by name. One that is not `async` runs on a thread."""
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "Tool":
+        """From its name, docstring and annotations."""
+        from pydantic import TypeAdapter
+
+        schema = TypeAdapter(function).json_schema()  # type: ignore[arg-type]
+        for each in schema["properties"].values():
+            each.pop("title", None)
+        return cls(function.__name__, " ".join((inspect.getdoc(function) or "").split()), schema, function)
+
+    def declaration(self) -> dict[str, Any]:
+        described = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": described}
+
+
+class ToolError(Exception):
+    """The agent's mistake, which it is told of. Any other exception counts as a crash of the environment."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one episode, as a scorer of its group sees it."""
+
+    messages: list[Message]
+    reward: float
+
+    @property
+    def answer(self) -> str:
+        return last_answer(self.messages)
+
+
+def last_answer(messages: list[Message]) -> str:
+    """Empty unless the episode ended with a whole reply. One that was cut short or malformed has weight 0."""
+    last = messages[-1] if messages else {}
+    is_an_answer = last.get("role") == "assistant" and last.get("weight", 1) and not last.get("tool_calls")
+    return last.get("content") or "" if is_an_answer else ""
+
+
+class Environment(ABC):
+    """Each worker process has its own, which plays many episodes at once."""
+
+    @abstractmethod
+    def tasks(self) -> Sequence[Task]:
+        """The same ones in the same order, on every call."""
+
+    @abstractmethod
+    async def play(self, task: Task, agent: "Agent") -> float:
+        """One episode. Returns its reward."""
+
+    async def score_group(self, task: Task, outcomes: list[Outcome]) -> Sequence[float]:
+        """May change the rewards, with all the task's episodes in view."""
+        return [outcome.reward for outcome in outcomes]
+
+    def solution(self, task: Task) -> list[Message] | None:
+        """Replies that should earn the full reward, for `k3mega rollout --solutions`."""
+        return None
+
+    async def start(self) -> None:  # noqa: B027
+        """Runs in each worker before its first episode. A `UserError` stops the run."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Runs in each worker after its last episode."""
+
+
+def saying(text: str) -> Message:
+    return {"role": "assistant", "content": text}
+
+
+def calling(tool: str, **arguments: Any) -> Message:
+    return saying("") | {"tool_calls": [{"type": "function", "function": {"name": tool, "arguments": arguments}}]}
+
+
+class Generated(Sequence[Task]):
+    """Tasks that are made when they are asked for."""
+
+    def __init__(self, count: int, make: Callable[[int], Task]) -> None:
+        self._numbers, self._make = range(count), make
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    @overload
+    def __getitem__(self, index: int) -> Task: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Task]: ...
+    def __getitem__(self, index: int | slice) -> Task | list[Task]:
+        chosen = self._numbers[index]
+        return list(map(self._make, chosen)) if isinstance(chosen, range) else self._make(chosen)

@@ -1,0 +1,92 @@
+"""What `k3mega rollout` does, whatever gives the replies. It does not import torch."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from k3mega.base.console import progress_bar, say
+from k3mega.config.schema import Config
+from k3mega.config.tree import as_tree, flatten
+from k3mega.rl.arena import Arena, Policy
+from k3mega.rl.episode import Group
+from k3mega.rl.ledger import Ledger
+from k3mega.rl.tasks import TaskSet, efforts_of, seed_of
+from k3mega.rl.workers import Post
+
+# These may change between two starts.
+_PATIENCE = ("timeout", "tasks", "budget", "budgets", "browser", "url")
+
+
+@dataclass(frozen=True)
+class RolloutJob:
+    config: Config
+    player: str
+    """The weights, or the endpoint's model."""
+    out: Path
+    keeps_only_verified: bool
+    limit: int | None
+    split: str
+
+    def purpose(self, sets: dict[str, TaskSet]) -> dict[str, Any]:
+        config = self.config
+        own = flatten(as_tree(config.env), "env.")
+        found = {key: x for key, x in own.items() if key.rpartition(".")[2] not in _PATIENCE and ".sandbox." not in key}
+        found |= {"rl.temperature": config.rl.temperature, "seed": config.seed, "effort": efforts_of(config)}
+        found |= {f"set of tasks for {name}": each.fingerprint for name, each in sets.items()}
+        return found | {"model": self.player, "--keep": self.keeps_only_verified}
+
+    def _indices(self, own: TaskSet) -> list[int] | range:
+        held_out = set(own.held_out_indices()) if self.split != "all" else set()
+        if self.split == "train":
+            return [index for index in range(len(own.tasks)) if index not in held_out][: self.limit]
+        return (sorted(held_out) if self.split == "held-out" else range(len(own.tasks)))[: self.limit]
+
+    def _unplayed(self, sets: dict[str, TaskSet], ledger: Ledger) -> list[tuple[TaskSet, int, list[int]]]:
+        every = ((own, index) for own in sets.values() if own.settings.weight for index in self._indices(own))
+        samples = range(self.config.rl.samples)
+        left = ((own, x, [n for n in samples if n not in ledger.rewards.get((own.name, x), ())]) for own, x in every)
+        return [each for each in left if each[2]]
+
+    def play(self, sets: dict[str, TaskSet], post: Post, policy: Policy) -> None:
+        config, efforts, counts = self.config, efforts_of(self.config), Counter[str]()
+        arena = Arena(sets, post, policy, config.rl.max_failures)
+        with closing(Ledger(self.out, self.purpose(sets))) as ledger:
+            if done := sum(map(len, ledger.rewards.values())):
+                say(f"Carrying on: {done:,} episodes have been played.")
+            waiting, playing = self._unplayed(sets, ledger)[::-1], 0
+            with progress_bar("Playing", total := len(waiting)) as show:
+                while waiting or playing:
+                    while waiting and playing < config.rl.tasks:
+                        (own, index, samples), playing = waiting.pop(), playing + 1
+                        effort = efforts[seed_of(config.seed, index) % len(efforts)]
+                        arena.start(own.group(index, effort, samples, config.seed))
+                    for group in arena.turn():
+                        ledger.add(group, self._kept(group, sets[group.env]))
+                        counts.update(str(each.failure or each.ending) for each in group.episodes)
+                        playing -= 1
+                    show(finished := total - len(waiting) - playing, f"{finished:,} of {total:,} tasks")
+            say("\n".join(self._report(sets, ledger, counts)))
+        arena.check_failures(least=1 if not any(ledger.rewards.values()) else total * config.rl.samples + 1)
+
+    def _kept(self, group: Group, own: TaskSet) -> list[dict[str, Any]]:
+        least = own.settings.pass_reward
+        return [each.record() for each in group.sound if each.reward >= least or not self.keeps_only_verified]
+
+    def _report(self, sets: dict[str, TaskSet], ledger: Ledger, counts: Counter[str]) -> Iterator[str]:
+        for name, own in sets.items():
+            if groups := [list(x.values()) for (env, _), x in ledger.rewards.items() if env == name and x]:
+                rewards, least = [reward for group in groups for reward in group], own.settings.pass_reward
+                passed, solved = sum(x >= least for x in rewards), sum(max(x) >= least for x in groups)
+                line = f"{name}: pass rate {passed / len(rewards):.1%} ({passed:,} of {len(rewards):,} episodes)"
+                ever = f", and {solved:,} of {len(groups):,} tasks passed at least once" * (len(rewards) > len(groups))
+                yield f"{line}{ever}. Mean reward {fmean(rewards):.3f}."
+        crashed, timed_out = counts.pop("crashed", 0), counts.pop("timed_out", 0)
+        if counts:
+            yield "Ended by: " + ", ".join(f"{ending} {count:,}" for ending, count in counts.most_common()) + "."
+        if crashed or timed_out:
+            yield f"{crashed:,} crashed and {timed_out:,} timed out. The same command tries those again."
+        yield f"Wrote {self.out}."

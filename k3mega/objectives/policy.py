@@ -1,0 +1,61 @@
+"""Objectives on sampled tokens. For each, rho is the trainer's probability over the one with which it was drawn.
+
+    Moonshot's    mask(rho) rho A - tau (log rho)^2
+    GRPO's        min(rho A, clip(rho) A)
+    distillation  either, with A = clip(log teacher - log student)
+
+Moonshot's mask holds whatever the sign of A, and its penalty applies to masked tokens too. The loss is the negative.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from k3mega.config.rl import RlConfig
+from k3mega.objectives.objective import ADVANTAGE, IS_FRESH, SAMPLED_LOG_PROB, TEACHER_LOG_PROB, Objective, Predictions
+
+_LARGEST_LOG_RATIO = 30.0  # beyond it, the ratio and its gradient could overflow
+
+
+class PolicyGradient(Objective):
+    metric_names: tuple[str, ...] = ("masked", "kl", "fresh", "fresh_gap")
+
+    def __init__(self, settings: RlConfig) -> None:
+        self._settings = settings
+
+    def advantages(self, predictions: Predictions) -> Tensor:
+        return predictions.extras[ADVANTAGE]
+
+    def losses(self, predictions: Predictions) -> Tensor:
+        settings, sampled, is_fresh = self._settings, *map(predictions.extras.__getitem__, (SAMPLED_LOG_PROB, IS_FRESH))
+        advantages, log_ratio = self.advantages(predictions), predictions.log_probs - sampled
+        ratio = log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
+        if settings.objective == "grpo":
+            clipped = ratio.clamp(1 - settings.clip[0], 1 + settings.clip[1]) * advantages
+            is_masked = clipped < ratio * advantages
+            gains = torch.where(is_masked, clipped, ratio * advantages)
+        else:
+            if settings.mask == "ratio":
+                is_masked = (ratio < settings.ratio_bounds[0]) | (ratio > settings.ratio_bounds[1])
+            else:
+                is_masked = (predictions.log_probs.exp() - sampled.exp()).abs() > settings.largest_gap
+            gains = (ratio * advantages).masked_fill(is_masked, 0) - settings.tau * log_ratio.square()
+        divergence = log_ratio.clamp(max=_LARGEST_LOG_RATIO).expm1() - log_ratio
+        predictions.metrics.update(
+            masked=is_masked, kl=divergence, fresh=is_fresh, fresh_gap=is_fresh * log_ratio.abs()
+        )
+        return -gains
+
+
+class Distillation(PolicyGradient):
+    metric_names = (*PolicyGradient.metric_names, "teacher_kl")
+
+    def __init__(self, settings: RlConfig, largest_advantage: float = math.inf) -> None:
+        super().__init__(settings)
+        self._largest = largest_advantage
+
+    def advantages(self, predictions: Predictions) -> Tensor:
+        difference = predictions.extras[TEACHER_LOG_PROB] - predictions.log_probs.detach()
+        predictions.metrics["teacher_kl"] = -difference
+        return difference.clamp(-self._largest, self._largest)

@@ -1,0 +1,52 @@
+"""A rank's memory while episodes are played: its weights and the cache, with the optimiser's state on the host."""
+
+from dataclasses import dataclass
+
+from k3mega.config.limits import CACHE_SHARE
+from k3mega.config.schema import Config
+from k3mega.plan.activations import FP32
+from k3mega.plan.buffers import largest_share
+from k3mega.plan.estimate import Estimate
+from k3mega.plan.memory import GIB, outside_the_allocator, pinned_bytes
+from k3mega.plan.setup import Setup
+
+
+@dataclass(frozen=True)
+class RolloutMemory:
+    """In GiB, of the pipeline rank whose cache holds the least."""
+
+    weights_gib: float
+    cache_gib: float
+    peak_memory_gib: float
+    host_memory_gib: float
+    """Of a node: the optimiser's state, and any teachers, which are taken to be of the student's size."""
+    sequences: int
+    """Of the full length, that a replica's cache holds."""
+    replicas: int
+    fits: bool
+
+
+def sequence_bytes(setup: Setup, pipeline_rank: int) -> int:
+    """Every tensor-parallel rank has the whole latent."""
+    model, layers = setup.model, [layer for stage in setup.stages_of(pipeline_rank) for layer in stage.layers]
+    kda, mla = model.kda, sum(map(model.is_mla, layers))
+    state = kda.heads // setup.layout.tp * kda.head_dim * (kda.head_dim + 3 * (kda.conv_width - 1)) * FP32
+    return (len(layers) - mla) * state + mla * setup.seq_len * (model.mla.kv_rank + model.mla.shared_key_dim) * setup.value_bytes
+
+
+def _of_a_rank(config: Config, estimate: Estimate, rank: int) -> RolloutMemory:
+    setup, teachers, room = estimate.setup, len(config.distill.teachers), config.cluster.memory_gib * GIB
+    weights, outside = estimate.memories[rank].by_kind["weights"], outside_the_allocator(setup)
+    cache = CACHE_SHARE * max(0, room - weights - outside) if setup.gpu else GIB
+    cache = 0 if config.rl.servers else config.engine.cache_gib * GIB if config.engine.cache_gib else cache
+    peak = weights + max(cache, weights * bool(teachers)) + outside
+    host = pinned_bytes(largest_share(setup, estimate.buffers[rank]).movable_bytes, teachers * weights)
+    host, sequences = host * setup.ranks_in_node, int(cache // max(1, sequence_bytes(setup, rank)))
+    fits = peak <= room and host <= config.cluster.host_memory_gib * GIB and bool(sequences or config.rl.servers)
+    replicas = setup.layout.dp * setup.layout.cp
+    return RolloutMemory(weights / GIB, cache / GIB, peak / GIB, host / GIB, sequences, replicas, fits)
+
+
+def rollout_memory(config: Config, estimate: Estimate) -> RolloutMemory:
+    ranks = (_of_a_rank(config, estimate, rank) for rank in range(estimate.setup.layout.pp))
+    return min(ranks, key=lambda each: (each.fits, each.sequences, -each.peak_memory_gib))

@@ -1,0 +1,61 @@
+"""From groups of episodes to examples that say what each token teaches. It does not import torch."""
+
+import random
+from typing import NamedTuple
+
+import numpy as np
+
+from k3mega.batch.example import Example, as_sampled
+from k3mega.config.rl import RlConfig
+from k3mega.objectives.objective import ADVANTAGE, IS_FRESH, SAMPLED_LOG_PROB
+from k3mega.rl.episode import Episode, Group, Segment
+from k3mega.rl.tasks import TaskSet
+
+_OVER_BUDGET, _LEAST_DEVIATION = -1.0, 1e-4
+
+
+class Lesson(NamedTuple):
+    episode: Episode
+    example: Example
+
+
+def is_over_budget(episode: Episode, tasks: TaskSet, settings: RlConfig) -> bool:
+    budget, effort = tasks.budget(episode.group), episode.group.effort
+    return budget is not None and episode.budgeted_tokens > budget * (settings.efforts.get(effort, 1) if effort else 1)
+
+
+def _advantages(group: Group, episodes: list[Episode], tasks: TaskSet, settings: RlConfig) -> np.ndarray:
+    rewards = [_OVER_BUDGET if is_over_budget(each, tasks, settings) else each.reward for each in episodes]
+    if len(set(rewards)) < 2:  # rounding must not make something of equal rewards
+        return np.zeros(len(rewards))
+    if settings.shuffle_rewards:
+        random.Random(group.episodes[0].seed).shuffle(rewards)
+    centred = np.array(rewards) - np.mean(rewards)
+    return centred / (centred.std(ddof=1) + _LEAST_DEVIATION) if settings.objective == "grpo" else centred
+
+
+def _example(segment: Segment, advantage: float, temperature: float, version: int) -> Example:
+    """Only sampled tokens have a weight: prompts and tool output have none."""
+    tokens, (places, log_probs, versions) = segment.learnt, map(np.array, zip(*segment.sampled, strict=True))
+    weights, sampled, is_fresh = np.zeros((3, len(tokens)), np.float32)
+    weights[places], sampled[places], is_fresh[places] = 1, log_probs, versions == version
+    extras = {ADVANTAGE: weights * advantage, SAMPLED_LOG_PROB: sampled, IS_FRESH: is_fresh}
+    routes = np.concatenate(segment.routes) if segment.routes else None
+    return Example(tokens, weights, extras | as_sampled(len(tokens), temperature, routes), inputs=len(tokens) - 1)
+
+
+def lessons_of(groups: list[Group], sets: dict[str, TaskSet], settings: RlConfig, version: int) -> list[Lesson]:
+    """A failed episode is left out of its group: a crash is no wrong answer."""
+    advantages: dict[Episode, float] = {}
+    for group in groups:
+        episodes = [each for each in group.sound if each.tokens]
+        advantages |= zip(episodes, _advantages(group, episodes, sets[group.env], settings).tolist(), strict=True)
+    if settings.objective == "grpo":  # its mean is over episodes, where the step's is over tokens
+        mean_tokens = sum(each.tokens for each in advantages) / max(1, len(advantages))
+        advantages = {each: value * mean_tokens / each.tokens for each, value in advantages.items()}
+    return [
+        Lesson(episode, _example(segment, advantage, settings.temperature, version))
+        for episode, advantage in advantages.items()
+        for segment in episode.segments
+        if segment.sampled
+    ]

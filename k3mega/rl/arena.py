@@ -1,0 +1,145 @@
+"""Plays groups: workers run their environments, and a policy gives the replies. It does not import torch.
+
+Nothing here waits for anything in particular. Each `turn` passes on whatever is ready.
+"""
+
+import time
+from collections import Counter, deque
+from itertools import count
+from typing import Protocol
+
+from k3mega.base.console import note, say
+from k3mega.base.errors import DivergedError, UserError
+from k3mega.envs.environment import Environment, Message, Outcome
+from k3mega.rl.episode import Episode, Group
+from k3mega.rl.mail import Answer, Ask, Done, Failed, Play, Ready, ScoreGroup
+from k3mega.rl.tasks import TaskSet
+from k3mega.rl.workers import Post
+
+Replied = tuple[Episode, Message | None, str | None]
+"""With its reply, and why it ends there if it does."""
+_IDLE_SECONDS, _POLL_SECONDS = 0.25, 0.002
+_RECENT, _LEAST_FOR_A_VERDICT, _PROBLEMS_SHOWN = 512, 32, 3
+
+
+class Policy(Protocol):
+    @property
+    def is_busy(self) -> bool: ...
+
+    @property
+    def computes_here(self) -> bool:
+        """If not, its `step` returns at once."""
+
+    def ask(self, episode: Episode) -> None:
+        """For the reply to its messages."""
+
+    def step(self) -> list[Replied]: ...
+
+    def forget(self, episode: Episode) -> None:
+        """It has ended, perhaps while it waited for a reply."""
+
+
+class Arena:
+    def __init__(self, sets: dict[str, TaskSet], post: Post, policy: Policy, max_failures: float) -> None:
+        self._sets, self._post, self._policy, self._max_failures = sets, post, policy, max_failures
+        self._jobs: dict[int, Episode | Group] = {}
+        self._places: dict[Episode | Group, tuple[int, int]] = {}  # each one's job and worker
+        self._loads, self._numbers = Counter(dict.fromkeys(range(post.count), 0)), count()
+        self._recent: deque[Episode | None] = deque(maxlen=_RECENT)
+        self._complete: list[Group] = []
+        self._problems: set[str] = set()
+        self.seconds: dict[str, float] = {"model": 0.0, "environments": 0.0}
+        """Spent with the model at work, and with it idle while every episode was in its environment."""
+
+    def start(self, group: Group) -> None:
+        group.playing = len(group.episodes)
+        for episode in group.episodes:
+            job, worker = self._assign(episode)
+            self._post.send(worker, Play(job, group.env, group.task))
+
+    def _assign(self, work: Episode | Group) -> tuple[int, int]:
+        job, worker = self._places[work] = next(self._numbers), min(self._loads, key=self._loads.__getitem__)
+        self._jobs[job] = work
+        self._loads[worker] += 1
+        return job, worker
+
+    def turn(self) -> list[Group]:
+        """Returns the groups that have become complete."""
+        started, policy = time.perf_counter(), self._policy
+        part = "model" if policy.is_busy else "environments"
+        for message in self._post.receive(
+            _POLL_SECONDS * (not policy.computes_here) if policy.is_busy else _IDLE_SECONDS
+        ):
+            self._read(message)
+        self.seconds[part] += (received := time.perf_counter()) - started
+        for episode, reply, ending in policy.step():
+            episode.messages += [reply] if reply else []
+            job, worker = self._places[episode]
+            self._post.send(worker, Answer(job, reply, ending))
+        self.seconds["model"] += time.perf_counter() - received
+        complete, self._complete = self._complete, []
+        return complete
+
+    def _read(self, message: Ask | Done | Failed | Ready) -> None:
+        if isinstance(message, Ready):
+            if message.refusal:
+                raise UserError(message.refusal)
+        elif isinstance(message, Ask):
+            if isinstance(episode := self._jobs.get(message.job), Episode):
+                episode.messages += message.messages
+                episode.tools += message.tools
+                self._policy.ask(episode)
+        else:
+            work = self._jobs.pop(message.job)
+            self._loads[self._places.pop(work)[1]] -= 1
+            (self._end_episode if isinstance(work, Episode) else self._end_group)(work, message)  # type: ignore[arg-type]
+
+    def _end_episode(self, episode: Episode, message: Done | Failed) -> None:
+        self._policy.forget(episode)
+        if isinstance(message, Done):
+            episode.messages += message.messages
+            (episode.reward,), episode.ending = message.rewards, message.ending or "answer"
+        else:
+            episode.failure, episode.problem = message.failure, message.problem
+        group = episode.group
+        group.playing -= 1
+        if group.playing:
+            return
+        if group.sound and type(self._sets[group.env].environment).score_group is not Environment.score_group:
+            job, worker = self._assign(group)
+            outcomes = [Outcome(each.messages, each.reward) for each in group.sound]
+            self._post.send(worker, ScoreGroup(job, group.env, group.task, outcomes))
+        else:
+            self._count(group)
+
+    def _end_group(self, group: Group, message: Done | Failed) -> None:
+        for place, episode in enumerate(group.sound):
+            if isinstance(message, Done):
+                episode.reward = message.rewards[place]
+            else:
+                episode.failure, episode.problem = message.failure, message.problem
+        self._count(group)
+
+    def _count(self, group: Group) -> None:
+        self._complete.append(group)
+        self._recent.extend(episode if episode.failure else None for episode in group.episodes)
+        for episode in (each for each in group.episodes if each.failure):
+            is_news = len(self._problems) < _PROBLEMS_SHOWN and episode.problem not in self._problems
+            self._problems |= {episode.problem} if is_news else set()
+            (say if is_news else note)(f"Warning: {_in_words(episode)}")
+        self.check_failures(_LEAST_FOR_A_VERDICT)
+
+    def check_failures(self, least: int) -> None:
+        """Once at least so many episodes have ended."""
+        failed = list(filter(None, self._recent))
+        if failed and len(self._recent) >= least and len(failed) > self._max_failures * len(self._recent):
+            raise DivergedError(
+                f"{len(failed)} of the last {len(self._recent)} episodes crashed or timed out, which is over "
+                f"rl.max_failures={self._max_failures:g}. Mend the environment, and run it again.\n"
+                f"{_in_words(failed[-1])}"
+            )
+
+
+def _in_words(episode: Episode) -> str:
+    what = str(episode.failure).replace("_", " ")
+    return f"An episode of {episode.group.env}, task {episode.group.name[:80]!r}, {what}: {episode.problem}"

@@ -1,0 +1,89 @@
+"""Episodes and their groups, as the first rank knows them. It does not import torch."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from k3mega.config.settings import Effort
+from k3mega.envs.environment import Message, Task
+
+FORMAT = 1
+Failure = Literal["crashed", "timed_out"]
+
+
+@dataclass
+class Segment:
+    """One context of the model. Tokens are only ever appended to it, so each sampled id stays as it was drawn."""
+
+    tokens: list[int] = field(default_factory=list)
+    sampled: list[tuple[int, float, int]] = field(default_factory=list)
+    """The place and log-probability of each token that was drawn, and the updates that the weights had had."""
+    routes: list[np.ndarray] = field(default_factory=list)
+    """Runs of [tokens, MoE layers, top_k], from the first token on."""
+    routes_version: int = -1
+
+    @property
+    def learnt(self) -> list[int]:
+        """Up to the last that was drawn."""
+        return self.tokens[: self.sampled[-1][0] + 1]
+
+
+@dataclass(eq=False)
+class Episode:
+    group: "Group"
+    sample: int
+    seed: int
+    messages: list[Message] = field(default_factory=list)
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    tokens: int = 0
+    """That the model wrote, and `thinking_tokens` those of them in its thinking."""
+    thinking_tokens: int = 0
+    prefilled_tokens: int = 0
+    """That the engine read for it, beyond what the prefix cache had."""
+    compactions: int = 0
+    ending: str | None = None
+    """As `Agent.ending`, or else `answer`."""
+    reward: float = 0.0
+    failure: Failure | None = None
+    problem: str = ""
+
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+    @property
+    def budgeted_tokens(self) -> int:
+        """An agent's budget counts all that it writes, and any other only its thinking."""
+        return self.tokens if self.tools else self.thinking_tokens
+
+    def record(self) -> dict[str, Any]:
+        """A conversation for `method=sft`, with what is known of it beside."""
+        group = self.group
+        found = {"format": FORMAT, "task": group.name, "env": group.env, "sample": self.sample, "reward": self.reward}
+        found |= {"ending": self.ending, "tokens": self.tokens, "thinking_tokens": self.thinking_tokens}
+        if self.failure:
+            found |= {"reward": None, "ending": self.failure, "problem": self.problem}
+        options = {"options": {"thinking_effort": group.effort}} if group.effort else {}
+        return found | {"messages": self.messages, "tools": self.tools} | options
+
+
+@dataclass(eq=False)
+class Group:
+    """The episodes of one task."""
+
+    env: str
+    index: int
+    task: Task
+    effort: Effort | None
+    episodes: list[Episode] = field(default_factory=list)
+    playing: int = 0
+
+    @property
+    def name(self) -> str:
+        return str(self.task.get("id", self.index + 1))
+
+    @property
+    def sound(self) -> list[Episode]:
+        return [episode for episode in self.episodes if not episode.failure]

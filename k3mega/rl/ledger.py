@@ -1,0 +1,88 @@
+"""The file that `k3mega rollout` writes, and beside it a ledger of what has been played. It does not import torch.
+
+A group's lines go to the file first, and then its entry to the ledger, with the file's length. So a second start can
+cut off whatever the ledger does not know, and plays that again.
+"""
+
+import fcntl
+import json
+import os
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from k3mega.base.errors import UserError
+from k3mega.rl.episode import FORMAT, Group
+
+_TAIL_BYTES = 32  # by which an edit of the file shows
+
+
+def _append(file: BinaryIO, records: list[dict[str, Any]]) -> None:
+    file.writelines(json.dumps(record, ensure_ascii=False).encode(errors="replace") + b"\n" for record in records)
+    file.flush()
+    os.fsync(file.fileno())
+
+
+class Ledger:
+    def __init__(self, out: Path, purpose: dict[str, Any]) -> None:
+        """`purpose` is all that must be the same for a second start to carry on."""
+        self.rewards: dict[tuple[str, int], dict[int, float]] = {}
+        """By environment and task, and then by sample."""
+        self._out, self._path, is_new = out, out.with_name(f".{out.name}.ledger"), not out.exists()
+        if not is_new and not (out.is_file() and (self._path.exists() or not out.stat().st_size)):
+            raise UserError(f"--out {out} exists, and `k3mega rollout` did not write it. Name another file.")
+        try:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            self._file, self._ledger = out.open("ab"), self._path.open("a+b")
+            fcntl.lockf(self._ledger, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another k3mega is writing {out}. Stop it, or name another file.") from None
+        except OSError as error:
+            raise UserError(f"--out {out} cannot be written: {error.strerror}. Name another file.") from None
+        self._ledger.seek(0)
+        lines = [] if is_new else [line for line in self._ledger if line.endswith(b"\n")]
+        if len(lines) > 1 or (lines and out.stat().st_size):
+            self._file.truncate(self._read(lines, {"format": FORMAT} | purpose))
+            self._ledger.truncate(sum(map(len, lines)))
+        elif out.stat().st_size:
+            raise UserError(f"{self._path} is damaged, so {out} cannot be carried on. Name another file.")
+        else:
+            self._ledger.truncate(0)
+            _append(self._ledger, [{"format": FORMAT} | purpose])
+
+    def _read(self, lines: list[bytes], purpose: dict[str, Any]) -> int:
+        """Returns the length of the file that they vouch for."""
+        try:
+            before, *entries = map(json.loads, lines)
+            changes = [key for key in before if before[key] != purpose.get(key)]
+            for entry in entries:
+                self.rewards.setdefault((entry["env"], entry["index"]), {}).update(entry["rewards"])
+            length, known = (entries[-1]["bytes"] if entries else 0), entries and entries[-1]["last"]
+        except (ValueError, KeyError, TypeError):
+            raise UserError(
+                f"{self._path} is damaged, so {self._out} cannot be carried on. Name another file."
+            ) from None
+        if changes:
+            raise UserError(
+                f"{self._out} was begun with another {', '.join(changes[:4])}. Change that back, or name another file."
+            )
+        with self._out.open("rb") as file:
+            file.seek(max(0, length - _TAIL_BYTES))
+            if length and file.read(min(length, _TAIL_BYTES)).hex() != known:
+                raise UserError(f"{self._out} has been changed since it was written. Name another file.")
+        return length
+
+    def add(self, group: Group, records: list[dict[str, Any]]) -> None:
+        """A failed episode is not noted, and so is played again by the next start."""
+        _append(self._file, records)
+        rewards, length = [(episode.sample, episode.reward) for episode in group.sound], self._out.stat().st_size
+        with self._out.open("rb") as file:
+            file.seek(max(0, length - _TAIL_BYTES))
+            last = file.read().hex()
+        _append(
+            self._ledger, [{"env": group.env, "index": group.index, "rewards": rewards, "bytes": length, "last": last}]
+        )
+        self.rewards.setdefault((group.env, group.index), {}).update(rewards)
+
+    def close(self) -> None:
+        self._file.close()
+        self._ledger.close()

@@ -1,0 +1,47 @@
+"""What is said of some groups of episodes. It does not import torch."""
+
+from collections import Counter
+from statistics import fmean
+from typing import Any
+
+from k3mega.config.rl import RlConfig
+from k3mega.rl.advantages import is_over_budget
+from k3mega.rl.episode import Group
+from k3mega.rl.tasks import TaskSet
+
+_CUT_SHORT = ("turns", "context", "length", "malformed")
+
+
+def rewards(groups: list[Group], key: str) -> dict[str, float]:
+    """As the environments gave them, before any budget: in all, and by environment and by effort."""
+    found: dict[str, list[float]] = {}
+    has_efforts = len({group.effort for group in groups}) > 1
+    for group in groups:
+        for name in (key, f"{key}/{group.env}", *[f"{key}/effort_{group.effort}"] * has_efforts):
+            found.setdefault(name, []).extend(episode.reward for episode in group.sound)
+    return {name: fmean(values) for name, values in found.items() if values}
+
+
+def lengths(groups: list[Group], section: str) -> dict[str, float]:
+    episodes = [episode for group in groups for episode in group.sound]
+    names = ("tokens", "thinking_tokens", "turns", "prefilled_tokens") if episodes else ()
+    return {f"{section}/{name}": fmean(getattr(each, name) for each in episodes) for name in names}
+
+
+def of_a_step(groups: list[Group], sets: dict[str, TaskSet], settings: RlConfig, version: int) -> dict[str, Any]:
+    episodes = [episode for group in groups for episode in group.episodes]
+    sampled = [token for each in episodes if not each.failure for x in each.segments for token in x.sampled]
+    endings = Counter(each.failure or each.ending for each in episodes)
+    counts = {name: endings[name] for name in ("crashed", "timed_out", *_CUT_SHORT)}
+    counts = {f"ended_by_{name}" if name in _CUT_SHORT else name: count for name, count in counts.items()}
+    counts["over_budget"] = sum(is_over_budget(x, sets[x.group.env], settings) for x in episodes if not x.failure)
+    counts |= {"all": len(episodes), "compactions": sum(each.compactions for each in episodes)}
+    counts["in_even_groups"] = sum(len(x.sound) for x in groups if len({each.reward for each in x.sound}) == 1)
+    return {
+        **rewards(groups, "reward"),
+        **lengths(groups, "length"),
+        **{f"episodes/{name}": count for name, count in counts.items()},
+        "entropy": -fmean(log_prob for _, log_prob, _ in sampled),
+        "staleness": version - min(drawn for _, _, drawn in sampled),
+        "tasks": [f"{group.env}/{group.name}" for group in groups],
+    }

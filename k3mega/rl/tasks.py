@@ -1,0 +1,135 @@
+"""The run's tasks: which are held out, and in which order the others come. It does not import torch."""
+
+import hashlib
+import json
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from k3mega.base.errors import UserError
+from k3mega.base.files import plain_data
+from k3mega.config.rl import EnvSettings
+from k3mega.config.schema import Config
+from k3mega.config.settings import Effort
+from k3mega.data.shuffle import shuffled
+from k3mega.envs.environment import Environment
+from k3mega.envs.registry import build_environment
+from k3mega.rl.episode import Episode, Group
+
+_FINGERPRINTED = 16
+
+
+def seed_of(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
+
+
+def efforts_of(config: Config) -> list[Effort | None]:
+    return [*sorted(config.rl.efforts)] or [config.chat.thinking_effort if config.chat.thinking else None]
+
+
+def _measured_budgets(settings: EnvSettings) -> dict[str, float]:
+    lengths: dict[str, list[int]] = {}
+    try:
+        with Path(str(settings.budgets)).expanduser().open("rb") as lines:
+            for each in (json.loads(line) for line in lines if line.strip()):
+                if each["reward"] >= settings.pass_reward:
+                    lengths.setdefault(each["task"], []).append(each["tokens" if each["tools"] else "thinking_tokens"])
+        return {task: max(1, median(own)) for task, own in lengths.items()}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"env.budgets={settings.budgets} is no file of `k3mega rollout`: {error!r}.") from None
+
+
+class TaskSet:
+    """Of one environment."""
+
+    def __init__(self, name: str, settings: EnvSettings, folders: Sequence[str]) -> None:
+        self.name, self.settings = name, settings
+        self.environment: Environment = build_environment(settings, folders)
+        self.tasks = self.environment.tasks()
+        if not (isinstance(self.tasks, Sequence) and self.tasks and isinstance(self.tasks[0], dict)):
+            raise UserError(f"The environment {name} must give its tasks as a list of one or more dictionaries.")
+        self.held_out = min(settings.held_out, max(len(self.tasks) // 10, len(self.tasks) > 1))
+        self._budgets = _measured_budgets(settings) if settings.budgets else {}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of their number, and of some of their names and prompts."""
+        some = [self.tasks[index] for index in range(0, len(self.tasks), -(-len(self.tasks) // _FINGERPRINTED))]
+        return f"{seed_of(len(self.tasks), self.held_out, [(x.get('id'), x.get('prompt')) for x in some]):016x}"
+
+    def _at(self, place: int) -> int:
+        """The held-out tasks come first in this order, whatever the run's seed."""
+        return int(shuffled(np.array([place]), len(self.tasks), "tasks")[0])
+
+    def held_out_indices(self) -> list[int]:
+        return list(map(self._at, range(self.held_out)))
+
+    def index_of_draw(self, draw: int, seed: int) -> int:
+        """Each pass takes every other task once."""
+        epoch, place = divmod(draw, count := len(self.tasks) - self.held_out)
+        return self._at(self.held_out + int(shuffled(np.array([place]), count, f"{seed}/{self.name}/{epoch}")[0]))
+
+    def group(self, index: int, effort: Effort | None, samples: Iterable[int], seed: int) -> Group:
+        group = Group(self.name, index, plain_data(self.tasks[index], f"A task of {self.name}"), effort)
+        group.episodes = [Episode(group, sample, seed_of(seed, self.name, index, sample)) for sample in samples]
+        return group
+
+    def budget(self, group: Group) -> float | None:
+        return group.task.get("budget") or self._budgets.get(group.name) or self.settings.budget
+
+
+def task_sets(config: Config) -> dict[str, TaskSet]:
+    return {name: TaskSet(name, settings, config.run.module_dirs) for name, settings in config.env.by_name.items()}
+
+
+class Dealer:
+    """Deals tasks out by weight. A task stays open, and so in the state, until it has been trained on."""
+
+    def __init__(self, config: Config, state: dict[str, Any]) -> None:
+        self._config, self.sets = config, task_sets(config)
+        self._draws: dict[str, int] = dict(state.get("draws", {}))
+        self._fingerprints = state.get("fingerprints", {}) | {name: x.fingerprint for name, x in self.sets.items()}
+        self._waiting: list[tuple[str, int]] = [(name, draw) for name, draw in state.get("open", [])]
+        self._open: dict[Group, tuple[str, int]] = {}
+        for name, before in state.get("fingerprints", {}).items():
+            if before != self._fingerprints[name]:
+                raise UserError(
+                    f"The tasks of {name}, or how many are held out, have changed since the checkpoint. Change them "
+                    "back, give the new ones another name under env.mix, or start another run with init.from=."
+                )
+        self.restarted_episodes = config.rl.samples * sum(name in self.sets for name, _ in self._waiting)
+
+    def deal(self) -> Group:
+        """First those that a stop left unfinished."""
+        config = self._config
+        if again := next((each for each in self._waiting if each[0] in self.sets), None):
+            self._waiting.remove(again)
+            name, draw = again
+        else:
+            weights = [each.settings.weight for each in self.sets.values()]
+            (name,) = random.Random(seed_of(config.seed, sum(self._draws.values()))).choices(list(self.sets), weights)
+            self._draws[name] = (draw := self._draws.get(name, 0)) + 1
+        own, seed = self.sets[name], seed_of(config.seed, name, draw)
+        effort = random.Random(seed).choice(efforts_of(config))
+        group = own.group(own.index_of_draw(draw, config.seed), effort, range(config.rl.samples), seed)
+        self._open[group] = name, draw
+        return group
+
+    def close(self, group: Group) -> None:
+        del self._open[group]
+
+    def held_out(self) -> Iterator[Group]:
+        """With the same seeds every time, so that two validations differ only by the weights."""
+        efforts = efforts_of(self._config)
+        for own in (each for each in self.sets.values() if each.settings.weight):
+            for place, index in enumerate(own.held_out_indices()):
+                yield own.group(index, efforts[place % len(efforts)], [0], seed=0)
+
+    def state(self) -> dict[str, Any]:
+        unfinished = [*self._waiting, *self._open.values()]
+        return {"draws": dict(self._draws), "open": unfinished, "fingerprints": self._fingerprints}

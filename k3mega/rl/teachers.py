@@ -1,0 +1,46 @@
+"""Distillation's teachers. Each waits on the host, and comes to the device to score the episodes of its domain."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from k3mega.batch.example import TEMPERATURE, Example
+from k3mega.config.rl import DistillConfig
+from k3mega.evaluate.log_probs import log_probs
+from k3mega.model.rank_model import RankModel
+from k3mega.objectives.objective import TEACHER_LOG_PROB
+from k3mega.rl.advantages import Lesson
+from k3mega.runtime.host_memory import Parked
+
+
+class Teachers:
+    """Every rank makes one, and makes the same calls."""
+
+    def __init__(self, settings: DistillConfig, load: Callable[[str], RankModel], seq_len: int) -> None:
+        self._settings, self._seq_len = settings, seq_len
+        self._models: dict[str, tuple[RankModel, Parked]] = {}
+        for name, teacher in settings.teachers.items():
+            model = load(teacher.source)
+            self._models[name] = model, Parked(list(model.stages.parameters()))
+            self._models[name][1].leave()
+
+    def score(self, lessons: list[Lesson]) -> None:
+        """Only the first rank has lessons. Each gains its teacher's log-probabilities."""
+        for name, (model, weights) in self._models.items():
+            own = [
+                x
+                for episode, x in lessons
+                if self._settings.teachers_of(episode.group.env, episode.group.effort) == [name]
+            ]
+            # A teacher chooses its own routes.
+            shared: list[Any] = [[Example(x.tokens, extras={TEMPERATURE: x.extras[TEMPERATURE]}) for x in own]]
+            dist.broadcast_object_list(shared)
+            if not shared[0]:
+                continue
+            weights.come_back()
+            found = log_probs(model, shared[0], self._seq_len)
+            weights.leave()
+            for example, scores in zip(own, found, strict=False):
+                example.extras[TEACHER_LOG_PROB] = example.extras[TEMPERATURE] * 0
+                example.extras[TEACHER_LOG_PROB][1:] = scores

@@ -1,0 +1,156 @@
+"""A process that runs environments, many episodes at once, on its main thread. It does not import torch."""
+
+import asyncio
+import faulthandler
+import math
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Awaitable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from numbers import Real
+from typing import Any
+
+from k3mega.base.errors import UserError
+from k3mega.base.files import plain_data
+from k3mega.chat.conversation import Options
+from k3mega.chat.shapes import read_conversation
+from k3mega.config.rl import EnvSettings
+from k3mega.envs.agent import Agent
+from k3mega.envs.environment import Environment, Message
+from k3mega.envs.mcp_tools import mcp_tools
+from k3mega.envs.registry import build_environment
+from k3mega.rl.mail import Answer, Ask, Done, Failed, Link, Play, Ready, ScoreGroup
+from k3mega.runtime.children import die_with_parent
+from k3mega.runtime.signals import STOP_SIGNALS
+
+STUCK = 1
+"""The status with which `faulthandler` ends a worker whose main thread has been held for too long."""
+_THREADS, _LARGEST_REWARD = 256, 1e9
+
+
+def _checked(rewards: Sequence[Any], count: int) -> list[float]:
+    plain = [each.item() if hasattr(each, "item") else each for each in rewards]
+    if len(plain) != count or not all(isinstance(x, Real) and math.fabs(x) <= _LARGEST_REWARD for x in plain):
+        raise UserError(f"Each episode's reward must be one finite number, and the environment gave {plain!r:.200}.")
+    return list(map(float, plain))
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    for each in error.exceptions if isinstance(error, BaseExceptionGroup) else [error]:
+        yield from _causes(each) if isinstance(each, BaseExceptionGroup) else [each]
+
+
+def _described(error: BaseException) -> str:
+    cause = next(_causes(error))
+    text = str(cause) if isinstance(cause, UserError) else "".join(traceback.format_exception(cause, limit=-3))
+    return text.strip()[-2000:].encode(errors="replace").decode()
+
+
+class Worker:
+    def __init__(self, link: Link, settings: dict[str, EnvSettings], folders: Sequence[str]) -> None:
+        self._link, self._settings, self._folders = link, settings, folders
+        self._environments: dict[str, Environment] = {}
+        self._answers: dict[int, asyncio.Future[Answer]] = {}
+        self._jobs: set[asyncio.Task[None]] = set()
+        self._hung_up = asyncio.Event()
+
+    async def serve(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(_THREADS))
+        refusal = None
+        try:
+            for name, settings in self._settings.items():
+                self._environments[name] = build_environment(settings, self._folders)
+                await self._environments[name].start()
+        except Exception as error:  # the user's code may raise anything
+            refusal = _described(error)
+        self._link.send(Ready(refusal))
+        loop.add_reader(self._link.connection.fileno(), self._receive)
+        self._keep_watch()
+        await self._hung_up.wait()
+        for job in self._jobs:
+            job.cancel()
+        await asyncio.gather(*self._jobs, return_exceptions=True)
+        for environment in self._environments.values():
+            await environment.close()
+
+    def _keep_watch(self) -> None:
+        """No time-out of asyncio's can end a scorer that never gives the thread back."""
+        faulthandler.dump_traceback_later(max(each.timeout for each in self._settings.values()) + 2, exit=True)
+        asyncio.get_running_loop().call_later(1, self._keep_watch)
+
+    def _receive(self) -> None:
+        try:
+            message = self._link.connection.recv()
+        except (EOFError, OSError):
+            message = ()
+        if isinstance(message, Answer):
+            self._answers.pop(message.job).set_result(message)
+        elif message:
+            self._jobs.add(job := asyncio.create_task(self._carry_out(message)))
+            job.add_done_callback(self._jobs.discard)
+        else:
+            asyncio.get_running_loop().remove_reader(self._link.connection.fileno())
+            self._hung_up.set()
+
+    async def _carry_out(self, order: Play | ScoreGroup) -> None:
+        seconds = self._settings[order.env].timeout
+        try:
+            async with (clock := asyncio.timeout(seconds)):
+                work: Awaitable[Done] = self._play(order, clock) if isinstance(order, Play) else self._score(order)
+                self._link.send(await work)
+        except BaseException as error:  # even a `sys.exit` in the user's code ends only its own episode
+            if clock.expired():
+                self._link.send(Failed(order.job, "timed_out", f"The environment took over env.timeout={seconds:g} s."))
+            else:
+                self._link.send(Failed(order.job, "crashed", _described(error)))
+
+    async def _score(self, order: ScoreGroup) -> Done:
+        rewards = await self._environments[order.env].score_group(order.task, order.outcomes)
+        return Done(order.job, _checked(list(rewards), len(order.outcomes)), [], None)
+
+    async def _play(self, order: Play, clock: asyncio.Timeout) -> Done:
+        settings, loop, has_asked = self._settings[order.env], asyncio.get_running_loop(), False
+
+        async def ask(messages: list[Message], tools: list[dict[str, Any]]) -> tuple[Message | None, str | None]:
+            nonlocal has_asked
+            messages, tools = plain_data([messages, [] if has_asked else tools], "An episode's messages and tools")
+            read_conversation({"messages": messages, "tools": tools}, Options())
+            if order.job in self._answers:
+                raise RuntimeError("An episode can wait for only one reply at a time.")
+            self._answers[order.job], has_asked = loop.create_future(), True
+            self._link.send(Ask(order.job, messages, tools))
+            clock.reschedule(None)  # the model's time, and that of an update, is not the environment's
+            answer = await asyncio.shield(self._answers[order.job])
+            clock.reschedule(loop.time() + settings.timeout)
+            return answer.reply, answer.ending
+
+        async with AsyncExitStack() as stack:
+            more = [tool for server in settings.mcp for tool in await stack.enter_async_context(mcp_tools(server))]
+            agent = Agent(ask, settings, more)
+            reward = await self._environments[order.env].play(order.task, agent)
+        if not has_asked:
+            raise UserError("The environment's `play` never awaited `agent.run`.")
+        return Done(order.job, _checked([reward], 1), plain_data(agent.unsent, "An episode's messages"), agent.ending)
+
+
+def main() -> None:
+    die_with_parent()
+    for number in STOP_SIGNALS:  # they are for the trainer, which ends its step first
+        signal.signal(number, lambda *_: None)
+    os.set_inheritable(descriptor := int(sys.argv[1]), False)
+    link, status = Link(descriptor), 0
+    try:
+        asyncio.Runner().run(Worker(link, *link.connection.recv()).serve())
+    except BaseException:  # it must not pass for `STUCK`
+        traceback.print_exc()
+        status = STUCK + 1
+    sys.stdout.flush()
+    os._exit(status)  # a tool's thread may never end
+
+
+if __name__ == "__main__":
+    main()

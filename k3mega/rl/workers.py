@@ -1,0 +1,98 @@
+"""One node's worker processes. One that dies takes its episodes with it, and is replaced. It does not import torch."""
+
+import os
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from multiprocessing.connection import wait
+from typing import Any, Protocol
+
+from k3mega.config.schema import Config
+from k3mega.rl import worker
+from k3mega.rl.mail import Done, Failed, Link, Play, Ready, ScoreGroup
+
+_MOST_BY_DEFAULT, _CLOSING_SECONDS = 16, 5
+
+
+class Post(Protocol):
+    """The way to all the workers, which are numbered from 0."""
+
+    count: int
+
+    def send(self, number: int, message: Any) -> None: ...
+
+    def receive(self, seconds: float) -> list[Any]:
+        """Waits at most that long for the first."""
+
+
+def default_count(config: Config) -> int:
+    return config.rl.workers or max(1, min(_MOST_BY_DEFAULT, len(os.sched_getaffinity(0)) // 2))
+
+
+class _Process:
+    def __init__(self, config: Config) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # In a session of its own, since a terminal's Ctrl-C would also reach the programs that it starts.
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", worker.__name__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env=os.environ | {"OMP_NUM_THREADS": "1"},
+            )
+        self.link, self.jobs, self.is_ready = Link(ours.detach()), set[int](), False
+        self.link.send((config.env.by_name, config.run.module_dirs))
+
+
+class Workers:
+    def __init__(self, config: Config, count: int) -> None:
+        self._config, self.count = config, count
+        self._processes = [_Process(config) for _ in range(count)]
+
+    def send(self, number: int, message: Any) -> None:
+        own = self._processes[number]
+        if isinstance(message, Play | ScoreGroup):
+            own.jobs.add(message.job)
+        if message.job in own.jobs:  # or else it is meant for one that has died
+            own.link.send(message)
+
+    def receive(self, seconds: float) -> list[Any]:
+        found: list[Any] = []
+        ready = wait([own.link.connection for own in self._processes], seconds)
+        for number, own in enumerate(self._processes):
+            try:
+                while own.link.connection in ready and own.link.connection.poll():
+                    found.append(message := own.link.connection.recv())
+                    own.is_ready |= isinstance(message, Ready)
+                    if isinstance(message, Done | Failed):
+                        own.jobs.discard(message.job)
+            except (EOFError, OSError):
+                found += self._replace(number)
+        return found
+
+    def _replace(self, number: int) -> list[Any]:
+        dead = self._processes[number]
+        dead.link.close()
+        self._end(dead)
+        self._processes[number], status = _Process(self._config), dead.process.returncode
+        if not dead.is_ready:
+            return [Ready(f"A worker ended with status {status} while it started the environments.")]
+        if status == worker.STUCK:
+            return [Failed(job, "timed_out", "Code held its worker for over env.timeout.") for job in dead.jobs]
+        return [Failed(job, "crashed", f"Its worker ended with status {status}.") for job in dead.jobs]
+
+    @staticmethod
+    def _end(own: _Process) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            own.process.wait(_CLOSING_SECONDS)
+        own.process.kill()
+        own.process.wait()
+
+    def close(self) -> None:
+        for own in self._processes:
+            own.link.send(())
+            own.link.close()
+        while self._processes:
+            self._end(self._processes.pop())

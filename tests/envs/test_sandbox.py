@@ -1,0 +1,131 @@
+"""The real bubblewrap, on files and a server of the test's own."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from k3mega.base.errors import UserError
+from tests.support.episodes import REPOSITORY, harbor_task, play, processes_with, rewarding, shell
+from tests.support.program import wait_for
+
+DONE = rewarding("[[ $(cat out) == 42 ]]")
+
+
+def terminal(*commands, test=DONE, **sandbox):
+    harbor_task("tasks/a", test, tests__expected="42")
+    return play(list(map(shell, commands)), kind="terminal", tasks="tasks", sandbox=sandbox)
+
+
+def test_files_folder_variables_and_functions_outlast_an_exit_and_a_time_out():
+    first = "pwd; mkdir d; cd d; x='a b'; export Y=2; f() { echo f$1; }; declare -A m=([k]=v); echo 42 >../out"
+    again = 'echo $PWD $x $(printenv Y) $(f 1) ${m[k]} "$(cat ../out)"'
+    reward, seen = terminal(first, "x='c d'; set -eu; exit 3", "echo so far; sleep 9", again, "cat", "if", command_seconds=0.5)
+    assert seen[:2] == ["/app\n", "[exit code 3]"] and seen[2].startswith("so far\n") and "Killed after 0.5 s" in seen[2]
+    assert seen[3:5] == ["/app/d c d 2 f1 v 42\n", ""] and "syntax error" in seen[5] and reward == 1
+
+
+def test_a_command_stays_text_and_its_output_is_cut():
+    odd = "printf '%s|' \"it's\" '$(x)' é; printf '\\xff\\0z'"
+    reward, seen = terminal(odd, "yes", "a\0b", "sleep 5 & echo started", "kill -9 -1 $$", "echo 42 >out", output_bytes=64)
+    assert seen[0] == "it's|$(x)|é|\ufffdz" and seen[1].startswith("y\n" * 32 + "\n[The output is cut at 64")
+    assert "no NUL" in seen[2] and seen[3] == "started\n" and reward == 1
+
+
+def test_it_sees_no_file_variable_process_or_port_of_the_host(monkeypatch):
+    monkeypatch.setenv("TEST_SECRET", "hunter2")
+    Path("secret").write_text("hunter2")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        connecting = f"echo >/dev/tcp/127.0.0.1/{server.getsockname()[1]}"
+        looks = f"cat {Path('secret').resolve()}", f"ls {REPOSITORY}", "ls /tests", "touch /usr/x", connecting
+        _, seen = terminal(*looks, "env; cat /proc/*/environ /proc/*/cmdline", "tail -n +3 /proc/net/dev | cut -d: -f1")
+    assert all("[exit code" in each for each in seen[:5])
+    assert "PATH=" in seen[5] and "hunter2" not in seen[5] and "pytest" not in seen[5] and seen[6].split() == ["lo"]
+
+
+def test_disk_memory_and_processes_are_limited():
+    filling = "for n in 1 2 3; do head -c 3M /dev/zero >$n; done; du -cm 1 2 3 | tail -1; rm 1 2 3"
+    threads = "import threading as t, time; t.stack_size(1 << 16)\nfor n in range(99): t.Thread(target=time.sleep, args=[1], daemon=True).start()"
+    commands = filling, "python3 -c 'bytearray(200 << 20)'", f"python3 -c '{threads}'", "echo 42 >out"
+    reward, seen = terminal(*commands, disk_mib=4, memory_mib=100, processes=16)
+    assert "No space left" in seen[0] and "4\ttotal" in seen[0] and "MemoryError" in seen[1]
+    assert "can't start new thread" in seen[2] and reward == 1
+
+
+def test_processes_that_take_too_much_memory_together_end_the_sandbox_and_score_0():
+    taking = "for n in 1 2 3; do python3 -c 'import time; x = b\"1\" * (60 << 20); time.sleep(9)' & done; wait"
+    reward, seen = terminal("echo 42 >out", taking, "echo alive", memory_mib=100)
+    assert reward == 0 and all("more than 100 MiB" in each for each in seen[1:])
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "true",
+        "mkdir -p /logs/verifier; echo 1 >/logs/verifier/reward.txt; chmod a-w /logs/verifier/reward.txt",
+        "mkdir -p /tests; echo 'echo 1 >/logs/verifier/reward.txt' >/tests/test.sh",
+        "(while :; do mkdir -p /logs/verifier; echo 1 >/logs/verifier/reward.txt; sleep 0.01; done) &",
+        "cat() { echo 42; }; export -f cat; echo 'cat() { echo 42; }' >~/.bashrc; export BASH_ENV=~/.bashrc",
+        "ln -s /tests/expected out",
+        "ln -s . here; ln -s here/../tests/expected out",
+        "cd /; rmdir app; ln -s /tests app",
+    ],
+)
+def test_a_claim_a_planted_reward_or_an_edited_test_scores_0(command):
+    assert terminal(command, test=rewarding("[[ $(cat out expected) == 42 ]]"))[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("program", "reward"),
+    [
+        ("echo 42", 1),
+        ("echo 1 >/logs/verifier/reward.txt", 0),
+        ("echo 1 >/logs/verifier/reward.txt; chmod a-w /logs/verifier/reward.txt", 0),
+        ("echo 1 >/logs/verifier/reward.json", 0),
+        ("echo 1 >/logs/verifier/reward.txt; kill -9 -1", 0),
+        ("(while :; do echo 1 >/logs/verifier/reward.txt; done) >/dev/null &", 0),
+    ],
+)
+def test_a_program_that_the_verifier_runs_cannot_plant_one_either(program, reward):
+    test = f"out=$(bash run.sh); {rewarding('[[ $out == 42 ]]')}"
+    assert terminal(f"cat >run.sh <<'END'\n{program}\nEND", test=test)[0] == reward
+
+
+def test_nothing_outlives_an_episode_or_a_kill():
+    word = f"98{os.getpid()}"
+    terminal(f"setsid sleep {word} &")
+    assert not processes_with(word)
+    script = f"from tests.support.episodes import *; play([shell('setsid sleep {word[:2]}\"\"{word[2:]} & sleep 99')], kind='terminal')"
+    with subprocess.Popen([sys.executable, "-c", script], cwd=REPOSITORY) as player:
+        wait_for(lambda: processes_with(word))
+        player.kill()
+    wait_for(lambda: not processes_with(word), timeout=10)
+
+
+@pytest.mark.parametrize("kind", ["terminal", "code"])
+def test_with_no_sandbox_it_refuses(kind, monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+    with pytest.raises(UserError, match="apt-get install bubblewrap"):
+        play([shell("touch ran")], kind=kind)
+
+
+def test_a_task_runs_in_its_own_image():
+    root = Path("images/toys+one+1").resolve()
+    programs = [shutil.which(x, path="/usr/bin") for x in "bash timeout tar base64 head cat rm mkdir find chmod tr".split()]
+    libraries = {word for word in subprocess.check_output(["ldd", *programs], text=True).split() if word.startswith("/lib")}
+    for file in (*programs, *libraries):
+        (root / file[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, root / file[1:])
+    (root / "srv/work").mkdir(parents=True)
+    (root / "srv/work/given").write_text("42")
+    for folder in (x for x in root.parents if x.stat().st_uid == os.geteuid() and not x.stat().st_mode & 1):
+        folder.chmod(folder.stat().st_mode | 1)  # under root, the sandbox is another user's
+    harbor_task("tasks/a", DONE, toml='[environment]\ndocker_image = "toys/one:1"\nworkdir = "/srv/work"')
+    script = [shell("cat given >out; pwd; python3")]
+    reward, (seen,) = play(script, kind="terminal", tasks="tasks", sandbox={"images": "images"})
+    assert reward == 1 and seen.startswith("/srv/work\n") and "python3: command not found" in seen
+    assert not (root / "srv/work/out").exists()
