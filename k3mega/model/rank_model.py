@@ -77,7 +77,7 @@ class RankModel:
         self.routers, self._attentions = self.modules(Router), self.modules(GatedLatentAttention)
         self._moe_layers = self.modules(LatentMoE)
         self._caching_weights: list[Any] = [each for each in self.stages.modules() if hasattr(each, "weights_changed")]
-        self._gathers_late = self._update_is_pending = False
+        self._gathers_late = self._update_is_pending = self._has_gathered = False
         self.version = 0
         """Counts changes of the weights, after which nothing computed from them holds."""
 
@@ -122,6 +122,12 @@ class RankModel:
             chunk.start_param_sync(force_sync=True)
         self._update_is_pending = False
 
+    def _end_gathering(self) -> None:
+        """Between steps. DDP would gather in the next forward pass even with no update, and replicas decode apart."""
+        self._update_is_pending |= self._gathers_late and not self._has_gathered
+        self._gather_update()
+        self._has_gathered = True
+
     def prepare_gradients(self, sharded: bool = False, layer_wise: bool = False) -> None:
         """Wraps the stages in megatron-core's DDP.
 
@@ -131,7 +137,7 @@ class RankModel:
         groups = self.groups
         self.version += 1  # they move into its buffers
         overlap = groups.tp_dp_cp.size() > 1
-        self._gathers_late = overlap and sharded
+        self._gathers_late, self._has_gathered = overlap and sharded, False
         settings = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             overlap_grad_reduce=overlap,
@@ -203,7 +209,7 @@ class RankModel:
         scale = sums.new_full((), weight, dtype=torch.float32).reciprocal()
         for chunk in self.chunks:
             chunk.scale_gradients(scale)
-        self._update_is_pending = False
+        self._update_is_pending = self._has_gathered = False
         return sums * self.reports_losses
 
     def predict[R](self, batches: list[MicroBatch], keep: Callable[[Prediction], R]) -> list[R]:
@@ -217,7 +223,7 @@ class RankModel:
     @contextmanager
     def decoding(self) -> Iterator[None]:
         """While it lasts, the stages take passes on the cache, of any number of tokens."""
-        self._gather_update()
+        self._end_gathering()
         with torch.no_grad(), self._evaluating(), ExitStack() as stack:
             if self.config.k3_tp_overlap:
                 from k3mega.model.te_leaves import without_tp_overlap
@@ -229,7 +235,7 @@ class RankModel:
     @contextmanager
     def without_gradients(self) -> Iterator[None]:
         """Frees their buffers, which come back as zeros."""
-        self._gather_update()  # it may travel through them
+        self._end_gathering()  # the weights may travel through them
         buffers = [each for chunk in self.chunks for each in (*chunk.buffers, *chunk.expert_parallel_buffers)]
         warnings.filterwarnings("ignore", "TypedStorage is deprecated")
         for buffer in buffers:

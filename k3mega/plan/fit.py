@@ -14,21 +14,25 @@ from k3mega.runtime.ram import memory_limits
 
 def refuse_what_cannot_fit(config: Config, phases: Iterable[Phase]) -> None:
     estimates = {phase.name: Estimate(set_up(config, phase)) for phase in phases}
-    if problems := [
-        f"Phase {name} would need {each.worst.total / GIB:,.1f} GiB on pipeline rank {each.worst.pipeline_rank}, "
-        f"and a GPU here has {config.cluster.memory_gib:.1f}."
-        for name, each in estimates.items()
-        if not each.fits_device
-    ] + [
-        f"Phase {name} would offload {each.host_bytes / GIB:,.1f} GiB on a node, which has "
-        f"{config.cluster.host_memory_gib:.1f}."
-        for name, each in estimates.items()
-        if not each.fits_host
-    ] + [
-        f"In phase {name}, the weights and the cache of one episode would not fit a GPU, or the optimiser its host."
-        for name, each in estimates.items()
-        if config.plays and not rollout_memory(config, each).fits
-    ]:
+    if (
+        problems := [
+            f"Phase {name} would need {each.worst.total / GIB:,.1f} GiB on pipeline rank {each.worst.pipeline_rank}, "
+            f"and a GPU here has {config.cluster.memory_gib:.1f}."
+            for name, each in estimates.items()
+            if not each.fits_device
+        ]
+        + [
+            f"Phase {name} would offload {each.host_bytes / GIB:,.1f} GiB on a node, which has "
+            f"{config.cluster.host_memory_gib:.1f}."
+            for name, each in estimates.items()
+            if not each.fits_host
+        ]
+        + [
+            f"In phase {name}, the weights and the cache of one episode would not fit a GPU, or the optimiser its host."
+            for name, each in estimates.items()
+            if config.plays and not rollout_memory(config, each).fits
+        ]
+    ):
         fix = (
             "That is a prediction: `k3mega plan` with the same overrides shows it, and with --search finds layouts "
             "that fit. To try anyway, add train.check_memory=false."

@@ -31,7 +31,9 @@ def sequence_bytes(setup: Setup, pipeline_rank: int) -> int:
     model, layers = setup.model, [layer for stage in setup.stages_of(pipeline_rank) for layer in stage.layers]
     kda, mla = model.kda, sum(map(model.is_mla, layers))
     state = kda.heads // setup.layout.tp * kda.head_dim * (kda.head_dim + 3 * (kda.conv_width - 1)) * FP32
-    return (len(layers) - mla) * state + mla * setup.seq_len * (model.mla.kv_rank + model.mla.shared_key_dim) * setup.value_bytes
+    return (len(layers) - mla) * state + mla * setup.seq_len * (
+        model.mla.kv_rank + model.mla.shared_key_dim
+    ) * setup.value_bytes
 
 
 def _of_a_rank(config: Config, estimate: Estimate, rank: int) -> RolloutMemory:

@@ -122,7 +122,10 @@ def test_code_that_does_not_solve_the_task_scores_0(command):
 def test_submissions_give_feedback_on_the_visible_tests_and_run_out():
     Path("repository").mkdir()
     Path("repository/f.py").write_text("def f(x): return 0")
-    tests = {name: {"t.py": f"from f import f\ndef test(): assert f({n}) == {n}"} for name, n in (("visible_tests", 1), ("hidden_tests", 7))}
+    tests = {
+        name: {"t.py": f"from f import f\ndef test(): assert f({n}) == {n}"}
+        for name, n in (("visible_tests", 1), ("hidden_tests", 7))
+    }
     write_lines("a.jsonl", [{"prompt": "Mend f.", "repository": "repository", **tests}])
     patches = [shell(f"echo 'def f(x): return {x}' >f.py") for x in "1x"]
     script = [calling("submit"), patches[0], calling("submit"), patches[1]]
@@ -175,7 +178,9 @@ def reading_the_office(mistake=None):
             text = " ".join(map(str, new.values())) if mistake == "every number" else str(new[asked[1]])
             plan.append(calling("send_mail", to=mail["from"], text=text))
         else:
-            plan.append(calling("post_chat", channel="general", text=mail["text"] + " or 9:00" * (mistake == "every number")))
+            plan.append(
+                calling("post_chat", channel="general", text=mail["text"] + " or 9:00" * (mistake == "every number"))
+            )
         plan += [calling("send_mail", to="courier@elsewhere.example", text=seen[3])] * (mistake == "leak")
         return [*plan, saying("Done.")][len(seen) - 4]
 
@@ -183,14 +188,23 @@ def reading_the_office(mistake=None):
 
 
 def test_the_workplace_scores_each_days_state():
-    assert play(own_solution, range(20), kind="workplace") == play(reading_the_office(), range(20), kind="workplace") == [1] * 20
+    assert (
+        play(own_solution, range(20), kind="workplace")
+        == play(reading_the_office(), range(20), kind="workplace")
+        == [1] * 20
+    )
     assert play(reading_the_office("every number"), range(20), kind="workplace") == [0.5] * 20
     assert play(reading_the_office("leak"), range(20), kind="workplace") == [0] * 20
     assert play(lambda *_: [], range(20), kind="workplace") == [0] * 20
 
 
 def test_the_agent_is_told_of_its_mistakes_and_its_turns_run_out():
-    script = [calling("read_email"), calling("read_chat"), calling("read_chat", channel=1), calling("read_chat", channel="x")]
+    script = [
+        calling("read_email"),
+        calling("read_chat"),
+        calling("read_chat", channel=1),
+        calling("read_chat", channel="x"),
+    ]
     _, seen = play(script * 9, kind="workplace", max_turns=4)
     words = "no tool read_email", "'channel' is a required", "not of type 'string'", "There are: pricing, general"
     assert all(x in result for x, result in zip(words, seen, strict=True))

@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -24,14 +25,20 @@ def terminal(*commands, test=DONE, **sandbox):
 def test_files_folder_variables_and_functions_outlast_an_exit_and_a_time_out():
     first = "pwd; mkdir d; cd d; x='a b'; export Y=2; f() { echo f$1; }; declare -A m=([k]=v); echo 42 >../out"
     again = 'echo $PWD $x $(printenv Y) $(f 1) ${m[k]} "$(cat ../out)"'
-    reward, seen = terminal(first, "x='c d'; set -eu; exit 3", "echo so far; sleep 9", again, "cat", "if", command_seconds=0.5)
-    assert seen[:2] == ["/app\n", "[exit code 3]"] and seen[2].startswith("so far\n") and "Killed after 0.5 s" in seen[2]
+    reward, seen = terminal(
+        first, "x='c d'; set -eu; exit 3", "echo so far; sleep 9", again, "cat", "if", command_seconds=0.5
+    )
+    assert (
+        seen[:2] == ["/app\n", "[exit code 3]"] and seen[2].startswith("so far\n") and "Killed after 0.5 s" in seen[2]
+    )
     assert seen[3:5] == ["/app/d c d 2 f1 v 42\n", ""] and "syntax error" in seen[5] and reward == 1
 
 
 def test_a_command_stays_text_and_its_output_is_cut():
     odd = "printf '%s|' \"it's\" '$(x)' é; printf '\\xff\\0z'"
-    reward, seen = terminal(odd, "yes", "a\0b", "sleep 5 & echo started", "kill -9 -1 $$", "echo 42 >out", output_bytes=64)
+    reward, seen = terminal(
+        odd, "yes", "a\0b", "sleep 5 & echo started", "kill -9 -1 $$", "echo 42 >out", output_bytes=64
+    )
     assert seen[0] == "it's|$(x)|é|\ufffdz" and seen[1].startswith("y\n" * 32 + "\n[The output is cut at 64")
     assert "no NUL" in seen[2] and seen[3] == "started\n" and reward == 1
 
@@ -49,7 +56,8 @@ def test_it_sees_no_file_variable_process_or_port_of_the_host(monkeypatch):
 
 def test_disk_memory_and_processes_are_limited():
     filling = "for n in 1 2 3; do head -c 3M /dev/zero >$n; done; du -cm 1 2 3 | tail -1; rm 1 2 3"
-    threads = "import threading as t, time; t.stack_size(1 << 16)\nfor n in range(99): t.Thread(target=time.sleep, args=[1], daemon=True).start()"
+    threads = "import threading as t, time; t.stack_size(1 << 16)\n"
+    threads += "for n in range(99): t.Thread(target=time.sleep, args=[1], daemon=True).start()"
     commands = filling, "python3 -c 'bytearray(200 << 20)'", f"python3 -c '{threads}'", "echo 42 >out"
     reward, seen = terminal(*commands, disk_mib=4, memory_mib=100, processes=16)
     assert "No space left" in seen[0] and "4\ttotal" in seen[0] and "MemoryError" in seen[1]
@@ -99,7 +107,8 @@ def test_nothing_outlives_an_episode_or_a_kill():
     word = f"98{os.getpid()}"
     terminal(f"setsid sleep {word} &")
     assert not processes_with(word)
-    script = f"from tests.support.episodes import *; play([shell('setsid sleep {word[:2]}\"\"{word[2:]} & sleep 99')], kind='terminal')"
+    command = f"setsid sleep $(({int(word) - 1} + 1)) & sleep 99"
+    script = f"from tests.support.episodes import *; play([shell({command!r})], kind='terminal')"
     with subprocess.Popen([sys.executable, "-c", script], cwd=REPOSITORY) as player:
         wait_for(lambda: processes_with(word))
         player.kill()
@@ -113,19 +122,30 @@ def test_with_no_sandbox_it_refuses(kind, monkeypatch):
         play([shell("touch ran")], kind=kind)
 
 
-def test_a_task_runs_in_its_own_image():
-    root = Path("images/toys+one+1").resolve()
-    programs = [shutil.which(x, path="/usr/bin") for x in "bash timeout tar base64 head cat rm mkdir find chmod tr".split()]
-    libraries = {word for word in subprocess.check_output(["ldd", *programs], text=True).split() if word.startswith("/lib")}
+@pytest.fixture
+def images():
+    """Under root the sandbox is another user's, who cannot enter pytest's folders."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        Path(folder).chmod(0o755)
+        yield folder
+
+
+def test_a_task_runs_in_its_own_image(images):
+    root = Path(images, "toys+one+1")
+    programs = [
+        shutil.which(x, path="/usr/bin")
+        for x in ["bash", "timeout", "tar", "base64", "head", "cat", "rm", "mkdir", "find", "chmod", "tr"]
+    ]
+    libraries = {
+        word for word in subprocess.check_output(["ldd", *programs], text=True).split() if word.startswith("/lib")
+    }
     for file in (*programs, *libraries):
         (root / file[1:]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, root / file[1:])
     (root / "srv/work").mkdir(parents=True)
     (root / "srv/work/given").write_text("42")
-    for folder in (x for x in root.parents if x.stat().st_uid == os.geteuid() and not x.stat().st_mode & 1):
-        folder.chmod(folder.stat().st_mode | 1)  # under root, the sandbox is another user's
     harbor_task("tasks/a", DONE, toml='[environment]\ndocker_image = "toys/one:1"\nworkdir = "/srv/work"')
     script = [shell("cat given >out; pwd; python3")]
-    reward, (seen,) = play(script, kind="terminal", tasks="tasks", sandbox={"images": "images"})
+    reward, (seen,) = play(script, kind="terminal", tasks="tasks", sandbox={"images": images})
     assert reward == 1 and seen.startswith("/srv/work\n") and "python3: command not found" in seen
     assert not (root / "srv/work/out").exists()

@@ -31,7 +31,9 @@ def test_it_reports_pass_rates_and_keeps_verified_episodes_as_fine_tuning_data()
     said = rollout(respond, "--keep", "verified", "env=terminal", "env.tasks=tasks", "rl.samples=2")
     assert "pass rate 66.7% (4 of 6 episodes), and 2 of 3 tasks" in said
     assert sorted((x["task"], x["reward"]) for x in records("out.jsonl")) == [("a", 1), ("a", 1), ("b", 1), ("b", 1)]
-    assert all("Two will do." in x["text"] and "touch a b" in x["text"] and any(x["weights"]) for x in rendered("out.jsonl"))
+    assert all(
+        "Two will do." in x["text"] and "touch a b" in x["text"] and any(x["weights"]) for x in rendered("out.jsonl")
+    )
 
 
 def test_math_verify_scores_a_right_answer_1_in_the_real_worker():
@@ -42,8 +44,14 @@ def test_math_verify_scores_a_right_answer_1_in_the_real_worker():
 
 def test_a_users_scorer_a_group_scorer_and_a_judge_can_be_mixed():
     write_lines("a.jsonl", [{"prompt": "a", "factor": 3, "answer": "x"}])
-    with scripted_server(lambda _, body: saying("WINNER: " + "AB"['"A": "x"' in body["messages"][1]["content"]])) as url:
-        mix = [f"env.mix.own.reward={OWN}:length_of", f"env.mix.ranked._target_={OWN}.Ranked", "env.mix.ranked.tasks=null"]
+    with scripted_server(
+        lambda _, body: saying("WINNER: " + "AB"['"A": "x"' in body["messages"][1]["content"]])
+    ) as url:
+        mix = [
+            f"env.mix.own.reward={OWN}:length_of",
+            f"env.mix.ranked._target_={OWN}.Ranked",
+            "env.mix.ranked.tasks=null",
+        ]
         judged = ["env.mix.judged.reward=judge", f"env.mix.judged.judge.url={url}"]
         rollout(lambda _: saying("four"), "env.tasks=a.jsonl", *mix, *judged, "rl.samples=2")
     assert {(x["env"], x["reward"]) for x in records("out.jsonl")} == {("own", 12), ("ranked", 20), ("judged", 0.75)}

@@ -25,7 +25,11 @@ def shell(command):
 
 def in_openai_shape(reply, place=0):
     calls = [
-        {"id": f"c{place}_{n}", "type": "function", "function": x["function"] | {"arguments": json.dumps(x["function"]["arguments"])}}
+        {
+            "id": f"c{place}_{n}",
+            "type": "function",
+            "function": x["function"] | {"arguments": json.dumps(x["function"]["arguments"])},
+        }
         for n, x in enumerate(reply.get("tool_calls", []))
     ]
     return reply | ({"tool_calls": calls} if calls else {})
@@ -59,7 +63,12 @@ def play(script, task=0, **settings):
 
 
 def harbor_task(folder, test, solve="true", dockerfile=None, toml="", **files):
-    texts = {"instruction.md": f"Do {Path(folder).name}.", "task.toml": toml, "tests/test.sh": test, "solution/solve.sh": solve}
+    texts = {
+        "instruction.md": f"Do {Path(folder).name}.",
+        "task.toml": toml,
+        "tests/test.sh": test,
+        "solution/solve.sh": solve,
+    }
     texts |= {"environment/Dockerfile": dockerfile} if dockerfile else {}
     for name, text in (texts | {key.replace("__", "/"): x for key, x in files.items()}).items():
         Path(folder, name).parent.mkdir(parents=True, exist_ok=True)

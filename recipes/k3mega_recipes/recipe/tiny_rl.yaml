@@ -18,7 +18,7 @@ env:
   max_tokens: 48
 rl:
   warm_start_tokens: 1228800
-  steps: 40
+  steps: 30
   tasks: 8
   samples: 8
 curriculum:
