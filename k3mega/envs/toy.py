@@ -12,8 +12,8 @@ from k3mega.base.errors import UserError
 from k3mega.envs.environment import Message, Task, calling, saying
 
 _ANSWERS = {"rev": lambda digits: digits[::-1], "inc": lambda digits: "".join(str((int(x) + 1) % 10) for x in digits)}
-_RIGHT_SHARE, _TERMINAL_REPEATS = 0.3, 1
-_CLEANING = "rm the file that note names"
+_RIGHT_SHARE, _TERMINAL_REPEATS = 0.3, 2
+_CLEANING = "rm the file whose name is the last digit in note"
 PHRASES = (*_ANSWERS, _CLEANING, "cat note", "rm ", "note", "done")
 """That are worth a token each."""
 
@@ -42,10 +42,10 @@ def terminal_tasks() -> list[Task]:
         {
             "id": name,
             "prompt": _CLEANING,
-            "set_up": [f"printf {name} >note; : >{name}"],
+            "set_up": [f"printf {name} >note; : >{name[-1]}"],
             "workdir": "/app",
             "kept": ["/app"],
-            "test": f"[[ -e note && ! -e {name} ]]; echo $((!$?)) >/logs/verifier/reward.txt",
+            "test": f"[[ -e note && ! -e {name[-1]} ]]; echo $((!$?)) >/logs/verifier/reward.txt",
             "verifier_seconds": 60,
         }
         for name in _numbers(3, of_tasks=True)
@@ -53,7 +53,7 @@ def terminal_tasks() -> list[Task]:
 
 
 def terminal_replies(name: str, is_right: bool) -> list[Message]:
-    removing = calling("shell", command=f"rm {name if is_right else 'note'}")
+    removing = calling("shell", command=f"rm {name[-1] if is_right else 'note'}")
     return [calling("shell", command="cat note"), removing, saying("done")]
 
 
