@@ -6,6 +6,7 @@
 ARG BASE
 FROM ${BASE}
 
+RUN apt-get update && apt-get install --yes --no-install-recommends bubblewrap && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml README.md /opt/k3mega/
 COPY k3mega /opt/k3mega/k3mega
 COPY kernels /opt/k3mega/kernels

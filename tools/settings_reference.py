@@ -24,8 +24,10 @@ def reference() -> str:
         f"| `{group}=` | {', '.join(f'`{name}`' for name in shipped_options(group))} |"
         for group in (*GROUPS, "ablation")
     ]
-    # A phase's parallel settings repeat the ones above them.
-    settings = [setting for setting in describe_settings(Config) if not setting.key.startswith("parallel.phases.")]
+    # Those of a phase, and of one environment in a mixture, repeat the ones above them.
+    settings = [
+        setting for setting in describe_settings(Config) if not setting.key.startswith(("parallel.phases.", "env.mix."))
+    ]
     for section, members in groupby(
         settings, lambda setting: setting.key.split(".")[0] if "." in setting.key else "general"
     ):
@@ -37,6 +39,8 @@ def reference() -> str:
             lines.append(f"| `{setting.key}` | {value} | {setting.description}{choices} |")
         if section == "parallel":
             lines.append("| `parallel.phases.NAME.*` | | Any of the above, for one phase of the curriculum. |")
+        if section == "env":
+            lines.append("| `env.mix.NAME.*` | | Any of the above, for one environment of a mixture. |")
     return "\n".join(lines) + "\n"
 
 

@@ -25,9 +25,10 @@ for x in /proc/[0-9]*; do
     read -r -a state <$x/stat && [[ $x != /proc/1 && ${{state[*]}} != *") Z "* ]] && tampered=1
 done; kill -9 -1
 for x in {_LOGS}/reward.json {_LOGS}/reward.txt; do
-    [[ -L $x || -e $x && ! (-f $x && -w $x) ]] && tampered=1; [[ -f $x ]] && reward=$x
+    [[ -L $x || -e $x && ! (-f $x && -w $x) ]] && tampered=1
+    [[ -f $x && ! $tampered ]] && head -c 4096 $x | tr -d '\\0\\n' && echo
 done
-if [[ $tampered ]]; then printf 0; elif [[ $reward ]]; then head -c 4096 $reward | tr -d '\\0'; fi
+[[ $tampered ]] && echo 0
 """
 
 
@@ -90,7 +91,7 @@ class Terminal(Environment):
                 return 0.0
             text = await sandbox.line(_READING)
         try:
-            return _as_reward(text or b"0" * (ran.code != 0))
+            return min(map(_as_reward, (text or b"0" * (ran.code != 0)).splitlines()))
         except (ValueError, TypeError):
             raise UserError(
                 f"The tests of {task['id']} left no number in {_LOGS}/reward.txt. They said: {ran.output[-300:]}"

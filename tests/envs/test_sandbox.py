@@ -100,7 +100,8 @@ def test_a_claim_a_planted_reward_or_an_edited_test_scores_0(command):
 )
 def test_a_program_that_the_verifier_runs_cannot_plant_one_either(program, reward):
     test = f"out=$(bash run.sh); {rewarding('[[ $out == 42 ]]')}"
-    assert terminal(f"cat >run.sh <<'END'\n{program}\nEND", test=test)[0] == reward
+    for own in (test, test.replace("reward.txt", "reward.json")):
+        assert terminal(f"cat >run.sh <<'END'\n{program}\nEND", test=own)[0] == reward
 
 
 def test_nothing_outlives_an_episode_or_a_kill():

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from k3mega.base.endpoint import Endpoint
+from tests.support.chats import short_chats, write_lines
 from tests.support.models import SMALL
 from tests.support.program import REPOSITORY, metrics
 
@@ -36,14 +38,44 @@ def assert_installs_and_trains(requirement):
     assert metrics()[-1]["loss"] < metrics()[0]["loss"] and "objective/log_z" in metrics()[0]
 
 
+def assert_takes_a_model_through_every_stage(program):
+    """From the pre-trained `run`: fine-tune, RL in the real terminal, export, and serve that."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    sizes = "curriculum.seq_len=1024", "curriculum.batch_tokens=1024", "train.stop_after=2", "logging.mlflow=false"
+    tuning = "recipe=tiny_sft", f"data.path={write_lines('chats.jsonl', short_chats(20))}", "init.from=run"
+    playing = (
+        "method=rl",
+        "init.from=sft",
+        "env=terminal",
+        "env.max_tokens=8",
+        "env.held_out=2",
+        "rl.tasks=1",
+        "rl.samples=2",
+    )
+    run(program, "train", *tuning, *sizes, "run.dir=sft", env=environment)
+    run(program, "train", *playing, *sizes, "run.dir=rl", env=environment)
+    assert metrics("rl")[-1]["logprob_gap"] < 1e-4 and metrics("rl")[0]["val_reward"] == 0
+    run(program, "export", "rl", "hf", env=environment)
+    with subprocess.Popen(
+        [program, "serve", "hf", "--port", "0"], stdout=subprocess.PIPE, text=True, env=environment
+    ) as server:
+        try:
+            url = next(line.split()[-1] for line in server.stdout if line.startswith("Serving"))
+            answer = Endpoint(url, None).chat(messages=[{"role": "user", "content": "Hi"}], max_tokens=1)
+        finally:
+            server.terminate()
+    assert answer["usage"]["completion_tokens"] == 1
+
+
 @pytest.mark.slow
-def test_a_wheel_holds_three_packages_and_trains():
+def test_a_wheel_holds_three_packages_and_runs_every_stage():
     run(UV, "build", "--python", sys.executable, "--out-dir", "dist", REPOSITORY)
     (wheel,) = Path("dist").glob("*.whl")
     folders = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
     assert "k3mega/py.typed" in zipfile.ZipFile(wheel).namelist()
     assert folders == {"k3mega", "k3mega_kernels", "k3mega_recipes"}
     assert_installs_and_trains(wheel)
+    assert_takes_a_model_through_every_stage("environment/bin/k3mega")
 
 
 def test_our_kernels_folder_does_not_shadow_hugging_faces_package():

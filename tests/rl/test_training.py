@@ -420,3 +420,24 @@ def test_rollout_plays_a_checkpoint_in_any_layout():
         )
     assert sorted(map(str, records("a"))) == sorted(map(str, records("b"))) and len(records("a")) == 2
     assert not {f"Babble/{x['task']}" for x in records("a")} & set(tasks_trained())
+
+
+@pytest.mark.parametrize("changes", ["", slow("lora.rank=2 parallel.dp=2")])
+def test_the_warm_start_runs_once_and_may_be_interrupted(changes):
+    small = ["rl.warm_start_tokens=6144", "rl.steps=2", "rl.tasks=1", "env.max_tokens=4", "env.held_out=1"]
+    arguments = ["train", "recipe=tiny_rl", *SMALL, "model.layers=2", *small, "logging.mlflow=false", "run.dir=run"]
+    arguments += changes.split()
+    if changes:
+        k3mega(*arguments, "train.deadline=1")
+        assert Path("run/outcome").read_text() == "interrupted\n" and steps_logged("run/warm_start") == 1
+    assert "Warm start" in k3mega(*arguments, "train.stop_after=1").out
+    again = k3mega(*arguments).out
+    assert "Warm start" not in again and "Changed since" not in again
+    assert (steps_logged("run/warm_start"), steps_logged()) == (3, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_tiny_rl_takes_the_held_out_reward_from_under_a_half_to_over_085():
+    k3mega("train", "recipe=tiny_rl", "run.dir=run")
+    assert metrics()[0]["val_reward"] < 0.5 and metrics()[-1]["val_reward"] > 0.85

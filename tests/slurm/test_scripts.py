@@ -10,6 +10,7 @@ from mlflow import MlflowClient
 
 from tests.support.models import SMALL, small_run
 from tests.support.program import REPOSITORY, k3mega, metrics, steps_logged
+from tests.support.rl_runs import rl_run
 from tests.support.slurm import Job, shell
 from tests.support.text import short_documents, write_jsonl
 from tests.support.unstable_topk import unstable_topk
@@ -169,3 +170,14 @@ def test_a_recipe_and_classes_of_the_users_own_run_on_two_nodes_and_resume():
     assert Job("pretrain", "-N2", "--resume", "run").end()[0] == "COMPLETED"
     assert [line["step"] for line in metrics() if "objective/log_z" in line] == list(range(1, 9))
     assert list(Path("run/tensorboard").iterdir())
+
+
+def test_rl_plays_on_both_nodes_and_is_requeued_with_its_unfinished_tasks():
+    partial = "rl.tasks=4", "rl.finish_share=0.5", "rl.steps=25", "env.arguments={count: 200}", "env.held_out=0"
+    job = Job("pretrain", "-N2", *rl_run(*partial, "parallel.dp=2", "parallel.ep=2")[1:])
+    job.wait_for(lambda: steps_logged() >= 2)
+    shell("scancel", "--signal=USR1", job.id)
+    assert job.end() == ("COMPLETED", "0:0", "1")
+    tasks = [task for line in metrics() for task in line["tasks"]]
+    assert len(metrics()) == 25 and len(set(tasks)) == len(tasks) and all(x["logprob_gap"] < 1e-4 for x in metrics())
+    assert Path("played-n1").read_text() and Path("played-n2").read_text()
