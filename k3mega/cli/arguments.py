@@ -58,7 +58,7 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="key=value")
+    parser.add_argument("overrides", metavar="OVERRIDE", nargs="*", help="key=value").required = False
     parser.add_argument(
         "-cd",
         "--config-dir",

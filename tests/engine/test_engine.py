@@ -285,7 +285,7 @@ def test_a_graph_needs_nothing_of_a_pass_but_its_indices(monkeypatch):
 def test_a_sequence_that_gives_way_for_its_own_draft_comes_back():
     def run(model):
         requests = [Request([1] * 3, 2 * page_of(model)), Request([2] * (page_of(model) - 1), 10)]
-        tight = engine_for(model, blocks=6, speculate=True, prefix_cache=False)
+        tight = engine_for(model, blocks=8, speculate=True, prefix_cache=False)
         assert_same(answer(tight, requests), answer(engine_for(model), requests))
         assert tight.counts["preemptions"]
 
@@ -298,7 +298,7 @@ def page_of(model):
 
 def test_a_turn_that_must_wait_for_room_keeps_its_snapshot():
     def run(model):
-        engine, page = engine_for(model, blocks=8), page_of(model)
+        engine, page = engine_for(model, blocks=10), page_of(model)
         (first,) = answer(engine, [Request([1] * (page + 4), 2)])
         turn = [1] * (page + 4) + ids([first])[0] + [3] * page
         _, second = answer(engine, [Request([2] * (2 * page + 2), 4), Request(turn, 1)])

@@ -15,7 +15,7 @@ optim:
   weight_decay: 0
   final_lr_ratio: 0.3
 env:
-  max_tokens: 48
+  max_tokens: 64
 rl:
   warm_start_tokens: 1228800
   steps: 30
