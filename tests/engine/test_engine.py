@@ -284,7 +284,7 @@ def test_a_graph_needs_nothing_of_a_pass_but_its_indices(monkeypatch):
 
 def test_a_sequence_that_gives_way_for_its_own_draft_comes_back():
     def run(model):
-        requests = [Request([1] * 3, 2 * page_of(model)), Request([2] * (page_of(model) - 1), 10)]
+        requests = [Request([1] * 3, page_of(model) + 4), Request([2] * (page_of(model) - 1), 10)]
         tight = engine_for(model, blocks=8, speculate=True, prefix_cache=False)
         assert_same(answer(tight, requests), answer(engine_for(model), requests))
         assert tight.counts["preemptions"]
