@@ -68,7 +68,11 @@ class LaidOut:
         """`ids` are its own, if a loader has already taken them to the device."""
         ids = to_device(self.ids, self._device) if ids is None else ids
         weights = to_device(self._weights, self._device)
-        extras = {name: to_device(values, self._device) for name, values in self._extras.items()}
+        # A step's routes would take gigabytes, so each layer fetches its own.
+        extras = {
+            name: torch.from_numpy(values) if name == ROUTES else to_device(values, self._device)
+            for name, values in self._extras.items()
+        }
         packings = self._packings
         if ROUTES in extras:
             packings = [replace(each, routes=routes) for each, routes in zip(packings, extras[ROUTES], strict=True)]

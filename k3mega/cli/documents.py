@@ -32,6 +32,10 @@ def run(arguments: argparse.Namespace) -> None:
     if record is None and all(override.startswith("run.dir=") for override in arguments.overrides) and config.run.dir:
         raise UserError(f"No run has started in {folder}. Check run.dir, or add the overrides that it will have.")
 
+    if (record.config if record else config).plays:
+        raise UserError(
+            "The run learns from episodes. metrics.jsonl has each step's `tasks`, and episodes/ some whole."
+        )
     if source := record.source if record else config.source.get("_target_"):
         raise UserError(f"The run takes its data from {source}, which only training may run. Ask that for the batch.")
 

@@ -79,7 +79,8 @@ class EnvSettings(Settings):
     budgets: str | None = None
     """A file that `k3mega rollout` wrote. A task's budget is the median length of its verified episodes there."""
     timeout: Annotated[float, Field(ge=0.1, le=10**6)] = 900
-    """Seconds that the environment may take at a stretch, before the episode counts as timed out."""
+    """Seconds that the environment may take at a stretch, before the episode counts as timed out. Commands and tests
+    in the sandbox have limits of their own."""
     submissions: PositiveInt = 3
     """For `env=code`: how often the agent may submit. The last time ends the episode."""
     days: Annotated[int, Field(gt=0, le=100)] = 3

@@ -11,6 +11,7 @@ from jsonschema.exceptions import best_match
 from referencing import Registry
 
 from k3mega.config.rl import EnvSettings
+from k3mega.envs.clock import allow
 from k3mega.envs.environment import Message, Tool, ToolError, last_answer
 
 Ask = Callable[[list[Message], list[dict[str, Any]]], Awaitable[tuple[Message | None, str | None]]]
@@ -31,7 +32,7 @@ class Agent:
         self._sent = 0
         self.messages: list[Message] = [{"role": "system", "content": settings.system}] if settings.system else []
         self.ending: str | None = None
-        """Why the model can act no more: `turns`, `context`, `length`, `malformed` or `stopped`."""
+        """Why the model can act no more: `turns`, `context`, `length`, `malformed`, `refused` or `stopped`."""
 
     @property
     def unsent(self) -> list[Message]:
@@ -90,6 +91,7 @@ class Agent:
             inspect.signature(tool.function).bind(**values)
         except TypeError as error:
             return f"Error: {str(error)[:300]}."
+        allow(0)
         try:
             if inspect.iscoroutinefunction(tool.function):
                 return _as_text(await tool.function(**values))

@@ -11,11 +11,12 @@ from k3mega.envs import run_tests
 from k3mega.envs.agent import Agent
 from k3mega.envs.environment import Environment, Message, Task, calling, saying
 from k3mega.envs.human_eval import human_eval_tasks
-from k3mega.envs.sandbox.bubblewrap import Sandbox
+from k3mega.envs.sandbox import archives
+from k3mega.envs.sandbox.bubblewrap import MOST_TESTS, TESTS, Sandbox
 from k3mega.envs.sandbox.shell import shell_tool
 from k3mega.envs.task_files import read_tasks
 
-_APP, _RUNNER, _TOKEN = "/app", "/tests/run_tests.py", "/tests/token"
+_APP, _RUNNER, _TOKEN = "/app", "run_tests.py", "/tmp/token"
 _FILE_SETS = ("files", "visible_tests", "hidden_tests", "solution")
 
 
@@ -45,8 +46,14 @@ class Code(Environment):
             for name in files:
                 if name.startswith("/") or ".." in (parts := PurePosixPath(name).parts) or not parts or "\0" in name:
                     return f"the file {name[:80]!r} of its `{key}` lies outside the repository"
-        if not any(name.endswith(".py") for name in task.get("hidden_tests") or {}):
-            return "it has no Python file among its `hidden_tests`"
+        try:
+            hidden = task.get("hidden_tests") or {}
+            if not any(run_tests.names_of_tests(text) for name, text in hidden.items() if name.endswith(".py")):
+                return "no Python file of its `hidden_tests` has a function or a method whose name starts with `test`"
+        except (SyntaxError, ValueError) as error:
+            return f"one of its `hidden_tests` is not Python ({error})"
+        if max(len(hidden), len(task.get("visible_tests") or {})) > MOST_TESTS:
+            return f"it has over {MOST_TESTS:,} files of tests"
         if task.get("repository"):
             folder = Path(str(self._settings.tasks)).expanduser().parent / str(task["repository"])
             task["repository"] = str(folder.resolve())
@@ -73,12 +80,17 @@ class Code(Environment):
 
     async def _test(self, files: bytes | None, tests: dict[str, str]) -> tuple[bool, str]:
         """The tests lie outside the repository, where nothing of the agent's can stand in for them."""
-        async with Sandbox(self._settings.sandbox) as sandbox:
-            token, own = secrets.token_hex(), {f"/tests/own/{name}": text.encode() for name, text in tests.items()}
-            await sandbox.put(own | {_RUNNER: Path(run_tests.__file__), _TOKEN: token.encode()})
+        own, token = {f"own/{name}": text.encode() for name, text in tests.items()}, secrets.token_hex()
+        async with Sandbox(
+            self._settings.sandbox, tests=own | {_RUNNER: Path(run_tests.__file__).read_bytes()}
+        ) as sandbox:
+            data = _placed({name: text for name, text in tests.items() if not name.endswith(".py")})
             if files is None or not await sandbox.unpack(files):
                 return False, "The files could not be copied."
-            command = ["python3", "-I", _RUNNER, _TOKEN, *(name for name in own if name.endswith(".py"))]
+            if not await sandbox.unpack(archives.pack(data | {_TOKEN: token.encode()})):
+                return False, "The tests' data could not be copied."
+            scripts = (f"{TESTS}/{name}" for name in own if name.endswith(".py"))
+            command = ["python3", "-I", f"{TESTS}/{_RUNNER}", _TOKEN, *scripts]
             ran = await sandbox.execute(command, sandbox.limits.command_seconds)
             returned = await sandbox.line(f"head -c {len(token)} {_TOKEN} | tr -d '\\0'")
         return ran.code == 0 and returned == token.encode(), ran.output

@@ -5,15 +5,19 @@ import posixpath
 import re
 import shlex
 import tomllib
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from string import Template
 from typing import Any
 
 from k3mega.base.errors import UserError, first_line
 from k3mega.envs.environment import Task
+from k3mega.envs.sandbox.bubblewrap import MOST_TESTS
 
 CONTEXT = "/tmp/.context"
 """Where `environment/` lies while the task is set up."""
+_ARTIFACTS = "/logs/artifacts"
 _PASSED_OVER = ("FROM", "CMD", "ENTRYPOINT", "LABEL", "EXPOSE", "USER", "SHELL", "VOLUME", "HEALTHCHECK", "STOPSIGNAL")
 _OF_THE_VERIFIER = ("tests", "logs", "run", "proc", "dev", "usr", "bin", "lib", "etc", "root", "")
 
@@ -25,11 +29,10 @@ def _instructions(dockerfile: Path) -> Iterator[tuple[str, str]]:
             yield words[0].upper(), "".join(words[1:]).strip()
 
 
-def _copying(text: str) -> str:
-    words = json.loads(text) if text.startswith("[") else shlex.split(text)
+def _copying(words: list[str]) -> str:
     *sources, place = (word for word in words if not word.startswith(("--chown", "--chmod", "--link")))
     if not sources or any(word.startswith(("--", "<<")) or "://" in word for word in sources):
-        raise ValueError(f"COPY {text[:60]} needs more than the folder. Build the image, and name it in docker_image")
+        raise ValueError(f"COPY {words[0][:60]} needs a builder. Build the image, and name it in docker_image")
     quoted = shlex.quote(place)
     patterns = " ".join("*".join(map(shlex.quote, f"{CONTEXT}/{source}".split("*"))) for source in sources)
     return (
@@ -38,27 +41,49 @@ def _copying(text: str) -> str:
     )
 
 
+def _exporting(variables: dict[str, str]) -> list[str]:
+    """`$NAME` in a value is the sandbox's own, and never the host's."""
+    escaped = {name: re.sub(r'(["`\\])', r"\\\1", str(value)) for name, value in variables.items()}
+    return [f'export {shlex.quote(name)}="{value}"' for name, value in escaped.items()]
+
+
 def _set_up(environment: Path, workdir: str, is_built: bool) -> tuple[list[str], str]:
     """A Dockerfile's steps as commands, and the folder in which they end. An image has been through most of them."""
     if not (dockerfile := environment / "Dockerfile").is_file():
         return [f"cp -a {CONTEXT}/. ."] * (environment.is_dir() and not is_built), workdir
-    commands = []
+    commands, variables = [], dict[str, str]()
+
+    def words_of(text: str) -> list[str]:
+        words = json.loads(text) if text.startswith('["') else shlex.split(text)
+        return [Template(word).safe_substitute(variables) for word in words]
+
     for instruction, text in _instructions(dockerfile):
         if instruction == "WORKDIR":
-            workdir = posixpath.normpath(posixpath.join(workdir, text.strip('"')))
+            workdir = posixpath.normpath(posixpath.join(workdir, " ".join(words_of(text))))
             commands.append(f"mkdir -p {shlex.quote(workdir)}; cd {shlex.quote(workdir)}")
         elif instruction in ("ENV", "ARG"):
-            name, value = [*text.split(None, 1), ""][:2]
-            commands.append(f"export {text}" if "=" in name else f'export {name}="{value}"')
+            first, *rest = words_of(text)
+            new = dict(word.split("=", 1) for word in (first, *rest)) if "=" in first else {first: " ".join(rest)}
+            variables |= new
+            commands += _exporting(new)
         elif is_built or instruction in _PASSED_OVER:
             continue
         elif instruction in ("COPY", "ADD"):
-            commands.append(_copying(text))
-        elif instruction == "RUN" and "<<" not in text:
+            commands.append(_copying(words_of(text)))
+        elif instruction == "RUN" and not re.search(r"<<-?['\"]?[A-Z]", text):
             commands.append(shlex.join(json.loads(text) if text.startswith('["') else ["bash", "-c", text]))
         else:
             raise ValueError(f"{instruction[:40]} needs a builder. Build the image, and name it in docker_image")
     return commands, workdir
+
+
+def files_of(folder: Path) -> dict[str, bytes]:
+    """By their names within it, through any links. bash cannot read a script with Windows' line ends."""
+    paths = sorted(place / name for place, _, names in folder.walk(follow_symlinks=True) for name in names)
+    if len(paths) > MOST_TESTS:
+        raise ValueError(f"{folder.name}/ has over {MOST_TESTS:,} files")
+    found = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    return {name: x.replace(b"\r\n", b"\n") if name.endswith(".sh") else x for name, x in found.items()}
 
 
 def _unsupported(settings: dict[str, Any], folder: Path) -> str | None:
@@ -90,15 +115,20 @@ def _read(folder: Path, name: str, images: str | None) -> Task:
     workdir, *others = (posixpath.normpath(x) for x in (environment.get("workdir") or workdir, *artifacts))
     if not workdir.startswith("/") or (workdir.split("/")[1] in _OF_THE_VERIFIER and not (image and workdir[1:])):
         raise ValueError(f"its working folder is {workdir}, which the verifier needs for itself")
-    kept = [x for x in others if x.startswith("/") and x.split("/")[1] not in _OF_THE_VERIFIER]
+    kept = [posixpath.join(workdir, x) for x in others]
+    if taken := [x for x in kept if x.split("/")[1] in _OF_THE_VERIFIER and not x.startswith((workdir, _ARTIFACTS))]:
+        raise ValueError(f"its artifact {taken[0]} lies where the verifier's own files do")
+    stamp = [files_of(folder / "tests"), files_of(folder / "solution")]
     return {
         "id": name,
         "prompt": prompt,
         "folder": str(folder.resolve()),
         "image": image and str(image),
-        "set_up": commands,
+        "set_up": commands + _exporting(environment.get("env", {})),
+        "verifier_set_up": _exporting(verifier.get("env", {})),
+        "stamp": zlib.crc32(repr(stamp).encode()),
         "workdir": workdir,
-        "kept": [workdir, *kept],
+        "kept": [workdir, _ARTIFACTS, *kept],
         "verifier_seconds": float(verifier.get("timeout_sec", 600)),
         "budget": settings.get("metadata", {}).get("budget"),
     }

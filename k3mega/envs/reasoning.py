@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import re
+import secrets
 import sys
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -14,17 +15,24 @@ from k3mega.base.errors import UserError, first_line
 from k3mega.base.targets import import_extra
 from k3mega.config.rl import EnvSettings
 from k3mega.envs.agent import Agent
+from k3mega.envs.clock import allow
 from k3mega.envs.environment import Environment, Generated, Message, Task, saying
-from k3mega.envs.sandbox.bubblewrap import Sandbox, check_sandbox
+from k3mega.envs.sandbox.bubblewrap import Sandbox
 
 _ASKING = "\n\nEnd with your answer between <answer> and </answer>."
 _RUNS_TEXT = re.compile(r"\b(eval|exec|parse_expr|sympify)\(")
-_SCORER = (
-    "import json, sys, reasoning_gym; name, arguments, index, answer = json.load(open(sys.argv[1])); "
-    "tasks = reasoning_gym.create_dataset(name, **arguments); "
-    "print('\\n', float(tasks.score_answer(answer, tasks[index])))"
-)
-_SCORER_SECONDS, _SCORERS_AT_ONCE = 60, 2
+# The token shows that the scorer itself has printed the score.
+_SCORER = """
+import json, os, reasoning_gym
+def main():
+    token, name, arguments, index, answer = json.load(open("/tmp/case"))
+    os.unlink("/tmp/case")
+    tasks = reasoning_gym.create_dataset(name, **arguments)
+    score = float(tasks.score_answer(answer, tasks[index]))
+    print(token, f"{score:f}")
+main()
+"""
+_SCORER_SECONDS, _SCORERS_AT_ONCE, _QUEUE_SECONDS = 60, 2, 3600
 
 
 def _final(reply: str) -> str:
@@ -52,7 +60,15 @@ class Reasoning(Environment):
 
     async def start(self) -> None:
         if self._unsafe:
-            await check_sandbox(self._settings.sandbox)
+            async with self._sandbox() as sandbox:
+                if (
+                    ran := await sandbox.execute([sys.executable, "-c", "import reasoning_gym"], _SCORER_SECONDS)
+                ).code != 0:
+                    raise UserError(f"reasoning-gym cannot be imported in the sandbox: {ran.output[-300:]}")
+
+    def _sandbox(self) -> Sandbox:
+        programs = {sys.prefix, sys.base_prefix, *(str(x.parents[1]) for x in _links(Path(sys.executable)))}
+        return Sandbox(self._settings.sandbox, shown=sorted(programs - {"/"}))
 
     def tasks(self) -> Sequence[Task]:
         return Generated(self._settings.size, self._task)
@@ -67,17 +83,19 @@ class Reasoning(Environment):
         answer, name = _final(await agent.run(task["prompt"])), task["generator"]
         if name in self._unsafe:
             return await self._score_in_a_sandbox([name, self._arguments, task["index"], answer]) if answer else 0.0
-        return self._generators[name].score_answer(answer, self._generators[name][task["index"]])
+        entry = self._generators[name][task["index"]]
+        try:
+            return self._generators[name].score_answer(answer, entry)
+        except Exception:  # some raise, in all sorts of ways, for an answer that is not of their form
+            return 0.0
 
     async def _score_in_a_sandbox(self, case: list[Any]) -> float:
-        programs = sorted({sys.prefix, sys.base_prefix, *(str(x.parents[1]) for x in _links(Path(sys.executable)))})
-        async with self._scoring, Sandbox(self._settings.sandbox, shown=programs) as sandbox:
-            await sandbox.put({"/tmp/case": json.dumps(case).encode()})
-            ran = await sandbox.execute([sys.executable, "-c", _SCORER, "/tmp/case"], _SCORER_SECONDS)
-        found = re.search(r"\n ([01]\.\d+)\n$", ran.output)
-        if not found and "ModuleNotFoundError" in ran.output:
-            raise UserError(f"reasoning-gym cannot be imported in the sandbox: {ran.output[-300:]}")
-        return min(1.0, float(found[1])) if found and ran.code == 0 else 0.0
+        allow(_QUEUE_SECONDS)
+        async with self._scoring, self._sandbox() as sandbox:
+            await sandbox.put({"/tmp/case": json.dumps([token := secrets.token_hex(), *case]).encode()})
+            ran = await sandbox.execute([sys.executable, "-c", _SCORER], _SCORER_SECONDS)
+        found = re.search(rf"{token} ([\d.]+)\n$", ran.output)
+        return min(1.0, float(found[1])) if found else 0.0
 
     def solution(self, task: Task) -> list[Message] | None:
         return None if task["answer"] is None else [saying(f"<answer>{task['answer']}</answer>")]

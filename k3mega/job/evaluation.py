@@ -112,6 +112,10 @@ def load_eval_job(name: str, overrides: Sequence[str], base: str | None = None) 
         config = with_lossy_options_among(config, state.get("quantise", ()))
     require_harness(config.eval)
     has_data = names_data or (record is not None and not record.source)
+    if record and record.config.plays and not has_data and not config.eval.tasks:
+        raise UserError(
+            f"{run} learnt from episodes. Score it with `k3mega rollout`, or add data.path= or eval.tasks=."
+        )
     if record and not has_data and not config.eval.tasks:
         raise UserError(f"{run} took its data from {record.source}, which only training may run. Add data.path=.")
     if not has_data and not config.eval.tasks:

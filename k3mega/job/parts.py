@@ -34,6 +34,7 @@ from k3mega.job.warm_up import warm_up
 from k3mega.model.rank_model import RankModel
 from k3mega.objectives.next_token import NextToken
 from k3mega.objectives.objective import Objective
+from k3mega.objectives.policy import PolicyGradient
 from k3mega.optim.optimiser import Optimiser
 from k3mega.parallel.groups import Groups
 from k3mega.runtime.backend import choose_backend
@@ -97,6 +98,7 @@ def build_trainer(
     own: list[Callback] = []
     if source is None:
         source = build_rollouts(config, phase, model, optimiser, made_progress)
+        source.only_advantages_teach = type(objective) is PolicyGradient
         source.restore(progress.data)
         own.append(Episodes(source, partial(publish, job, model, progress)))
 

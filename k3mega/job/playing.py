@@ -77,6 +77,8 @@ def take_up_episodes(config: Config, progress: Progress) -> None:
             f"The tokenizer {tokenizer.name} needs {chat.vocab_size:,} ids with the chat markers, and the model has "
             f"{config.model.vocab_size:,}. Raise model.vocab_size."
         )
+    if config.rl.efforts and not isinstance(chat, K3Format):
+        raise UserError("Only K3's chat format announces an effort. Remove rl.efforts, or add chat.format=k3.")
     progress.chat = renderer.record.model_dump()
     for teacher in config.distill.teachers.values():
         stored = find_teacher(teacher.source)

@@ -64,7 +64,9 @@ def build_rollouts(
     teachers = None
     if config.method == "distill":
         with optimiser.giving_way():
-            teachers = Teachers(config.distill, partial(_load_teacher, config, phase, model), phase.seq_len)
+            teachers = Teachers(
+                config.distill, partial(_load_teacher, config, phase, model), phase.seq_len, made_progress
+            )
     codec = Codec(tokenizer_of(config.data), config.chat, was_tuned=True, end_tokens=())
     return Rollouts(config, model, optimiser, codec, phase.seq_len, teachers, made_progress)
 
@@ -93,4 +95,5 @@ def publish(job: Job, model: RankModel, progress: Progress, step: int) -> Path:
     dtype = "fp32" if model.backend.dtype == torch.float32 else "bf16"
     with redirect_stdout(StringIO()):
         export([stored], tokenizer, out, form=None, dtype=dtype, quantised=model.tuning.qat, overwrite=True)
+    on_first_rank(partial(shutil.rmtree, store.folder))
     return out

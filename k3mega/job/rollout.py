@@ -36,7 +36,7 @@ class RolloutJob:
         own = flatten(as_tree(config.env), "env.")
         found = {key: x for key, x in own.items() if key.rpartition(".")[2] not in _PATIENCE and ".sandbox." not in key}
         found |= {"rl.temperature": config.rl.temperature, "seed": config.seed, "effort": efforts_of(config)}
-        found |= {f"set of tasks for {name}": each.fingerprint for name, each in sets.items()}
+        found |= {f"set of tasks for {name}": each.whole_fingerprint for name, each in sets.items()}
         return found | {"model": self.player, "--keep": self.keeps_only_verified}
 
     def _indices(self, own: TaskSet) -> list[int] | range:
@@ -78,7 +78,7 @@ class RolloutJob:
 
     def _report(self, sets: dict[str, TaskSet], ledger: Ledger, counts: Counter[str]) -> Iterator[str]:
         for name, own in sets.items():
-            if groups := [list(x.values()) for (env, _), x in ledger.rewards.items() if env == name and x]:
+            if groups := [list(x.values()) for index in self._indices(own) if (x := ledger.rewards.get((name, index)))]:
                 rewards, least = [reward for group in groups for reward in group], own.settings.pass_reward
                 passed, solved = sum(x >= least for x in rewards), sum(max(x) >= least for x in groups)
                 line = f"{name}: pass rate {passed / len(rewards):.1%} ({passed:,} of {len(rewards):,} episodes)"

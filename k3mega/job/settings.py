@@ -12,7 +12,7 @@ from k3mega.config.compose import compose, key_of, quoted
 from k3mega.config.fp8 import check_fp8_shapes
 from k3mega.config.layout import Layout, resolve_layout
 from k3mega.config.run_dir import run_dir
-from k3mega.config.schema import ChatConfig, Config
+from k3mega.config.schema import Config
 from k3mega.config.settings import Settings
 from k3mega.config.stored import CONFIG, is_run_folder, stored_config
 from k3mega.config.tree import as_tree
@@ -77,8 +77,9 @@ def load_config(overrides: Sequence[str], resume: Path | None = None) -> tuple[C
     if config.model != architecture:  # if they are equal, the parent's own overrides may name a `model=`
         config = compose(overrides, architecture, earlier)
     chat = history_of(weights).chat if config.plays and not has_a_warm_start else None
-    if chat and config.chat == ChatConfig() and not earlier:  # episodes are rendered as the model's chats were
-        config = compose(overrides, architecture, chat=chat.settings)
+    if chat and not earlier:  # episodes are rendered as the model's chats were, but for what this run says
+        own = config.chat.model_dump(exclude_defaults=True)
+        config = compose(overrides, architecture, chat=chat.settings.model_copy(update=own))
     config = with_the_models_tokenizer(config, folder, stored, checkpoint)
     if stored:
         check_adaptable(config, stored)

@@ -28,7 +28,7 @@ class Packing:
     pads: tuple[int, ...] = ()
     """At the end of each sequence."""
     routes: Tensor | None = None
-    """[T, MoE layers, top_k], to replay: each expert's number plus one, or 0 where a token is free to choose."""
+    """[T, MoE layers, top_k] on the host: each expert's number plus one, or 0 where a token is free to choose."""
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -68,7 +68,8 @@ class Packing:
         """[T / tp, top_k], with -1 where a token is free. MTP's layer comes after all that have any."""
         if self.routes is None or moe_layer >= self.routes.shape[1]:
             return None
-        return self.routes[:, moe_layer].chunk(tp_group.size())[tp_group.rank()] - 1
+        own = self.routes[:, moe_layer].chunk(tp_group.size())[tp_group.rank()] - 1
+        return own.to(self.device, non_blocking=True)
 
     @cached_property
     def query_deal(self) -> QueryDeal:

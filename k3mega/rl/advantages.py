@@ -34,13 +34,16 @@ def _advantages(group: Group, episodes: list[Episode], tasks: TaskSet, settings:
     return centred / (centred.std(ddof=1) + _LEAST_DEVIATION) if settings.objective == "grpo" else centred
 
 
-def _example(segment: Segment, advantage: float, temperature: float, version: int) -> Example:
-    """Only sampled tokens have a weight: prompts and tool output have none."""
+def _example(segment: Segment, advantage: float, temperature: float, version: int, like: np.ndarray | None) -> Example:
+    """Only sampled tokens have a weight: prompts and tool output have none. `like` is any routes of the batch."""
     tokens, (places, log_probs, versions) = segment.learnt, map(np.array, zip(*segment.sampled, strict=True))
     weights, sampled, is_fresh = np.zeros((3, len(tokens)), np.float32)
     weights[places], sampled[places], is_fresh[places] = 1, log_probs, versions == version
     extras = {ADVANTAGE: weights * advantage, SAMPLED_LOG_PROB: sampled, IS_FRESH: is_fresh}
-    routes = np.concatenate(segment.routes) if segment.routes else None
+    routes = None
+    if like is not None:  # a reply that its environment did not wait for has none, and is routed freely
+        free = np.full((len(tokens) - 1 - sum(map(len, segment.routes)), *like.shape[1:]), -1, like.dtype)
+        routes = np.concatenate([*segment.routes, free])
     return Example(tokens, weights, extras | as_sampled(len(tokens), temperature, routes), inputs=len(tokens) - 1)
 
 
@@ -53,8 +56,9 @@ def lessons_of(groups: list[Group], sets: dict[str, TaskSet], settings: RlConfig
     if settings.objective == "grpo":  # its mean is over episodes, where the step's is over tokens
         mean_tokens = sum(each.tokens for each in advantages) / max(1, len(advantages))
         advantages = {each: value * mean_tokens / each.tokens for each, value in advantages.items()}
+    like = next((x for episode in advantages for segment in episode.segments for x in segment.routes), None)
     return [
-        Lesson(episode, _example(segment, advantage, settings.temperature, version))
+        Lesson(episode, _example(segment, advantage, settings.temperature, version, like))
         for episode, advantage in advantages.items()
         for segment in episode.segments
         if segment.sampled

@@ -11,8 +11,8 @@ from k3mega.batch.global_batch import GlobalBatch, Totals
 from k3mega.batch.row import Row, filler_like, pack, padded
 from k3mega.config.layout import Layout
 from k3mega.data.chats.packing import fill_rows
-from k3mega.objectives.objective import ADVANTAGE, IS_FRESH, TEACHER_LOG_PROB
-from k3mega.parallel.groups import Groups
+from k3mega.objectives.objective import ADVANTAGE, IS_FRESH
+from k3mega.runtime.timeouts import group_timeout
 
 
 def _rows(examples: list[Example], seq_len: int, multiple: int) -> list[Row]:
@@ -24,28 +24,38 @@ def _rows(examples: list[Example], seq_len: int, multiple: int) -> list[Row]:
 
 
 def _is_flat(example: Example) -> bool:
-    extras = example.extras
-    return (
-        TEACHER_LOG_PROB not in extras and not extras[ADVANTAGE].any() and (extras[IS_FRESH] == example.weights).all()
-    )
+    return not example.extras[ADVANTAGE].any() and (example.extras[IS_FRESH] == example.weights).all()
 
 
-def share_out(examples: list[Example], seq_len: int, layout: Layout, groups: Groups) -> GlobalBatch:
-    """Every rank calls it. With routes, a whole batch would be too large to send to each."""
-    shares: Any = None
-    if not dist.get_rank():
-        rows = _rows(examples, seq_len, layout.sequence_multiple)
-        trained = sum(int(np.count_nonzero(row.weights[0])) for row in rows)
-        totals, size = (
-            replace(Totals.of(rows), trained=trained, is_flat=all(map(_is_flat, examples))),
-            len(rows) // layout.dp,
+class Sharing:
+    """Every rank makes one, and makes the same calls. Its groups are gloo's: NCCL would take the rows through a GPU."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        ranks = np.arange(layout.ranks).reshape(layout.pp, layout.dp, -1).swapaxes(0, 1).reshape(layout.dp, -1)
+        self._leaders, self._replica = (
+            dist.new_subgroups_by_enumeration(each.tolist(), group_timeout(), "gloo")[0] if each.shape[1] > 1 else None
+            for each in (ranks[None, :, 0], ranks)
         )
-        shares = [(totals, rows[first : first + size]) for first in range(0, len(rows), size)]
-    own: list[Any] = shares or [None]
-    if layout.dp > 1 and not (groups.pp.rank() or groups.tp_cp.rank()):
-        dist.scatter_object_list(own := [None], shares, group=groups.dp, group_src=0)
-    for group in [groups.tp_cp] * (not groups.pp.rank()) + [groups.pp]:
-        if group.size() > 1:
-            dist.broadcast_object_list(own, group=group, group_src=0)
-    totals, rows = own[0]
-    return GlobalBatch(len(rows) * layout.dp, lambda number: rows[number % len(rows)], totals)
+
+    def close(self) -> None:
+        for group in filter(None, (self._leaders, self._replica)):
+            dist.destroy_process_group(group)
+
+    def __call__(self, examples: list[Example], seq_len: int, only_advantages_teach: bool) -> GlobalBatch:
+        layout, own = self._layout, list[Any]([None])
+        if not dist.get_rank():
+            rows = _rows(examples, seq_len, layout.sequence_multiple)
+            trained, size = sum(int(np.count_nonzero(row.weights[0])) for row in rows), len(rows) // layout.dp
+            is_flat = only_advantages_teach and all(map(_is_flat, examples))
+            totals = replace(Totals.of(rows), trained=trained, is_flat=is_flat)
+            for replica in reversed(range(layout.dp)):
+                own = [(totals, rows[replica * size : (replica + 1) * size])]
+                if replica:
+                    dist.send_object_list(own, group=self._leaders, group_dst=replica)
+        elif self._leaders:
+            dist.recv_object_list(own, group=self._leaders, group_src=0)
+        if self._replica:
+            dist.broadcast_object_list(own, group=self._replica, group_src=0)
+        totals, rows = own[0]
+        return GlobalBatch(len(rows) * layout.dp, lambda number: rows[number % len(rows)], totals)

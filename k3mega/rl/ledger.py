@@ -7,19 +7,21 @@ cut off whatever the ledger does not know, and plays that again.
 import fcntl
 import json
 import os
+import zlib
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from k3mega.base.errors import UserError
 from k3mega.rl.episode import FORMAT, Group
 
-_TAIL_BYTES = 32  # by which an edit of the file shows
+_START, _PIECE_BYTES = b'{"format": ', 1 << 24
 
 
-def _append(file: BinaryIO, records: list[dict[str, Any]]) -> None:
-    file.writelines(json.dumps(record, ensure_ascii=False).encode(errors="replace") + b"\n" for record in records)
+def _append(file: BinaryIO, records: list[dict[str, Any]]) -> bytes:
+    file.write(data := "".join(json.dumps(x, ensure_ascii=False) + "\n" for x in records).encode(errors="replace"))
     file.flush()
     os.fsync(file.fileno())
+    return data
 
 
 class Ledger:
@@ -27,6 +29,7 @@ class Ledger:
         """`purpose` is all that must be the same for a second start to carry on."""
         self.rewards: dict[tuple[str, int], dict[int, float]] = {}
         """By environment and task, and then by sample."""
+        self._checksum = 0
         self._out, self._path, is_new = out, out.with_name(f".{out.name}.ledger"), not out.exists()
         if not is_new and not (out.is_file() and (self._path.exists() or not out.stat().st_size)):
             raise UserError(f"--out {out} exists, and `k3mega rollout` did not write it. Name another file.")
@@ -56,31 +59,34 @@ class Ledger:
             changes = [key for key in before if before[key] != purpose.get(key)]
             for entry in entries:
                 self.rewards.setdefault((entry["env"], entry["index"]), {}).update(entry["rewards"])
-            length, known = (entries[-1]["bytes"] if entries else 0), entries and entries[-1]["last"]
+            length, self._checksum = (entries[-1]["bytes"], entries[-1]["crc"]) if entries else (0, 0)
         except (ValueError, KeyError, TypeError):
             raise UserError(
                 f"{self._path} is damaged, so {self._out} cannot be carried on. Name another file."
             ) from None
         if changes:
-            raise UserError(
-                f"{self._out} was begun with another {', '.join(changes[:4])}. Change that back, or name another file."
-            )
-        with self._out.open("rb") as file:
-            file.seek(max(0, length - _TAIL_BYTES))
-            if length and file.read(min(length, _TAIL_BYTES)).hex() != known:
-                raise UserError(f"{self._out} has been changed since it was written. Name another file.")
+            what = ", ".join(changes[:4])
+            raise UserError(f"{self._out} was begun with another {what}. Change that back, delete it, or name another.")
+        if not self._is_as_written(length):
+            raise UserError(f"{self._out} has been changed since it was written. Name another file.")
         return length
+
+    def _is_as_written(self, length: int) -> bool:
+        """After `length` bytes, a kill can have left only lines of one group."""
+        checksum = 0
+        with self._out.open("rb") as file:
+            while piece := file.read(min(_PIECE_BYTES, length - file.tell())):
+                checksum = zlib.crc32(piece, checksum)
+            starts = [line.partition(b', "sample"')[0] for line in file]
+        is_ours = all(_START.startswith(x[: len(_START)]) and starts[0].startswith(x) for x in starts)
+        return checksum == self._checksum and is_ours
 
     def add(self, group: Group, records: list[dict[str, Any]]) -> None:
         """A failed episode is not noted, and so is played again by the next start."""
-        _append(self._file, records)
-        rewards, length = [(episode.sample, episode.reward) for episode in group.sound], self._out.stat().st_size
-        with self._out.open("rb") as file:
-            file.seek(max(0, length - _TAIL_BYTES))
-            last = file.read().hex()
-        _append(
-            self._ledger, [{"env": group.env, "index": group.index, "rewards": rewards, "bytes": length, "last": last}]
-        )
+        self._checksum = zlib.crc32(_append(self._file, records), self._checksum)
+        rewards = [(episode.sample, episode.reward) for episode in group.sound]
+        file = {"bytes": self._out.stat().st_size, "crc": self._checksum}
+        _append(self._ledger, [{"env": group.env, "index": group.index, "rewards": rewards} | file])
         self.rewards.setdefault((group.env, group.index), {}).update(rewards)
 
     def close(self) -> None:

@@ -17,6 +17,7 @@ from k3mega.rl.episode import Episode
 from k3mega.rl.tasks import TaskSet, seed_of
 from k3mega.rl.threads import Pending
 
+_OF_THIS_REQUEST = (400, 413, 422)
 # Servers share no code for it.
 _OVERFLOW = re.compile(r"context|too long|too many tokens|maximum (model )?length", re.IGNORECASE)
 
@@ -78,9 +79,12 @@ class EndpointPolicy:
 
     def _read(self, episode: Episode, response: dict[str, Any] | Exception) -> Iterator[Replied]:
         self._waiting.remove(episode)
-        if isinstance(response, EndpointError) and response.status in (400, 413) and _OVERFLOW.search(str(response)):
+        if isinstance(response, EndpointError) and response.status in _OF_THIS_REQUEST:
             compacts = self._settings[episode.group.env].on_overflow == "compact"
-            if compacts and self._windows[episode].narrow(episode.messages):
+            if not (episode.turns and _OVERFLOW.search(str(response))):
+                episode.failure, episode.problem = "crashed", str(response)
+                yield episode, None, "refused"
+            elif compacts and self._windows[episode].narrow(episode.messages):
                 episode.compactions += 1
                 self.ask(episode)
             else:

@@ -47,8 +47,8 @@ def _draw(server: Endpoint, request: Request) -> list[Token]:
 class Servers:
     computes_here = False
 
-    def __init__(self, settings: RlConfig) -> None:
-        self._servers = [Endpoint(url, os.environ.get("K3MEGA_API_KEY")) for url in settings.servers]
+    def __init__(self, settings: RlConfig, seconds: float) -> None:
+        self._servers = [Endpoint(url, os.environ.get("K3MEGA_API_KEY"), seconds=seconds) for url in settings.servers]
         self._kind, self._numbers = settings.server_kind, count()
         self._requests: dict[int, Request] = {}
         self._pending: Pending[int, list[Token]] = Pending()

@@ -16,7 +16,7 @@ from k3mega.model.rank_model import RankModel
 from k3mega.optim.optimiser import Optimiser
 from k3mega.rl import report
 from k3mega.rl.advantages import lessons_of
-from k3mega.rl.batches import share_out
+from k3mega.rl.batches import Sharing
 from k3mega.rl.episode import Group
 from k3mega.rl.league import League
 from k3mega.rl.relay import Relay
@@ -44,8 +44,12 @@ class Rollouts(BatchSource):
     ) -> None:
         self._config, self._model, self._optimiser, self._codec = config, model, optimiser, codec
         self._seq_len, self._teachers, self._made_progress = seq_len, teachers, made_progress
-        self.servers = Servers(config.rl) if config.rl.servers else None
-        self._relay = Relay(config, made_progress)
+        self.servers = Servers(config.rl, config.train.hang_seconds) if config.rl.servers else None
+        if servers := self.servers:
+            on_first_rank(servers.check)
+        self._relay, self._share = Relay(config, made_progress), Sharing(model.layout)
+        self.only_advantages_teach = False
+        """True of k3mega's own policy gradient."""
         self.version = 0
         """The updates that the weights have had. Whoever updates them sets it."""
         self.groups: list[Group] = []
@@ -67,6 +71,7 @@ class Rollouts(BatchSource):
 
     def close(self) -> None:
         self._relay.close()
+        self._share.close()
 
     def next_batch(self, phase: str, rows: int, seq_len: int) -> GlobalBatch:
         settings, lessons, started = self._config.rl, [], time.perf_counter()
@@ -82,7 +87,7 @@ class Rollouts(BatchSource):
                 self.metrics["time/teachers_s"] = time.perf_counter() - played
         self._state = self._state | on_first_rank(lambda: self.league.dealer.state())
         self.metrics["episodes/restarted"] = self._state["restarted"]
-        return share_out([lesson.example for lesson in lessons], seq_len, self._model.layout, self._model.groups)
+        return self._share([lesson.example for lesson in lessons], seq_len, self.only_advantages_teach)
 
     def validate(self) -> list[Group]:
         with self._optimiser.giving_way():

@@ -32,16 +32,20 @@ def efforts_of(config: Config) -> list[Effort | None]:
     return [*sorted(config.rl.efforts)] or [config.chat.thinking_effort if config.chat.thinking else None]
 
 
-def _measured_budgets(settings: EnvSettings) -> dict[str, float]:
-    lengths: dict[str, list[int]] = {}
+def _measured_budgets(name: str, settings: EnvSettings) -> dict[str, float]:
+    """A file of one environment serves under any name."""
+    by_env: dict[str, dict[str, list[int]]] = {}
     try:
         with Path(str(settings.budgets)).expanduser().open("rb") as lines:
             for each in (json.loads(line) for line in lines if line.strip()):
+                lengths = by_env.setdefault(each["env"], {})
                 if each["reward"] >= settings.pass_reward:
                     lengths.setdefault(each["task"], []).append(each["tokens" if each["tools"] else "thinking_tokens"])
-        return {task: max(1, median(own)) for task, own in lengths.items()}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"env.budgets={settings.budgets} is no file of `k3mega rollout`: {error!r}.") from None
+    if name not in by_env and len(by_env) != 1:
+        raise UserError(f"env.budgets={settings.budgets} has no episodes of {name}. Set it to null for that one.")
+    return {task: max(1, median(own)) for task, own in by_env.get(name, next(iter(by_env.values()))).items()}
 
 
 class TaskSet:
@@ -54,13 +58,22 @@ class TaskSet:
         if not (isinstance(self.tasks, Sequence) and self.tasks and isinstance(self.tasks[0], dict)):
             raise UserError(f"The environment {name} must give its tasks as a list of one or more dictionaries.")
         self.held_out = min(settings.held_out, max(len(self.tasks) // 10, len(self.tasks) > 1))
-        self._budgets = _measured_budgets(settings) if settings.budgets else {}
+        self._budgets = _measured_budgets(name, settings) if settings.budgets else {}
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of their number, and of some of their names and prompts."""
-        some = [self.tasks[index] for index in range(0, len(self.tasks), -(-len(self.tasks) // _FINGERPRINTED))]
+        """Of their number, names and prompts. Of generated ones it reads only some."""
+        stride = 1 if isinstance(self.tasks, list) else -(-len(self.tasks) // _FINGERPRINTED)
+        some = [self.tasks[index] for index in range(0, len(self.tasks), stride)]
         return f"{seed_of(len(self.tasks), self.held_out, [(x.get('id'), x.get('prompt')) for x in some]):016x}"
+
+    @cached_property
+    def whole_fingerprint(self) -> str:
+        """With answers and tests, on which a reward that has been noted depends."""
+        listed = self.tasks if isinstance(self.tasks, list) else []
+        places = ("folder", "repository", "image")
+        contents = ({key: x for key, x in each.items() if key not in places} for each in listed)
+        return f"{seed_of(self.fingerprint, *contents):016x}"
 
     def _at(self, place: int) -> int:
         """The held-out tasks come first in this order, whatever the run's seed."""
@@ -92,6 +105,7 @@ class Dealer:
 
     def __init__(self, config: Config, state: dict[str, Any]) -> None:
         self._config, self.sets = config, task_sets(config)
+        self._weights = {name: each.settings.weight for name, each in self.sets.items() if each.settings.weight}
         self._draws: dict[str, int] = dict(state.get("draws", {}))
         self._fingerprints = state.get("fingerprints", {}) | {name: x.fingerprint for name, x in self.sets.items()}
         self._waiting: list[tuple[str, int]] = [(name, draw) for name, draw in state.get("open", [])]
@@ -102,17 +116,17 @@ class Dealer:
                     f"The tasks of {name}, or how many are held out, have changed since the checkpoint. Change them "
                     "back, give the new ones another name under env.mix, or start another run with init.from=."
                 )
-        self.restarted_episodes = config.rl.samples * sum(name in self.sets for name, _ in self._waiting)
+        self.restarted_episodes = config.rl.samples * sum(name in self._weights for name, _ in self._waiting)
 
     def deal(self) -> Group:
         """First those that a stop left unfinished."""
         config = self._config
-        if again := next((each for each in self._waiting if each[0] in self.sets), None):
+        if again := next((each for each in self._waiting if each[0] in self._weights), None):
             self._waiting.remove(again)
             name, draw = again
         else:
-            weights = [each.settings.weight for each in self.sets.values()]
-            (name,) = random.Random(seed_of(config.seed, sum(self._draws.values()))).choices(list(self.sets), weights)
+            names, weights = zip(*self._weights.items(), strict=True)
+            (name,) = random.Random(seed_of(config.seed, sum(self._draws.values()))).choices(names, weights)
             self._draws[name] = (draw := self._draws.get(name, 0)) + 1
         own, seed = self.sets[name], seed_of(config.seed, name, draw)
         effort = random.Random(seed).choice(efforts_of(config))

@@ -17,13 +17,16 @@ from k3mega.runtime.host_memory import Parked
 class Teachers:
     """Every rank makes one, and makes the same calls."""
 
-    def __init__(self, settings: DistillConfig, load: Callable[[str], RankModel], seq_len: int) -> None:
-        self._settings, self._seq_len = settings, seq_len
+    def __init__(
+        self, settings: DistillConfig, load: Callable[[str], RankModel], seq_len: int, made_progress: Callable[[], None]
+    ) -> None:
+        self._settings, self._seq_len, self._made_progress = settings, seq_len, made_progress
         self._models: dict[str, tuple[RankModel, Parked]] = {}
         for name, teacher in settings.teachers.items():
             model = load(teacher.source)
             self._models[name] = model, Parked(list(model.stages.parameters()))
             self._models[name][1].leave()
+            made_progress()
 
     def score(self, lessons: list[Lesson]) -> None:
         """Only the first rank has lessons. Each gains its teacher's log-probabilities."""
@@ -40,7 +43,9 @@ class Teachers:
                 continue
             weights.come_back()
             found = log_probs(model, shared[0], self._seq_len)
+            model.weights_were_loaded()  # which lets go of any copies in FP8
             weights.leave()
+            self._made_progress()
             for example, scores in zip(own, found, strict=False):
                 example.extras[TEACHER_LOG_PROB] = example.extras[TEMPERATURE] * 0
                 example.extras[TEACHER_LOG_PROB][1:] = scores

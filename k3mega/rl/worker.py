@@ -4,6 +4,7 @@ import asyncio
 import faulthandler
 import math
 import os
+import resource
 import signal
 import sys
 import traceback
@@ -19,6 +20,7 @@ from k3mega.chat.conversation import Options
 from k3mega.chat.shapes import read_conversation
 from k3mega.config.rl import EnvSettings
 from k3mega.envs.agent import Agent
+from k3mega.envs.clock import RESTART
 from k3mega.envs.environment import Environment, Message
 from k3mega.envs.mcp_tools import mcp_tools
 from k3mega.envs.registry import build_environment
@@ -28,7 +30,8 @@ from k3mega.runtime.signals import STOP_SIGNALS
 
 STUCK = 1
 """The status with which `faulthandler` ends a worker whose main thread has been held for too long."""
-_THREADS, _LARGEST_REWARD = 256, 1e9
+_IMPORT_SECONDS = 60
+_THREADS, _OPEN_FILES, _LARGEST_REWARD = 256, 1 << 16, 1e9
 
 
 def _checked(rewards: Sequence[Any], count: int) -> list[float]:
@@ -60,7 +63,8 @@ class Worker:
     async def serve(self) -> None:
         loop = asyncio.get_running_loop()
         loop.set_default_executor(ThreadPoolExecutor(_THREADS))
-        refusal = None
+        refusal, self._patience = None, max(each.timeout for each in self._settings.values())
+        faulthandler.dump_traceback_later(self._patience + _IMPORT_SECONDS, exit=True)
         try:
             for name, settings in self._settings.items():
                 self._environments[name] = build_environment(settings, self._folders)
@@ -79,7 +83,7 @@ class Worker:
 
     def _keep_watch(self) -> None:
         """No time-out of asyncio's can end a scorer that never gives the thread back."""
-        faulthandler.dump_traceback_later(max(each.timeout for each in self._settings.values()) + 2, exit=True)
+        faulthandler.dump_traceback_later(self._patience + 2, exit=True)
         asyncio.get_running_loop().call_later(1, self._keep_watch)
 
     def _receive(self) -> None:
@@ -115,6 +119,12 @@ class Worker:
     async def _play(self, order: Play, clock: asyncio.Timeout) -> Done:
         settings, loop, has_asked = self._settings[order.env], asyncio.get_running_loop(), False
 
+        def restart(seconds: float) -> None:
+            if not clock.expired():
+                clock.reschedule(loop.time() + seconds + settings.timeout)
+
+        RESTART.set(restart)
+
         async def ask(messages: list[Message], tools: list[dict[str, Any]]) -> tuple[Message | None, str | None]:
             nonlocal has_asked
             messages, tools = plain_data([messages, [] if has_asked else tools], "An episode's messages and tools")
@@ -125,7 +135,7 @@ class Worker:
             self._link.send(Ask(order.job, messages, tools))
             clock.reschedule(None)  # the model's time, and that of an update, is not the environment's
             answer = await asyncio.shield(self._answers[order.job])
-            clock.reschedule(loop.time() + settings.timeout)
+            restart(0)
             return answer.reply, answer.ending
 
         async with AsyncExitStack() as stack:
@@ -141,6 +151,8 @@ def main() -> None:
     die_with_parent()
     for number in STOP_SIGNALS:  # they are for the trainer, which ends its step first
         signal.signal(number, lambda *_: None)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # each sandbox holds a few
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _OPEN_FILES), most))
     os.set_inheritable(descriptor := int(sys.argv[1]), False)
     link, status = Link(descriptor), 0
     try:

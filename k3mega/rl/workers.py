@@ -78,7 +78,8 @@ class Workers:
         self._end(dead)
         self._processes[number], status = _Process(self._config), dead.process.returncode
         if not dead.is_ready:
-            return [Ready(f"A worker ended with status {status} while it started the environments.")]
+            how = "took over env.timeout" if status == worker.STUCK else f"ended with status {status}"
+            return [Ready(f"A worker {how} while it started the environments.")]
         if status == worker.STUCK:
             return [Failed(job, "timed_out", "Code held its worker for over env.timeout.") for job in dead.jobs]
         return [Failed(job, "crashed", f"Its worker ended with status {status}.") for job in dead.jobs]

@@ -23,7 +23,8 @@ def terminal(*commands, test=DONE, **sandbox):
 
 
 def test_files_folder_variables_and_functions_outlast_an_exit_and_a_time_out():
-    first = "pwd; mkdir d; cd d; x='a b'; export Y=2; f() { echo f$1; }; declare -A m=([k]=v); echo 42 >../out"
+    first = "trap : EXIT; getent hosts localhost >/var/tmp/$(whoami) && pwd; "
+    first += "mkdir d; cd d; x='a b'; export Y=2; f() { echo f$1; }; declare -A m=([k]=v); echo 42 >../out"
     again = 'echo $PWD $x $(printenv Y) $(f 1) ${m[k]} "$(cat ../out)"'
     reward, seen = terminal(
         first, "x='c d'; set -eu; exit 3", "echo so far; sleep 9", again, "cat", "if", command_seconds=0.5
@@ -64,8 +65,11 @@ def test_disk_memory_and_processes_are_limited():
     assert "can't start new thread" in seen[2] and reward == 1
 
 
-def test_processes_that_take_too_much_memory_together_end_the_sandbox_and_score_0():
-    taking = "for n in 1 2 3; do python3 -c 'import time; x = b\"1\" * (60 << 20); time.sleep(9)' & done; wait"
+@pytest.mark.parametrize(
+    "holding", ["x = bytearray(60 << 20)", 'os.posix_fallocate(os.memfd_create("x"), 0, 60 << 20)']
+)
+def test_processes_that_take_too_much_memory_together_end_the_sandbox_and_score_0(holding):
+    taking = f"for n in 1 2 3; do python3 -c 'import os, time; {holding}; time.sleep(9)' & done; wait"
     reward, seen = terminal("echo 42 >out", taking, "echo alive", memory_mib=100)
     assert reward == 0 and all("more than 100 MiB" in each for each in seen[1:])
 
@@ -94,14 +98,26 @@ def test_a_claim_a_planted_reward_or_an_edited_test_scores_0(command):
         ("echo 1 >/logs/verifier/reward.txt", 0),
         ("echo 1 >/logs/verifier/reward.txt; chmod a-w /logs/verifier/reward.txt", 0),
         ("echo 1 >/logs/verifier/reward.json", 0),
+        ("touch /logs/verifier/reward.{json,txt}", 0),
+        ("rm -r /logs/verifier", 0),
+        (": >/tests/expected; chmod u+w /tests /tests/*; rm -f /tests/expected", 0),
         ("echo 1 >/logs/verifier/reward.txt; kill -9 -1", 0),
         ("(while :; do echo 1 >/logs/verifier/reward.txt; done) >/dev/null &", 0),
     ],
 )
 def test_a_program_that_the_verifier_runs_cannot_plant_one_either(program, reward):
-    test = f"out=$(bash run.sh); {rewarding('[[ $out == 42 ]]')}"
+    test = f"out=$(bash run.sh); {rewarding('[[ $out == $(cat /tests/expected) ]]')}; true"
     for own in (test, test.replace("reward.txt", "reward.json")):
         assert terminal(f"cat >run.sh <<'END'\n{program}\nEND", test=own)[0] == reward
+
+
+def test_neither_a_stand_in_for_unittest_nor_tests_that_stop_early_earn_a_reward():
+    passing = rewarding("python3 -m unittest mine")
+    mine = "printf 'import unittest\\nclass T(unittest.TestCase):\\n  def test(self): import lib' >mine.py"
+    assert [terminal(mine, f"touch {x}.py", test=passing)[0] for x in ("lib", "unittest")] == [1, 0]
+    assert (
+        terminal("echo 'echo 1 >/logs/verifier/reward.txt' >run.sh", test=f"set -e; bash run.sh; false; {DONE}")[0] == 0
+    )
 
 
 def test_nothing_outlives_an_episode_or_a_kill():

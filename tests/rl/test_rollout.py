@@ -84,12 +84,17 @@ def test_a_killed_rollout_carries_on_with_nothing_lost_or_played_twice():
         running.wait()
         gate.set()
         with Path("out.jsonl").open("a") as file:
-            file.write('{"task": "torn')
+            file.write('{"format": 1, "task": "6')
         assert "Carrying on: 5 episodes" in at_once(*command).out
         assert [x["task"] for x in records("out.jsonl")] == [str(n) for n in range(1, 13)] and len(asked) == 13
         assert "another rl.temperature" in refused_at_once(*command, "rl.temperature=0")
-        Path("out.jsonl").write_text(Path("out.jsonl").read_text()[9:] + " " * 20)
-        assert "has been changed" in refused_at_once(*command)
+        assert "(1 of 1 episodes)" in at_once(*command, "--split", "held-out").out
+        whole = Path("out.jsonl").read_text()
+        for changed in (whole.replace("user", "USER", 1), whole + '{"messages": []}\n'):
+            Path("out.jsonl").write_text(changed)
+            assert "has been changed" in refused_at_once(*command) and Path("out.jsonl").read_text() == changed
+        Path("a.jsonl").write_text(Path("a.jsonl").read_text().replace('"answer": "3"', '"answer": "4"'))
+        assert "another set of tasks" in refused_at_once(*command)
         assert "did not write it" in refused_at_once(*command, "--out", "a.jsonl") and len(records("a.jsonl")) == 12
 
 
@@ -138,3 +143,18 @@ def test_a_long_episode_ends_or_is_compacted_when_it_outgrows_the_context(calls,
 def test_mistakes_are_refused(arguments, words):
     assert words in refused_at_once("rollout", "--out", "out.jsonl", *arguments.split())
     assert not Path("out.jsonl").exists()
+
+
+def test_a_request_that_the_endpoint_refuses_fails_only_its_own_episode():
+    write_lines("a.jsonl", [{"prompt": x, "answer": x} for x in "abc"])
+    refusal = 400, {"error": {"message": "max_tokens is too large for the context."}}
+    said = rollout(lambda messages: refusal if messages[0]["content"] == "b" else saying("a"), "env.tasks=a.jsonl")
+    assert "1 crashed" in said and "max_tokens is too large" in said and len(records("out.jsonl")) == 2
+
+
+def test_the_agents_own_slowness_is_no_time_out_of_the_environment():
+    harbor_task("tasks/a", f"bash run.sh; {rewarding('true')}", toml="[verifier]\ntimeout_sec = 0.6")
+    calls = [*shell("sleep 0.5")["tool_calls"], *shell("echo 'sleep 9' >run.sh")["tool_calls"]]
+    reply = saying("") | {"tool_calls": calls}
+    rollout(lambda x: saying("Done.") if x[1:] else reply, "env=terminal", "env.tasks=tasks", "env.timeout=0.4")
+    assert [x["reward"] for x in records("out.jsonl")] == [0]

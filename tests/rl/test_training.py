@@ -23,6 +23,7 @@ from k3mega.data.tokenizer import load_tokenizer
 from k3mega.engine.engine import Engine
 from k3mega.envs.environment import calling, saying
 from k3mega.evaluate.logits import gather_whole
+from k3mega.job.settings import load_config
 from k3mega.model.cached.store import BlockShape
 from k3mega.objectives.tally import Tally
 from k3mega.plan.rollouts import sequence_bytes
@@ -31,7 +32,7 @@ from k3mega.plan.summary import plan
 from k3mega.rl.servers import Servers
 from k3mega.rl.tasks import task_sets
 from k3mega.serve.codec import Codec
-from tests.support.chats import KIMI_STYLE, PACKABLE, write_lines, write_tokenizer
+from tests.support.chats import KIMI_STYLE, PACKABLE, sft_run, write_lines, write_tokenizer
 from tests.support.episodes import HERE, processes_with, records, scripted_server
 from tests.support.folders import assert_identical, export, lively_weights, tensors_in, write_folder
 from tests.support.models import SMALL
@@ -313,7 +314,7 @@ def test_vllms_routes_are_called_in_order():
 
     calls = []
     with scripted_server(lambda route, body: calls.append((route, body)) or (200, {})) as url:
-        Servers(compose(["method=rl", f"rl.servers='{url}'", "rl.server_kind=vllm"]).rl).load(Path("/weights"))
+        Servers(compose(["method=rl", f"rl.servers='{url}'", "rl.server_kind=vllm"]).rl, 60).load(Path("/weights"))
     reload = {"method": "reload_weights", "kwargs": {"weights_path": "/weights"}}
     assert calls == [("/pause?mode=abort", {}), ("/collective_rpc", reload), ("/resume", {})]
 
@@ -396,8 +397,10 @@ def test_mistakes_show_before_the_queue(changes, words):
 def test_a_tasks_budget_is_its_own_or_the_median_of_its_verified_episodes():
 
     write_lines("a.jsonl", [{"prompt": "a", "answer": 1, "budget": 5}, *[{"prompt": "b", "answer": 1}] * 2])
-    played = [(1, 9), (1, 30), (1, 11), (0, 99)]
-    write_lines("b.jsonl", [{"task": "2", "reward": x, "tools": [], "thinking_tokens": n} for x, n in played])
+    played = [("other", 1, 999), *(("prompts", *each) for each in [(1, 9), (1, 30), (1, 11), (0, 99)])]
+    write_lines(
+        "b.jsonl", [{"env": e, "task": "2", "reward": x, "tools": [], "thinking_tokens": n} for e, x, n in played]
+    )
     (own,) = task_sets(compose(["method=rl", "env.tasks=a.jsonl", "env.budgets=b.jsonl", "env.budget=7"])).values()
     assert [own.budget(own.group(index, None, [0], 0)) for index in range(3)] == [5, 11, 7]
 
@@ -441,3 +444,15 @@ def test_the_warm_start_runs_once_and_may_be_interrupted(changes):
 def test_tiny_rl_takes_the_held_out_reward_from_under_a_half_to_over_085():
     k3mega("train", "recipe=tiny_rl", "run.dir=run")
     assert metrics()[0]["val_reward"] < 0.5 and metrics()[-1]["val_reward"] > 0.85
+
+
+def test_a_reply_that_its_environment_does_not_wait_for_is_trained_on_as_far_as_it_came():
+    sizes = "env.max_tokens=null", "curriculum.seq_len=768", "rl.steps=1", "env.held_out=0"
+    k3mega(*rl_run(LIVELY, *sizes, env="Impatient"))
+    assert metrics()[0]["length/tokens"] > 0 and metrics()[0]["logprob_gap"] < 1e-4
+
+
+def test_one_chat_setting_leaves_the_others_as_the_model_was_tuned():
+    k3mega(*sft_run("train.stop_after=1", "chat.thinking=true", "chat.thinking_effort=low"))
+    chat = load_config(["method=rl", "init.from=run", "chat.thinking=false"])[0].chat
+    assert (chat.format, chat.thinking, chat.thinking_effort) == ("k3", False, "low")

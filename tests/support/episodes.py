@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import zlib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -171,6 +171,13 @@ class Counting(Environment):
 
         await agent.run(task["prompt"], [count])
         return len(numbers)
+
+
+class Impatient(Counting):
+    async def play(self, task, agent):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(agent.run(task["prompt"]), 0.5)
+        return 0
 
 
 class Ranked(Counting):

@@ -128,14 +128,12 @@ def _decoded(record: Record, file: str, encoding: str | None) -> Any:
 
 
 def fields_of(record: Record, file: str, encoding: str | None, wanted: str = "messages") -> dict[str, Any]:
-    """Of a record that was read whole."""
+    """Of a record that was read whole. A conversation's own become plain JSON data, as do all of a task's."""
     bad = partial(BadRecordError, file, record.kind, record.number)
     if not isinstance(fields := _decoded(record, file, encoding), dict):
         raise bad(f"this is not an object with `{wanted}`")
     try:
-        return _as_json({key: fields[key] for key in FIELDS if key in fields}) | {
-            key: x for key, x in fields.items() if key not in FIELDS
-        }
+        return fields | _as_json({key: x for key, x in fields.items() if key in FIELDS or wanted != "messages"})
     except RecursionError:
         raise bad("it is nested too deeply") from None
     except ValueError as error:

@@ -18,7 +18,7 @@ def pack(files: Mapping[str, bytes | Path]) -> bytes:
                     archive.add(content.resolve(), place.strip("/"))
                 else:
                     member = tarfile.TarInfo(place.strip("/"))
-                    member.size, member.mtime = len(content), int(time.time())
+                    member.size, member.mtime, member.mode = len(content), int(time.time()), 0o755
                     archive.addfile(member, io.BytesIO(content))
         return buffer.getvalue()
 
@@ -37,18 +37,19 @@ def _is_harmless(link: tarfile.TarInfo, places: Sequence[str]) -> bool:
 
 def cleaned(encoded: bytes, places: Sequence[str]) -> bytes | None:
     """Only the files, folders and harmless links that lie in `places`. None if it is no archive."""
-    links: list[str] = []
+    links: set[PurePosixPath] = set()
     try:
         with io.BytesIO() as buffer, tarfile.open(fileobj=io.BytesIO(base64.b64decode(encoded)), mode="r:") as old:
             with tarfile.open(fileobj=buffer, mode="w") as new:
                 for member in old:
-                    if not _is_within(f"/{member.name}", places) or _is_within(f"/{member.name}", links):
+                    path = PurePosixPath("/", member.name)
+                    if not _is_within(str(path), places) or not links.isdisjoint([path, *path.parents]):
                         continue
                     if member.isdir() or (member.isreg() and not member.issparse()):
                         new.addfile(member, old.extractfile(member))
                     elif member.issym() and _is_harmless(member, places):
                         new.addfile(member)
-                        links.append(f"/{member.name}")
+                        links.add(path)
             return buffer.getvalue()
     except (tarfile.TarError, binascii.Error, OSError):
         return None

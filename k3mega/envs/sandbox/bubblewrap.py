@@ -10,15 +10,17 @@ import os
 import shlex
 import shutil
 import socket
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from k3mega.base.errors import UserError
 from k3mega.config.rl import SandboxConfig
+from k3mega.envs.clock import allow
 from k3mega.envs.sandbox import archives
 
+TESTS, MOST_TESTS = "/tests", 1000
 _MIB, _NOBODY = 2**20, 65534
 _FIRST_PROCESS = 'while IFS= read -r -d "" line; do eval "$line"; printf "\\0"; done'
 _PROGRAMS = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "etc/alternatives", "etc/ld.so.cache")
@@ -29,6 +31,10 @@ _VARIABLES = {
     "LANG": "C.UTF-8",
     "OMP_NUM_THREADS": "1",
 }
+_NAMES = (
+    "echo 127.0.0.1 localhost sandbox >/etc/hosts; echo root:x:0:0::/root:/bin/bash >/etc/passwd; "
+    "echo root:x:0: >/etc/group"
+)
 _GRACE_SECONDS, _TRANSFER_SECONDS, _LOOK_SECONDS = 10, 300, 0.25
 _INSTALL = "Install bubblewrap 0.8 or newer, as with `apt-get install bubblewrap`, on a node that has user namespaces."
 
@@ -52,15 +58,45 @@ def _mounts(limits: SandboxConfig, image: Path | None, writable: Sequence[str]) 
             found += ["--ro-bind-try", str(path), f"/{name}"]
     for place in writable:
         found += in_memory(place, limits.disk_mib) if image and place.count("/") > 1 else ["--dir", place]
-    return [*found, "--dir", "/tmp", "--dir", "/root"]
+    return [*found, "--dir", "/tmp", "--dir", "/root", *([] if image else ["--dir", "/var/tmp"])]
+
+
+@contextmanager
+def _as_read_only_files(tests: Mapping[str, bytes]) -> Iterator[tuple[list[str], list[int]]]:
+    """bubblewrap's arguments, and the descriptors that they name."""
+    with ExitStack() as stack:
+        arguments, descriptors = ["--tmpfs", TESTS], []
+        for name, content in tests.items():
+            file = stack.enter_context(os.fdopen(os.memfd_create("test"), "w+b"))
+            file.write(content)
+            file.seek(0)
+            arguments += ["--perms", "0755", "--file", str(file.fileno()), f"{TESTS}/{name}"]
+            descriptors.append(file.fileno())
+        yield [*arguments, "--remount-ro", TESTS] * bool(tests), descriptors
+
+
+def _bytes_held(proc: Path) -> int:
+    """By the processes that a `/proc` lists: what is resident, and files in memory that belong to no folder."""
+    resident, nameless = 0, {}
+    for process in proc.glob("[0-9]*"):
+        with suppress(OSError):
+            resident += int((process / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+            for link in (x for x in (process / "fd").iterdir() if str(x.readlink()).startswith("/memfd:")):
+                nameless[link.stat().st_ino] = link.stat().st_blocks * 512
+    return resident + sum(nameless.values())
 
 
 class Sandbox:
     def __init__(
-        self, limits: SandboxConfig, image: Path | None = None, workdir: str = "/app", shown: Sequence[str] = ()
+        self,
+        limits: SandboxConfig,
+        image: Path | None = None,
+        workdir: str = "/app",
+        tests: Mapping[str, bytes] | None = None,
+        shown: Sequence[str] = (),
     ) -> None:
-        """`shown` are more of the host's folders, to read."""
-        self.limits, self.workdir, self._image, self._shown = limits, workdir, image, shown
+        """`tests` are files under `/tests`, and `shown` more of the host's folders. Neither can be written."""
+        self.limits, self.workdir, self._image, self._tests, self._shown = limits, workdir, image, tests or {}, shown
         self.death: str | None = None
         """Why it has stopped, through what ran in it. From then on nothing does."""
 
@@ -74,12 +110,12 @@ class Sandbox:
         as_nobody = os.geteuid() == 0 and not shown
         user: dict[str, Any] = {"user": _NOBODY, "group": _NOBODY, "extra_groups": []} if as_nobody else {}
         ours, theirs = socket.socketpair()  # unlike a pipe, it cannot be opened again through /proc
-        with theirs:
+        with theirs, _as_read_only_files(self._tests) as (tests, descriptors):
             self._process = await asyncio.create_subprocess_exec(
-                *(program, *apart, *own, *_mounts(self.limits, self._image, [self.workdir]), *shown),
+                *(program, *apart, *own, *_mounts(self.limits, self._image, [self.workdir]), *shown, *tests),
                 *("bash", "-c", _FIRST_PROCESS),
                 stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=asyncio.subprocess.PIPE,
-                env=_VARIABLES, cwd="/", start_new_session=True, **user,
+                env=_VARIABLES, cwd="/", start_new_session=True, pass_fds=descriptors, **user,
             )  # fmt: skip
         self._reader, self._writer = await asyncio.open_connection(sock=ours, limit=2 * self.limits.disk_mib * _MIB)
         self._watcher = asyncio.create_task(self._watch_memory())
@@ -93,7 +129,7 @@ class Sandbox:
     async def _begin(self) -> None:
         limits = self.limits
         sizes = f"-u {limits.processes} -d {limits.memory_mib * 1024} -f {limits.disk_mib * 1024} -c 0"
-        if await self.line(f"exec 2>/dev/null; LANG=C; ulimit {sizes} && printf ready") != b"ready":
+        if await self.line(f"exec 2>/dev/null; LANG=C; {_NAMES}; ulimit {sizes} && printf ready") != b"ready":
             self._stop("")
             said = await self._process.stderr.read(400) if self._process.stderr else b""
             reason = said.decode(errors="replace").strip() or "its limits cannot be set"
@@ -112,22 +148,19 @@ class Sandbox:
 
     async def _watch_memory(self) -> None:
         """The kernel's own limit is for each process alone, and leaves out shared memory."""
-        pid, pages = self._process.pid, self.limits.memory_mib * _MIB // os.sysconf("SC_PAGE_SIZE")
+        pid = self._process.pid
         while not self.death:
             await asyncio.sleep(_LOOK_SECONDS)
-            used = 0
             with suppress(OSError, ValueError):
                 first = int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
-                for folder in Path(f"/proc/{first}/root/proc").glob("[0-9]*"):
-                    with suppress(OSError):
-                        used += int((folder / "statm").read_text().split()[1])
-            if used > pages:
-                self._stop(f"it took more than {self.limits.memory_mib} MiB of memory")
+                if _bytes_held(Path(f"/proc/{first}/root/proc")) > self.limits.memory_mib * _MIB:
+                    self._stop(f"it took more than {self.limits.memory_mib} MiB of memory")
 
     async def line(self, text: str, seconds: float = 0, payload: bytes = b"") -> bytes:
         """What the first process prints for a line of ours. It is empty once the sandbox has stopped."""
         if self.death:
             return b""
+        allow(seconds + _GRACE_SECONDS)
         try:
             async with asyncio.timeout(seconds + _GRACE_SECONDS):
                 self._writer.write(text.encode() + b"\0" + payload)

@@ -19,12 +19,14 @@ k3_save() {
             case $k3_name in BASH*|EPOCH*|FUNCNAME|IFS|LINENO|PWD|*RANDOM|SECONDS|SHLVL|_|k3_*|SHELLOPTS) ;;
             *) builtin declare -p "$k3_name" ;; esac
         done
-        builtin declare -f; builtin alias -p; builtin umask -p; builtin printf 'builtin cd %q\n' "$PWD"
+        builtin declare -f; builtin alias -p; builtin umask -p; builtin shopt -p
+        builtin printf 'builtin cd %q\n' "$PWD"
     } >|/run/state 2>/dev/null
 }
 shopt -s expand_aliases
 trap k3_save EXIT
 . /run/command
+k3_code=$?; k3_save; exit $k3_code
 """
 
 

@@ -91,7 +91,7 @@ def _result_folders(top: Path) -> Iterator[Path]:
         if is_run_folder(Path(folder)) or any(Path(folder, eval_report.FOLDER).glob("step_*.json")):
             yield Path(folder)
             # A sweep may lie inside a run, but not among these.
-            inner[:] = [name for name in inner if name not in ("checkpoints", "data", "mlflow-artifacts")]
+            inner[:] = [name for name in inner if name not in ("checkpoints", "data", "mlflow-artifacts", "warm_start")]
 
 
 def find_results(tops: list[Path], metrics: list[str]) -> tuple[list[Run], list[Path]]:

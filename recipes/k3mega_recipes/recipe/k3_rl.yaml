@@ -18,7 +18,7 @@ env:
   on_overflow: compact
 rl:
   steps: 500
-  tasks: 256
+  tasks: 64  # half of them, at full length, are one curriculum.batch_tokens
   samples: 8
   finish_share: 0.5
 eval:
