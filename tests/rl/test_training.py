@@ -453,6 +453,6 @@ def test_a_reply_that_its_environment_does_not_wait_for_is_trained_on_as_far_as_
 
 
 def test_one_chat_setting_leaves_the_others_as_the_model_was_tuned():
-    k3mega(*sft_run("train.stop_after=1", "chat.thinking=true", "chat.thinking_effort=low"))
+    k3mega(*sft_run("train.stop_after=1", "curriculum.seq_len=512", "chat.thinking=true", "chat.thinking_effort=low"))
     chat = load_config(["method=rl", "init.from=run", "chat.thinking=false"])[0].chat
     assert (chat.format, chat.thinking, chat.thinking_effort) == ("k3", False, "low")
