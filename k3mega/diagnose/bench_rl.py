@@ -92,6 +92,7 @@ def _race(job: Job, folder: Path, rounds: int) -> dict[str, Any]:
     datasets, progress = open_run(job)
     ours = build_trainer(job, datasets, phase, progress, Groups(phase.layout))
     rollouts: Rollouts = next(each.rollouts for each in ours.callbacks if hasattr(each, "rollouts"))
+    ours.callbacks = []
     rollouts.league.policy.stop_tokens, batches = frozenset(), ours.loader.batches(0)
 
     class InTurn(transformers.TrainerCallback):
