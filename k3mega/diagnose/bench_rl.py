@@ -37,7 +37,7 @@ _PROMPT_BYTES, _REPLY_TOKENS, _TASKS, _SAMPLES, _PROMPTS = 96, 32, 2, 8, 256
 SETTINGS = [
     *("method=rl", "optim=adamw", "optim.lr=1e-5", "optim.weight_decay=0", "optim.warmup=0", "rl.objective=grpo"),
     *(f"rl.tasks={_TASKS}", f"rl.samples={_SAMPLES}", f"env.max_tokens={_REPLY_TOKENS}", "env.held_out=0"),
-    *("curriculum.seq_len=1216", "curriculum.batch_tokens=1216", "logging.mlflow=false"),
+    *("curriculum.seq_len=1160", "curriculum.batch_tokens=1160", "logging.mlflow=false"),
 ]
 
 

@@ -117,7 +117,8 @@ class Optimiser:
     def giving_way(self) -> Iterator[None]:
         """Between two steps: meanwhile the device holds no gradients, masters or state."""
         self._megatron.zero_grad()
-        self._on_host.leave()
+        if self._model.device.type != "cpu" or "optimiser" in self._model.layout.offload:  # or it is on the host now
+            self._on_host.leave()
         with self._model.without_gradients():
             yield
         self._on_host.come_back()

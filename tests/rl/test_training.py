@@ -189,7 +189,7 @@ def test_gradients_and_optimiser_state_give_way_to_the_cache_and_change_no_bit(m
         assert all(map(torch.equal, before, states)) and any(x.any() for x in states)
         return set(seen), held(), {x.store.pool.untyped_storage().nbytes() for x in engines}
 
-    during, after, pools = with_trainer(rl_run(LIVELY), run)
+    during, after, pools = with_trainer(rl_run(LIVELY, "parallel.offload=[optimiser]"), run)
     assert during == pools == {0} and after > 0
 
 
