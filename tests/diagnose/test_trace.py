@@ -81,6 +81,15 @@ def test_the_kernel_check_launches_what_training_does():
     assert {"chunk_kda_bwd_kernel_dhu_dv", "chunk_cp_fwd_kernel_h", "_sum_rows", "_dequantise"} <= every_phase
 
 
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("backend", ["backend=local", "precision=fp8"])
+def test_decoding_passes(backend):
+    layout = "parallel.tp=2", "parallel.pp=2", "parallel.ep=2", "model.layers=8", "model.mtp.enabled=true"
+    outcome = Running("plan", "--trace", "--decode", *layout, "engine.speculate=true", backend).wait()
+    assert outcome.code == 0 and "No fault." in outcome.out, outcome
+
+
 def busiest_over_mean(setup):
     """Of the experts' bytes. The traced rank's node and the rank itself each get more tokens than their share."""
     layout = setup.layout
