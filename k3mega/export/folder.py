@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-import shutil
 from contextlib import ExitStack
 from functools import partial
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,6 @@ from k3mega.export.card import model_card
 from k3mega.export.destination import Workshop
 from k3mega.export.engines import engine_notes
 from k3mega.export.writer import file_size, into_shards, plan_entries, write_index, write_shards
-from k3mega.hf import modeling_k3
 from k3mega.hf.forms import MODELLING_FILE, check_expressible, choose_form, folder_config
 from k3mega.hf.names import FolderForm
 from k3mega.runtime.launch import on_first_rank
@@ -112,7 +111,8 @@ def export(
         _write_json(folder / _GENERATION, read_json(own) if own.exists() else tokenizer.generation_ids)
         (folder / "README.md").write_text(model_card(model, form, precision, _origin(len(sources), history), notes))
         if form != "kimi_linear":
-            shutil.copyfile(modeling_k3.__file__, folder / MODELLING_FILE)
+            # Not by importing it: that loads transformers, which would delay the start of every run.
+            (folder / MODELLING_FILE).write_bytes(resources.files("k3mega.hf").joinpath(MODELLING_FILE).read_bytes())
         write_index(shards, folder)
         return unwritten
 

@@ -4,6 +4,8 @@ import subprocess
 import sys
 import tomllib
 
+import pytest
+
 from tests.support.program import REPOSITORY
 
 LAYERS, NO_TORCH, _ = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
@@ -33,3 +35,9 @@ def test_every_package_has_its_row_and_the_docs_show_the_same():
 def test_importing_the_api_loads_no_torch():
     code = "import sys, k3mega.api; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.slow
+def test_training_starts_without_loading_transformers():
+    code = "from k3mega.runtime.process import set_up_libraries; set_up_libraries(); import sys, k3mega.job.run"
+    assert subprocess.run([sys.executable, "-c", f"{code}; sys.exit('transformers' in sys.modules)"]).returncode == 0
