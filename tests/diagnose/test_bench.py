@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 
-from k3mega.diagnose import bench_kda, bench_kernels, bench_scale, bench_step, bench_tasks, timing
+from k3mega.diagnose import bench_kda, bench_kernels, bench_scale, bench_sft, bench_step, bench_tasks, timing
 from k3mega.diagnose.contest import Contest, race
+from tests.support.folders import KIMI_LINEAR
 from tests.support.models import SMALL
 from tests.support.program import k3mega
 
@@ -44,6 +45,14 @@ def test_the_step_benchmark_trains_the_same_model_on_both_sides(monkeypatch):
     found = result("step")
     assert found["largest_loss_difference"] < 1e-4
     assert (found["speedup"], found["tokens_per_s"]) == (3.5, 256)
+
+
+@pytest.mark.slow
+def test_the_rl_benchmark_samples_as_many_tokens_on_both_sides(monkeypatch):
+    small = [setting for setting in bench_sft.SETTINGS if not setting.startswith("model")]
+    monkeypatch.setattr(bench_sft, "SETTINGS", [*small, *KIMI_LINEAR])
+    found = result("rl")
+    assert found["ours_reply_tokens"] == found["peer_reply_tokens"] == 32
 
 
 def test_the_kda_benchmark_computes_the_same_on_both_sides(monkeypatch):

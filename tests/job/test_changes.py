@@ -43,7 +43,10 @@ def _copy(stopped):
 
 
 # They decide where and how a step is worked out, or what is recorded, and never what is learnt.
-HARMLESS = ("parallel.", "cluster.", "kernels.", "backend", "data.loader", "run.", "train.", "checkpoint.", "logging.")
+HARMLESS = (
+    *("parallel.", "cluster.", "kernels.", "engine.", "backend", "data.loader", "data.trust_remote_code"),
+    *("run.", "train.", "checkpoint.", "logging."),
+)
 OTHER_VALUES = {
     "data.path": "text/data",
     "data.tokenizer": "bytes",
