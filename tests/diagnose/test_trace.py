@@ -16,7 +16,7 @@ from tests.support import traced
 from tests.support.program import Running, refused
 
 RECIPES = sorted(path.name.removesuffix(".yaml") for path in (files("k3mega_recipes") / "recipe").iterdir())
-IN_CI = ("k3", "k3_48b")
+IN_CI = ("k3",)
 MIXED = "parallel.pp=2 parallel.tp=2 parallel.cp=2 parallel.ep=2 model.mtp.enabled=true optim=adamw"
 
 
