@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import transformers
 
 from k3mega.base.errors import UserError
@@ -31,7 +30,7 @@ from k3mega.rl.source import Rollouts
 from k3mega.runtime.backend import choose_backend
 from k3mega.runtime.ceilings import now
 from k3mega.runtime.launch import launch
-from k3mega.runtime.process import has_gpu, keep_freed_memory
+from k3mega.runtime.process import keep_freed_memory
 
 _PROMPT_BYTES, _REPLY_TOKENS, _TASKS, _SAMPLES, _PROMPTS = 96, 32, 2, 8, 256
 SETTINGS = [
@@ -61,13 +60,7 @@ def _peer(config: Config, folder: Path, steps: int) -> Any:
         generation_kwargs={"min_new_tokens": _REPLY_TOKENS},
         loss_type="grpo",
         learning_rate=config.optim.lr,
-        gradient_checkpointing=False,
-        bf16=dtype == torch.bfloat16,
-        use_cpu=not has_gpu(),
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
+        **bench_sft.peer_settings(dtype),
     )
 
     def reward(completions: list[Any], **_: Any) -> list[float]:

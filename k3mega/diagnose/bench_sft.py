@@ -69,6 +69,12 @@ def write_inputs(folder: Path, seq_len: int) -> None:
     tokenizer.save_pretrained(folder / "tokenizer")
 
 
+def peer_settings(dtype: torch.dtype) -> dict[str, Any]:
+    """Under these a TRL trainer does only the work that ours does."""
+    where = {"bf16": dtype == torch.bfloat16, "use_cpu": not has_gpu(), "gradient_checkpointing": False}
+    return where | {"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
+
+
 def _mixture(config: Config, folder: Path) -> Mixture:
     with redirect_stdout(StringIO()):
         return Mixture(config, prepare_datasets(config.data, folder / "run", chat=config.chat), resolve_phases(config))
@@ -125,13 +131,7 @@ def _peer(config: Config, folder: Path, way: str, steps: int) -> tuple[Any, list
         adam_beta1=optim.betas[0],
         adam_beta2=optim.betas[1],
         max_grad_norm=optim.clip_grad,
-        gradient_checkpointing=False,
-        bf16=dtype == torch.bfloat16,
-        use_cpu=not has_gpu(),
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
+        **peer_settings(dtype),
     )
     model = transformers.KimiLinearForCausalLM.from_pretrained(folder, dtype=dtype)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "tokenizer")

@@ -45,6 +45,7 @@ from tests.support.training import with_trainer
 
 MODEL = compose([*SMALL, "model.layers=2", *PACKABLE]).model
 LIVELY = "init.from=source"
+ROOMY = ("curriculum.seq_len=1024", "curriculum.batch_tokens=1024", "env.max_tokens=null", "rl.tasks=1", "rl.samples=2")
 
 
 def slow(*values):
@@ -102,14 +103,7 @@ def test_sampled_ids_reach_the_trainer_untouched_and_tool_output_has_no_loss(mon
         batch, groups = first_batch(trainer)
         return [replace(x, packing=None) for x in batch.micro_batches], groups[0].episodes[0], trainer.step(batch)
 
-    sizes = (
-        "curriculum.seq_len=1024",
-        "curriculum.batch_tokens=1024",
-        "env.max_tokens=null",
-        "rl.tasks=1",
-        "rl.samples=2",
-    )
-    batches, episode, found = with_trainer(rl_run(LIVELY, *sizes, env="Counting"), run)
+    batches, episode, found = with_trainer(rl_run(LIVELY, *ROOMY, env="Counting"), run)
     for batch in batches:
         assert batch.targets[batch.weights > 0].tolist() == call * 2 + done and ROUTES in batch.extras
         assert not batch.mtp_weights.any()
@@ -121,7 +115,6 @@ def test_sampled_ids_reach_the_trainer_untouched_and_tool_output_has_no_loss(mon
 
 
 def as_rendered(conversation):
-
     ids = FORMAT.render(read_conversation(conversation, Options(True, None)))[0].ids
     return list(map(int, ",".join(map(str, ids)).replace("239,191,189", "255").split(",")))
 
@@ -131,14 +124,7 @@ def test_an_episode_that_outgrows_the_context_ends_or_goes_on_in_a_new_one(on_ov
     call, done = rendered_reply(calling("count")), rendered_reply(saying("ok"))
     script = following(lambda prompt: done if FORMAT.decode(prompt).count("<|sep|>7<|close|>") else call)
     monkeypatch.setattr("k3mega.engine.runner.draw", script)
-    sizes = (
-        "curriculum.seq_len=1024",
-        "curriculum.batch_tokens=1024",
-        "env.max_tokens=null",
-        "rl.tasks=1",
-        "rl.samples=2",
-    )
-    k3mega(*rl_run(LIVELY, *sizes, "rl.steps=1", "env.held_out=0", f"env.on_overflow={on_overflow}", env="Counting"))
+    k3mega(*rl_run(LIVELY, *ROOMY, "rl.steps=1", "env.held_out=0", f"env.on_overflow={on_overflow}", env="Counting"))
     (line,), (episode, _) = metrics(), records("run/episodes/step_00000001.jsonl")
     assert line["logprob_gap"] < 1e-4 and line["trained_tokens"] == 2 * episode["tokens"]
     if on_overflow == "end":
