@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from k3mega.config.limits import head_chunk_tokens
+from k3mega.config.stages import Stage
 from k3mega.plan.parameters import part_parameters
 from k3mega.plan.setup import SUBLAYERS, Part, Setup
 from k3mega_kernels.fp8_rows import row_bytes
@@ -218,3 +219,8 @@ def offloaded_bytes(setup: Setup, part: Part) -> float:
     """With the running sum."""
     sums = setup.stream_bytes * ("sums" in setup.layout.offload and part in SUBLAYERS)
     return footprint(setup, part).offloaded + sums
+
+
+def sum_kept_with_blocks(setup: Setup, stage: Stage) -> float:
+    """What `offloaded_bytes` overstates: a sum that arrives in one message with blocks stays with them."""
+    return setup.stream_bytes * ("sums" in setup.layout.offload and bool(stage.received_blocks and stage.layers))

@@ -11,7 +11,7 @@ from k3mega.config.limits import PARCELS_AHEAD
 from k3mega.config.model import ModelConfig
 from k3mega.config.pipeline_order import forward_order, held_at_first
 from k3mega.config.stages import Stage
-from k3mega.plan.activations import FP32, INDEX, footprint, offloaded_bytes
+from k3mega.plan.activations import FP32, INDEX, footprint, offloaded_bytes, sum_kept_with_blocks
 from k3mega.plan.buffers import Buffer, largest_share
 from k3mega.plan.parameters import frozen_parameters
 from k3mega.plan.setup import SUBLAYERS, Setup
@@ -143,7 +143,7 @@ def _walk(setup: Setup, stage: Stage) -> _Walk:
         # While the other pass computes, a forward pass waits with its tokens on their way.
         running = inside if part == "head" else _bytes(activations=own.kept + stream, dispatch=own.dispatch)
         forward[-1] = _largest(forward[-1], kept + running)
-        parcels.append(offloaded_bytes(setup.of_one_part, part))
+        parcels.append(offloaded_bytes(setup.of_one_part, part) - sum_kept_with_blocks(setup, stage) * (not number))
         # The bank, or the schedule, holds on to a sum that was copied to the host.
         kept["activations"] += round(own.kept - (own.offloaded if banked or not number else parcels[-1]))
     forward[-1] = _largest(forward[-1], kept + _bytes(pipeline=sent * stream))

@@ -66,7 +66,9 @@ def _around_products(setup: Setup, part: Part) -> Iterator[Moved]:
             yield Moved(made, made, work.forwards)
         if not each.is_trained:
             continue
-        if each.role == "key_value" or not (setup.te or is_fused):
+        if each.role == "expert" and setup.tuning.qat and not each.is_adapter:
+            yield Moved(0, count * calls * each.size * (value + 2 * FP32))  # each chunk's is added to the fp32 sum
+        elif each.role == "key_value" or not (setup.te or is_fused):
             yield Moved(0, each.size * (value + 2 * FP32))  # added to the fp32 sum
         # Autograd adds up the chunks' gradients, even where those are only Transformer Engine's stand-ins.
         yield Moved(0, count * each.size * _SUM * value * (calls - 1))

@@ -6,6 +6,7 @@ from itertools import chain
 from k3mega.config.pipeline_order import paired_ticks
 from k3mega.config.rates import GEMM_EFFICIENCY
 from k3mega.config.stages import Stage
+from k3mega.plan.activations import sum_kept_with_blocks
 from k3mega.plan.arithmetic import newton_schulz_flops
 from k3mega.plan.buffers import Buffer, largest_share
 from k3mega.plan.network import Links, host_copy_seconds
@@ -23,6 +24,7 @@ class RankTime:
 
     flops: float = 0
     """Of forward, backward and recomputation."""
+    muon_flops: float = 0
     moved_bytes: float = 0
     offloaded_bytes: float = 0
     """To the host. As many come back."""
@@ -73,6 +75,7 @@ def _add_micro_batches(setup: Setup, pipeline_rank: int, time: RankTime) -> None
         time.offloaded_bytes += count * own.offloaded_bytes
         time.compute_s += count * (own.forward_s + own.backward_s)
         time.links.add(own.links, count)
+    time.offloaded_bytes -= count * sum(sum_kept_with_blocks(setup, stage) for stage in stages)
     # megatron-core's interleaved schedule hides its transfers. The paired one waits for them after each tick.
     cover = time.compute_s / count * (layout.vpp > 1 and not layout.pair_passes)
     between = send(setup, (pipeline_message(setup, stage.index + side) for stage in stages for side in (0, 1)), cover)
@@ -110,6 +113,7 @@ def _add_update(setup: Setup, pipeline_rank: int, buffers: list[Buffer], time: R
     flops = sum(newton_schulz_flops(setup, each) * count for each, count in share.matrices.items())
     # Zeroing and scaling the gradients, and about ten passes over what the rank owns.
     moved = 4 * (3 * sum(buffer.size for buffer in buffers) + 10 * share.elements)
+    time.muon_flops = flops
     time.moved_bytes += moved
     time.optimiser_s = flops / (cluster.bf16_tflops * 1e12 * GEMM_EFFICIENCY) + moved / (cluster.memory_gb_per_s * 1e9)
     if "optimiser" in layout.offload:

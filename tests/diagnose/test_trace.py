@@ -128,7 +128,7 @@ def test_every_recipe_passes_and_the_planner_agrees(recipe):
         found, planned = phase["traced"], phase["traced"]["planned"]
         assert found["faults"] == [] and found["backend"].endswith("te back end")
         if recipe.startswith("tiny"):
-            continue  # Muon's products, which the plan counts apart, and small tensors matter there
+            continue  # small tensors, which the plan leaves out, matter there
         assert found["flops"] == pytest.approx(planned["flops"], rel=0.01)
         # The plan may be cautious, but a run that it lets through must fit.
         least = 0.95 if recipe == "k3" else 0.8

@@ -88,7 +88,7 @@ def _summary(task: Task, traces: list[RankTrace]) -> dict[str, Any]:
         "host_waits": worst("host_waits"),
         "triton_variants": len(set().union(*(trace.kernels for trace in traces))),
         "planned": {
-            "flops": max(time.flops for time in estimate.times),
+            "flops": max(time.flops + time.muon_flops for time in estimate.times),
             "peak_memory_gib": max(memory.tensors for memory in estimate.memories) / GIB,
             "host_memory_gib": max(memory.on_host for memory in estimate.memories) / GIB,
             "offloaded_bytes": max(time.offloaded_bytes for time in estimate.times),
