@@ -12,6 +12,7 @@ import torch.distributed as dist
 from triton.runtime.cache import triton_key
 
 from k3mega.config.compose import compose
+from k3mega.config.schema import KernelsConfig
 from k3mega.job.kernel_checks import passed
 from k3mega.job.kernel_checks.cases import Cases
 from k3mega.job.start_up import kernels
@@ -114,6 +115,31 @@ def test_a_check_is_remembered_only_for_the_same_shape_gpu_driver_software_and_k
     shutil.rmtree(RUN)
     start("b")  # the run now has another node's autotuning results
     assert start("a").checked == (True,)
+
+
+def test_the_check_of_decoding_is_remembered_apart_from_that_of_training(monkeypatch):
+    checked = []
+    backend = SimpleNamespace(experimental=True, gpu_kernels=True, dtype=torch.float32)
+    model = SimpleNamespace(architecture=MODEL, backend=backend, layout=SimpleNamespace(tp=1), lora_qat=NO_LORA_QAT)
+    monkeypatch.setattr("k3mega.job.kernel_checks.cases.choose_ops", lambda *_: None)
+    monkeypatch.setattr(passed, "_software", dict)
+
+    def start_to_decode(gpu, wrong=False):
+        case = Case("fill", lambda x: x * (1 + wrong), lambda x: x, [torch.ones(4)], [])
+        monkeypatch.setattr(Cases, "decoding", lambda _: (checked.append(gpu) or each for each in [case]))
+        monkeypatch.setattr(passed, "this_gpu", lambda: (gpu, "580"))
+        kernels.check_decoding_kernels(model, KernelsConfig(), lambda: None)
+
+    def run():
+        with on_node("a"):
+            with pytest.raises(RankError, match="computes wrong results"):
+                start_to_decode("a", wrong=True)
+            for gpu in "aaba":
+                start_to_decode(gpu)
+            assert checked == ["a", "a", "b"]
+            assert not passed.PassedCheck(Cases(MODEL, backend, tokens=0)).holds()
+
+    launch(run, 1, isolate=True)
 
 
 def test_a_failed_check_is_not_remembered_and_ends_an_earlier_pass():

@@ -55,10 +55,10 @@ def _software() -> dict[str, object]:
 class PassedCheck:
     """The record of one set of cases on this GPU, whether or not it exists yet."""
 
-    def __init__(self, cases: Cases) -> None:
+    def __init__(self, cases: Cases, of_decoding: bool = False) -> None:
         self._name = None
         if gpu := this_gpu():
-            subject = json.dumps([gpu, cases.description(), is_autotuning(), _software()], sort_keys=True)
+            subject = json.dumps([gpu, cases.description(), of_decoding, is_autotuning(), _software()], sort_keys=True)
             self._name = f"k3mega-checks-v{_FORMAT_VERSION}/{checksum(subject.encode())}"
 
     def holds(self) -> bool:

@@ -82,15 +82,15 @@ def _compile_on_the_first_ranks(cases: Cases, cp_group: dist.ProcessGroup, made_
     forget_choices()  # the group's ranks each timed their own, and must all train with the one that is stored
 
 
-def _check_unless_passed(cases: Cases, cp_group: dist.ProcessGroup, made_progress: Callable[[], None]) -> None:
+def _check_unless_passed(cases: Cases, made_progress: Callable[[], None], of_decoding: bool = False) -> None:
     """Checks the kernels, unless a record says that they have passed on this GPU."""
-    record = PassedCheck(cases)
+    record = PassedCheck(cases, of_decoding)
     # KDA's cases have collectives, so a context-parallel group skips the check only as a whole.
-    if smallest(record.holds(), cp_group):
-        say("These kernels have already passed their check on this GPU.")
+    if smallest(record.holds(), cases.cp_group) if cases.cp_group else record.holds():
+        say(f"{'The decoding' if of_decoding else 'These'} kernels have already passed their check on this GPU.")
         return
     record.forget()
-    check_kernels_or_stop(cases, made_progress)
+    check_kernels_or_stop(cases.decoding() if of_decoding else cases, made_progress)
     record.remember()
 
 
@@ -98,7 +98,7 @@ def check_decoding_kernels(model: RankModel, settings: KernelsConfig, made_progr
     """Checks the kernels that only decoding runs, if some of them are experimental."""
     if settings.check and model.backend.experimental and model.backend.gpu_kernels:
         cases = Cases(model.architecture, model.backend, tokens=0, tp=model.layout.tp, lora_qat=model.lora_qat)
-        check_kernels_or_stop(cases.decoding(), made_progress)
+        _check_unless_passed(cases, made_progress, of_decoding=True)
 
 
 def prepare_kernels(
@@ -125,7 +125,7 @@ def prepare_kernels(
         if layout.ranks > 1:
             _compile_on_the_first_ranks(cases(), cp_group, made_progress)
         if check:
-            _check_unless_passed(cases(), cp_group, made_progress)
+            _check_unless_passed(cases(), made_progress)
         warm_up(model, seq_len, made_progress)
     finally:
         cache.on_compiled = before
