@@ -13,6 +13,7 @@ from typing import Any
 from k3mega.chat import k3_format
 from k3mega.chat.k3_format import CLOSE, END_OF_MESSAGE, MARKERS, OPEN, SEP
 from k3mega.chat.own_template import OwnTemplate
+from k3mega.config.model import ModelConfig
 from k3mega.config.schema import ChatConfig
 from k3mega.utils.console import say
 from k3mega.utils.errors import UserError
@@ -42,11 +43,12 @@ def _constants(values: dict[str, Any]) -> str:
     return "".join(f"{{%- set {name} = {json.dumps(x, ensure_ascii=False)} -%}}\n" for name, x in values.items())
 
 
-def jinja_template(defaults: ChatConfig, special_tokens: Iterable[str] = ()) -> str:
+def jinja_template(defaults: ChatConfig, special_tokens: Iterable[str] = (), model: ModelConfig | None = None) -> str:
     """Returns the chat template. It lets no text become a marker, or one of the tokenizer's other `special_tokens`."""
     constants = {name: getattr(k3_format, name) for name in _WORDING} | _GUARDS
     constants["TRAINED_THINKING"] = defaults.thinking
     constants["TRAINED_EFFORT"] = defaults.thinking_effort or ""
+    constants["HAS_MEDIUM_EFFORT"] = defaults.has_medium_effort(model)
     # A special token of one letter is also the only way to write that letter.
     constants["SPECIAL_TOKENS"] = sorted(token for token in {*MARKERS, *special_tokens} if len(token) > 1)
     return _constants(constants) + files(__package__).joinpath("chat_template.jinja").read_text()
@@ -193,7 +195,7 @@ def add_own_response_template(folder: Path) -> None:
     update_settings(folder, response_template=parsing | {"fields": fields})
 
 
-def add_k3_format(folder: Path, gained: dict[str, int], defaults: ChatConfig) -> None:
+def add_k3_format(folder: Path, gained: dict[str, int], defaults: ChatConfig, model: ModelConfig | None = None) -> None:
     """Adds K3's chat and response templates to a saved tokenizer, and the `gained` markers that it lacked."""
     flags = dict.fromkeys(("lstrip", "rstrip", "single_word", "normalized"), False) | {"special": True}
     new_tokens = {number: {"content": marker} | flags for marker, number in gained.items()}
@@ -216,4 +218,4 @@ def add_k3_format(folder: Path, gained: dict[str, int], defaults: ChatConfig) ->
         settings[GAINED] = list(gained)
     (folder / _SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")
     special_tokens = [token["content"] for token in _added_tokens(folder) if token.get("special")]
-    (folder / "chat_template.jinja").write_text(jinja_template(defaults, special_tokens), encoding="utf-8")
+    (folder / "chat_template.jinja").write_text(jinja_template(defaults, special_tokens, model), encoding="utf-8")

@@ -17,6 +17,7 @@ from k3mega.chat.exported import (
 from k3mega.checkpoint.history import EXPORT_RECORD
 from k3mega.checkpoint.store import TOKENIZER, open_checkpoint
 from k3mega.checkpoint.stored_model import StoredModel
+from k3mega.config.model import ModelConfig
 from k3mega.data.manifest import ChatRecord, TokenizerRecord
 from k3mega.data.tokenizer import BYTES, ByteTokenizer, Tokenizer, load_pretrained, load_tokenizer
 from k3mega.hf.hub import TOKENIZER_FILES
@@ -77,8 +78,11 @@ class StoredTokenizer:
         """Returns the tokenizer, or None if the source has none or loading it would run its code."""
         return None if isinstance(self.origin, Path) and _auto_map(self.origin) else self.load(trust_remote_code=False)
 
-    def save(self, folder: Path) -> None:
-        """Writes the tokenizer's files into an export's folder, set up as the model was trained."""
+    def save(self, folder: Path, model: ModelConfig | None = None) -> None:
+        """Writes the tokenizer's files into an export's folder, set up as the model was trained.
+
+        The chat template knows the thinking efforts of `model`, or without one those of K3.
+        """
         if isinstance(self.origin, Path):
             _copy_files(self.origin, folder)
             self.load_unless_it_has_code()  # so that a broken one is not passed on
@@ -89,7 +93,7 @@ class StoredTokenizer:
         if self.adds_no_tokens and self.origin and not isinstance(self.origin, ByteTokenizer):
             _stop_adding_tokens(folder)
         if self.chat:
-            _prepare_for_chats(folder, self.chat)
+            _prepare_for_chats(folder, self.chat, model)
         if (folder / _SETTINGS).is_file():
             _allow_padding(folder / _SETTINGS)
 
@@ -99,12 +103,12 @@ def runs_own_code(folder: Path) -> bool:
     return bool(_auto_map(folder))
 
 
-def _prepare_for_chats(folder: Path, chat: ChatRecord) -> None:
+def _prepare_for_chats(folder: Path, chat: ChatRecord, model: ModelConfig | None) -> None:
     """Makes a saved tokenizer write and parse conversations as the model was trained on them."""
     if chat.settings.format == "k3" and runs_own_code(folder) and not chat.gained:
         update_settings(folder, response_template=response_template())  # Moonshot's tokenizer writes chats itself
     elif chat.settings.format == "k3":
-        add_k3_format(folder, chat.gained, chat.settings)
+        add_k3_format(folder, chat.gained, chat.settings, model)
     else:
         add_own_response_template(folder)
         guard_own_template(folder)

@@ -180,7 +180,7 @@ def export_adapter(
     staging = StagingFolder(out)
     with staging.held(), staging.explaining_disk_errors():
         staging.begin("an adapter", {f"new {_FILE}": file_size(entries)})
-        tokenizer.save(staging.folder)
+        tokenizer.save(staging.folder, model)
         write_json(staging.folder / "adapter_config.json", settings)
         write_json(staging.folder / GENERATION_CONFIG, generation)
         write_shards({_FILE: entries}, lambda key, *_: makers[key](), staging.folder)

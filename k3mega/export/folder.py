@@ -142,7 +142,7 @@ class _Contents:
     def write_small_files(self, folder: Path) -> None:
         """Writes everything but the tensors."""
         self.untrained.copy_files(folder)
-        self.tokenizer.save(folder)
+        self.tokenizer.save(folder, self.model)
         config = folder_config(
             self.model,
             self.form,

@@ -27,9 +27,10 @@ ARGUMENTS = {"text": " 12 ", "number": 12, "list": [None, "a"]}
 CALL = {"type": "function", "function": {"name": "f", "arguments": ARGUMENTS}}
 
 
-def save_tokenizer(folder):
-    chat = ChatRecord.model_construct(settings=ChatConfig(format="k3"), gained=FORMAT.markers, stop=FORMAT.stop)
-    StoredTokenizer(ByteTokenizer(), {}, chat=chat).save(folder)
+def save_tokenizer(folder, model=None, **settings):
+    settings = ChatConfig(format="k3", **settings)
+    chat = ChatRecord.model_construct(settings=settings, gained=FORMAT.markers, stop=FORMAT.stop)
+    StoredTokenizer(ByteTokenizer(), {}, chat=chat).save(folder, model)
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
@@ -72,6 +73,16 @@ def test_the_template_takes_an_effort_under_openais_name(tokenizer, asked, effor
         return tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False, **options)
 
     assert prompt(reasoning_effort=asked, thinking=True) == prompt(thinking_effort=effort, thinking=True)
+
+
+@pytest.mark.parametrize(
+    ("top_k", "trained", "announced"), [("null", "max", "high"), ("null", "medium", "medium"), ("5", "max", "medium")]
+)
+def test_the_template_announces_the_medium_effort_only_to_a_model_that_knows_it(tmp_path, top_k, trained, announced):
+    tokenizer = save_tokenizer(tmp_path, small_model(f"mla.sparse.top_k={top_k}"), thinking_effort=trained)
+    for name in ("reasoning_effort", "thinking_effort"):
+        prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False, **{name: "medium"})
+        assert f"`thinking_effort={announced}`" in prompt
 
 
 @pytest.mark.parametrize("thinking", [True, False])

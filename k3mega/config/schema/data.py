@@ -10,6 +10,7 @@ from pydantic import (
 )
 
 from k3mega.config.columns import ChatColumns
+from k3mega.config.model import ModelConfig
 from k3mega.config.settings import Effort, Name, Settings
 
 
@@ -97,3 +98,7 @@ class ChatConfig(Settings):
     """Whether turns have their thinking, in conversations whose `options` do not say."""
     thinking_effort: Effort | None = "max"
     """The thinking effort of conversations whose `options` give none. null leaves that message out."""
+
+    def has_medium_effort(self, model: ModelConfig | None) -> bool:
+        """Whether a model with these settings knows the thinking effort `medium`. K3.1 does, and K3 does not."""
+        return self.thinking_effort == "medium" or bool(model and model.mla.sparse.top_k)

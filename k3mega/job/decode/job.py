@@ -33,9 +33,8 @@ class DecodingJob:
         ends = self.tokenizer.token_ids["eos_token_id"]
         if not isinstance(ends, list):
             ends = [] if ends is None else [ends]
-        config = self.config
-        has_medium_effort = bool(config.model.mla.sparse.top_k) or config.chat.thinking_effort == "medium"
-        return Codec(tokenizer, config.chat, history_of(self.stored).chat is not None, ends, has_medium_effort)
+        chat, was_tuned = self.config.chat, history_of(self.stored).chat is not None
+        return Codec(tokenizer, chat, was_tuned, ends, chat.has_medium_effort(self.config.model))
 
 
 def load_decoding_job(
