@@ -38,13 +38,13 @@ class _Process:
 
     def __init__(self, config: Config) -> None:
         ours, theirs = socket.socketpair()
-        with theirs, os.fdopen(RunningJobs.new_file()) as shared:
-            self.running = RunningJobs(shared.fileno())
+        with theirs, RunningJobs.new_file() as shared:
+            self.running = RunningJobs(shared)
             # In a session of its child, since a terminal's Ctrl-C would also reach the programs that it starts.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", worker.__name__, str(theirs.fileno()), str(shared.fileno())],
+                [sys.executable, "-P", "-m", worker.__name__, str(theirs.fileno()), str(shared)],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), shared.fileno()],
+                pass_fds=[theirs.fileno(), shared],
                 start_new_session=True,
                 env=os.environ | {"OMP_NUM_THREADS": "1"},
             )

@@ -6,10 +6,11 @@ loop writes the number of each running job into memory that both processes share
 
 import asyncio
 import mmap
-import os
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any
@@ -32,11 +33,12 @@ class RunningJobs:
         """When the main thread began its latest step, by `time.monotonic_ns`."""
 
     @staticmethod
-    def new_file() -> int:
-        """Returns the descriptor of a file in memory, in which no thread has a job."""
-        descriptor = os.memfd_create("running-jobs")
-        os.write(descriptor, NO_JOB.to_bytes(8, signed=True) * (2 + _THREADS))
-        return descriptor
+    @contextmanager
+    def new_file() -> Iterator[int]:
+        """Yields the descriptor of a nameless file, in which no thread has a job."""
+        with tempfile.TemporaryFile(buffering=0) as file:
+            file.write(NO_JOB.to_bytes(8, signed=True) * (2 + _THREADS))
+            yield file.fileno()
 
     def main_thread_seconds(self) -> float:
         """Returns how long ago the main thread began its latest step. It tells a hang from an `os._exit(1)`."""

@@ -10,6 +10,7 @@ import os
 import shlex
 import shutil
 import socket
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -57,7 +58,7 @@ def _passed_files(tests: Mapping[str, bytes]) -> Iterator[tuple[list[str], list[
         descriptors: list[int] = []
 
         def passed(content: bytes) -> str:
-            file = stack.enter_context(os.fdopen(os.memfd_create("passed"), "w+b"))
+            file = stack.enter_context(tempfile.TemporaryFile())
             file.write(content)
             file.seek(0)
             descriptors.append(file.fileno())
