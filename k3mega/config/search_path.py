@@ -1,6 +1,6 @@
 """Finds and reads recipes, through Hydra: those in the user's own folders first, and then k3mega's."""
 
-import copy
+import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -99,8 +99,13 @@ def _files(uris: tuple[str, ...], name: str, choices: tuple[str, ...]) -> list[R
     return found
 
 
-# The user's own files may change between two calls.
-_load_shipped, _shipped_files = cache(_load), cache(_files)
+@cache
+def _pickled_tree(uris: tuple[str, ...], name: str, choices: tuple[str, ...]) -> bytes:
+    """Keeps a tree as bytes, since each caller needs a copy, and `deepcopy` is several times as slow."""
+    return pickle.dumps(_load(uris, name, choices))
+
+
+_cached_files = cache(_files)
 
 
 class SearchPath:
@@ -143,12 +148,14 @@ class SearchPath:
 
     def files(self, name: str, choices: Sequence[str] = ()) -> list[RecipeFile]:
         """Returns the files that `load` has merged, in order. Later ones win."""
-        return (_files if self._own else _shipped_files)(self._uris, name, tuple(choices))
+        return (_files if self._own else _cached_files)(self._uris, name, tuple(choices))
 
     def load(self, name: str, choices: Sequence[str] = ()) -> DictConfig:
         """Loads the file `name`, with all that its defaults list brings in. `choices` replace entries of that list."""
         try:
-            return copy.deepcopy((_load if self._own else _load_shipped)(self._uris, name, tuple(choices)))
+            if self._own:  # the user's own files may change between two calls
+                return _load(self._uris, name, tuple(choices))
+            return pickle.loads(_pickled_tree(self._uris, name, tuple(choices)))
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError, RecursionError) as error:
             wanted = " ".join(choices).replace("@_global_", "") or name.replace("/", "=", 1)
             cause = " ".join(str(error).partition("\nConfig search path")[0].split())[:500]
