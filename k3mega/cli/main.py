@@ -25,6 +25,7 @@ from k3mega.cli import (
     serve,
     train,
 )
+from k3mega.runtime.collector import note_our_program
 from k3mega.utils.errors import ReportedError, explaining_shortages
 
 _COMMANDS = {
@@ -101,7 +102,10 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    code = _run(_parse(sys.argv[1:] if argv is None else argv))
+    if argv is None:
+        note_our_program()
+        argv = sys.argv[1:]
+    code = _run(_parse(argv))
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_initialized():
         if code:

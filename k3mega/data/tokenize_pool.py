@@ -1,6 +1,5 @@
 """Parses and tokenises on every core, in order, with a bounded amount in flight."""
 
-import gc
 import multiprocessing
 import os
 import signal
@@ -23,7 +22,7 @@ from k3mega.data.reading.records import BadRecordError, Record, parse
 from k3mega.data.reading.whole import WholeRecord
 from k3mega.data.shard_writer import token_dtype
 from k3mega.data.tokenizer import Tokenizer
-from k3mega.runtime.children import die_with_parent
+from k3mega.runtime.children import begin_as_a_child
 from k3mega.utils.errors import UserError
 
 
@@ -62,9 +61,8 @@ _worker: tuple[Tokenizer, ReadOptions, Renderer | None]
 
 def _start_worker(tokenizer: Tokenizer, options: ReadOptions, renderer: Renderer | None) -> None:
     global _worker
+    begin_as_a_child()
     _worker = tokenizer, options, renderer
-    gc.freeze()  # collecting one of the parent's old process groups would wait for threads that a fork lacks
-    die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 

@@ -1,6 +1,5 @@
 """The process that traces. It is a new one, because libraries look for a GPU as they are imported."""
 
-import gc
 import importlib
 import io
 import logging
@@ -24,7 +23,8 @@ from k3mega.dryrun.pretend_gpu import pretend_gpu, require_gpu
 from k3mega.dryrun.recorder import META
 from k3mega.dryrun.te_python import import_transformer_engine
 from k3mega.runtime import process
-from k3mega.runtime.children import die_with_parent
+from k3mega.runtime.children import begin_as_a_child
+from k3mega.runtime.collector import importing_libraries
 from k3mega.utils.errors import RankError
 
 _MOST_WORKERS = 16
@@ -37,6 +37,7 @@ def _uncounted_workspace(make: Callable[..., Any], _device_index: int | None, *k
         return make(META, *kind)
 
 
+@importing_libraries()
 def install_stand_ins(te_folder: Path | None) -> None:
     """Makes this process, and the libraries that it then imports, take the meta device for an H100."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -65,11 +66,10 @@ def install_stand_ins(te_folder: Path | None) -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("fla.") and "_check_cp_device" in vars(module):
             vars(module)["_check_cp_device"] = require_gpu
-    gc.freeze()
 
 
 def prepare(te_folder: Path | None) -> None:
-    die_with_parent()
+    begin_as_a_child()
     warnings.simplefilter("ignore")
     logging.getLogger("fla").setLevel(logging.ERROR)
     sys.stdout = io.StringIO()  # libraries print, and the result may be JSON
@@ -87,8 +87,7 @@ def in_tracing_process[R](te_folder: Path | None, function: Callable[..., R], *a
 
 
 def _answer(function: Callable[[], Any], sender: Connection) -> None:
-    gc.freeze()  # collecting one of the parent's old process groups would wait for threads that a fork lacks
-    die_with_parent()
+    begin_as_a_child()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     sender.send(function())
 

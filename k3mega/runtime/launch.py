@@ -1,6 +1,5 @@
 """Runs a function on every rank: in the launcher's processes, or in ones that we start."""
 
-import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -20,7 +19,7 @@ import torch.distributed as dist
 
 from k3mega.config.layout import launched_ranks
 from k3mega.runtime.blame import as_seen_here
-from k3mega.runtime.children import die_with_parent
+from k3mega.runtime.children import begin_as_a_child
 from k3mega.runtime.gpus import refuse_shared_gpus, take_gpu
 from k3mega.runtime.process import barrier, device, end_openmp_threads, has_gpu, one_openmp_team, set_up_libraries
 from k3mega.runtime.rendezvous import launchers_store
@@ -151,9 +150,8 @@ def _rank_main(
     work: Callable[[], Any] | bytes, rank: int, ranks: int, rendezvous: Path, seconds: float, report: Any
 ) -> None:
     """Runs one rank in a process that `_supervise` started, and sends its result or error through `report`."""
-    die_with_parent()
+    begin_as_a_child()
     outlast(seconds)  # a spawned process starts afresh
-    gc.freeze()  # or the collector would touch, and so copy, every page that a forked rank shares with its parent
     # A terminal's Ctrl-C should arrive once, through the supervisor.
     os.setpgrp()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)

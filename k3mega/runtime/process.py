@@ -18,6 +18,7 @@ import torch.distributed as dist
 from k3mega.runtime import cpu_shim, upstream_fixes
 from k3mega.runtime.allocator import expand_segments
 from k3mega.runtime.autotuning import set_up_triton
+from k3mega.runtime.collector import importing_libraries
 from k3mega.runtime.fp32 import compile_fp32_kernels_without_tf32, turn_off_tf32_in_pytorch
 from k3mega.runtime.hooks import check_hooks
 from k3mega.runtime.versions import triton_too_old, untested_versions
@@ -50,6 +51,7 @@ def warn_once_per_job(message: str) -> None:
 
 
 @functools.cache
+@importing_libraries()
 def set_up_libraries() -> None:
     """Sets up PyTorch, Triton and megatron-core for this process, and imports the last.
 

@@ -3,6 +3,7 @@
 A thread would hold the interpreter's lock for 6 s in every 1,000 steps that it sends, and could not be ended.
 """
 
+import gc
 import os
 import signal
 import subprocess
@@ -119,6 +120,7 @@ def _follow(folder: Path, sweep: Path | None, interval_s: float) -> None:
 if __name__ == "__main__":
     die_with_parent()
     os.nice(10)
+    gc.set_threshold(50_000)  # by default, collecting takes a quarter of MLflow's start-up
     with logging_to(Path(sys.argv[3])):
         _follow(Path(sys.argv[1]), Path(sys.argv[2]) if sys.argv[2] else None, float(sys.argv[4]))
     os._exit(0)  # an orderly exit takes a second, and could wait for a request

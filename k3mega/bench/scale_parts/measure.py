@@ -10,6 +10,8 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
+from k3mega.runtime.children import begin_as_a_child
+
 Figures = dict[str, float]
 
 
@@ -39,5 +41,5 @@ def _quietly[T](function: Callable[..., T], *arguments: Any) -> T:
 
 def in_a_fork[T](function: Callable[..., T], *arguments: Any) -> T:
     """Calls a function in a forked process, which has this one's imports and leaves no memory or limit behind."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), begin_as_a_child) as process:
         return process.submit(_quietly, function, *arguments).result()
