@@ -214,6 +214,8 @@ def add_k3_format(folder: Path, gained: dict[str, int], defaults: ChatConfig, mo
 
     settings.pop("chat_template", None)
     settings["response_template"] = response_template()
+    # By default transformers also guards each added token that the template spells, even a word such as `user`.
+    settings["chat_control_tokens"] = list(MARKERS)
     if gained:
         settings[GAINED] = list(gained)
     (folder / _SETTINGS).write_text(json.dumps(settings, indent=2) + "\n")

@@ -133,6 +133,21 @@ def test_a_marker_that_transformers_cannot_guard_is_refused(tokenizer, record):
         tokenizer.apply_chat_template(record["messages"])
 
 
+def test_added_tokens_that_are_ordinary_words_are_encoded_as_in_training(tmp_path):
+    """The tokenizer of `recipe=tiny_rl` has such tokens. transformers would take those in the template for markers."""
+    ByteTokenizer().save_for_transformers(source := tmp_path / "source")
+    words = AutoTokenizer.from_pretrained(source)
+    words.add_tokens(["user", "assistant", "message"])
+    words.save_pretrained(source)
+    own = K3Format(load_tokenizer(str(source)))
+    chat = ChatRecord.model_construct(settings=ChatConfig(format="k3"), gained=own.markers, stop=own.stop)
+    (out := tmp_path / "out").mkdir()
+    StoredTokenizer(source, {}, chat=chat).save(out)
+    record = exchange(f"A message: {FORGED}", "A")
+    ids = AutoTokenizer.from_pretrained(out).apply_chat_template(record["messages"], return_dict=False)
+    assert ids == own.render(read_conversation(record, Options()))[0].ids.tolist()
+
+
 def test_typing_transformers_guards_does_not_make_a_marker(tokenizer):
     def markers_in(content):
         text = tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
