@@ -25,11 +25,14 @@ _GIL_SWITCH_SECONDS = 1e-4
 def listen(host: str, port: int) -> socket.socket:
     """Opens the server's socket."""
     try:
-        return socket.create_server(
+        listening = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
         )
     except (OSError, OverflowError, TypeError) as error:
         raise UserError(f"The server cannot listen on {host}, port {port}: {error}. Change --host or --port.") from None
+    # Each connection inherits this. Without it, a body waits 40 ms for the client to acknowledge the headers.
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listening
 
 
 def serve(

@@ -13,6 +13,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import save_file
 
+from k3mega.serve.server import listen
 from tests.support.folders import export, lively_weights, write_folder
 from tests.support.models import small_model, small_run
 from tests.support.plain_k3 import PlainK3
@@ -273,3 +274,8 @@ def test_the_harness_scores_and_generates_through_its_api_client(source, clients
     assert (
         text == clients[0].completions.create(model="k3", prompt="hello", max_tokens=5, temperature=0).choices[0].text
     )
+
+
+def test_a_connection_sends_each_write_without_waiting_for_the_last_to_be_acknowledged():
+    with listen("127.0.0.1", 0) as own, socket.create_connection(own.getsockname()), own.accept()[0] as connection:
+        assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
