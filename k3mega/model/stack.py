@@ -50,7 +50,8 @@ def _policy(make: Builder) -> saved_tensors.Policy | None:
     changes = {*layout.offload, *quantised} - {"optimiser", "dispatch"}
     if not (changes or layout.recomputes("keys") or layout.recomputes("glu") or not layout.keep_fp8_weights):
         return None
-    return saved_tensors.Policy(layout.offload, quantised, make.ops.fp8_rows, LEAST_OFFLOADED_BYTES * has_gpu())
+    least_offloaded = LEAST_OFFLOADED_BYTES if has_gpu() else 0
+    return saved_tensors.Policy(layout.offload, quantised, make.ops.fp8_rows, least_offloaded)
 
 
 class Sublayer(nn.Module):

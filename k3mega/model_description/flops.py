@@ -21,7 +21,7 @@ def training_flops(
     weights = active_parameters(model)
     if model.mtp.enabled:
         weights += layer_parameters(model, model.layers, model.moe.top_k) + head_parameters(model)
-    products = _FLOPS_IN_A_PRODUCT - 2 * frozen  # a frozen weight needs no gradient
+    products = _FLOPS_IN_A_PRODUCT - (2 if frozen else 0)  # a frozen weight needs no gradient
     mixers = [mixer_of(model, layer) for layer in model.all_layers]
     mixing = sum(mixer.multiply_adds(model, tokens, attended_pairs) for mixer in mixers)
     forward_only = sum(mixer.forward_only_multiply_adds(model, tokens, attended_pairs) for mixer in mixers)

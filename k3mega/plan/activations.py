@@ -50,11 +50,11 @@ def _tuned_experts(setup: Setup, rows: float, width: int) -> tuple[float, float]
     """
     moe, lora_qat, value = setup.model.moe, setup.lora_qat, setup.value_bytes
     kept = rows * (width + moe.expert_width) * (value - setup.product_input_bytes)
-    kept += rows * value * (width * lora_qat.qat + 3 * lora_qat.lora.rank)
+    rounded_inputs = width if lora_qat.qat else 0
+    kept += rows * value * (rounded_inputs + 3 * lora_qat.lora.rank)
     size = width * moe.expert_width
-    piece = (
-        min(setup.local_experts, max(1, VALUES_AT_ONCE // size)) * size * (lora_qat.qat or lora_qat.lora.pack_experts)
-    )
+    experts_at_once = min(setup.local_experts, max(1, VALUES_AT_ONCE // size))
+    piece = experts_at_once * size if lora_qat.qat or lora_qat.lora.pack_experts else 0
     # On CPU the codes are looked up as 64-bit indices.
     return kept, piece * (value if setup.gpu else INDEX + 2 * FP32) + rows * width * value
 
@@ -70,28 +70,34 @@ def _moe(setup: Setup) -> Footprint:
     arrived = setup.own_tokens * layout.ep * setup.reach(layout.ep) * setup.imbalance
     indices = rows * 3 * FP32 + (setup.own_tokens * 2 * INDEX + arrived * FP32) * moe.top_k
     outer += setup.own_tokens * moe.experts * FP32 + indices
-    after = setup.own_tokens * (moe.latent_size or 0) * (value * moe.latent_norm + setup.product_input_bytes)
+    norm_input = value if moe.latent_norm else 0
+    after = setup.own_tokens * (moe.latent_size or 0) * (norm_input + setup.product_input_bytes)
     again = layout.recomputes("experts")
     routed = _glu(setup, rows * moe.expert_width, "experts" in setup.quantised and not again)
-    remade = rows * moe.expert_width * setup.product_input_bytes * layout.recomputes("glu")
+    remade = rows * moe.expert_width * setup.product_input_bytes if layout.recomputes("glu") else 0
     if again:
         is_quantised = "experts" in setup.quantised
         kept = rows * (row_bytes(width) if is_quantised else width * value)
-        working = (routed.kept + routed.working + rows * width * (is_quantised * value + setup.fp8 * FP8)) / chunks
+        copies = (value if is_quantised else 0) + (FP8 if setup.fp8 else 0)
+        working = (routed.kept + routed.working + rows * width * copies) / chunks
     else:
         kept = rows * width * setup.product_input_bytes + routed.kept - remade
         working = routed.working / chunks
     if setup.fp8 and setup.experimental and not setup.lora_qat.changes_experts:
         # The FP8 copies by columns have room for each expert's rows to end in a partly filled tile.
         padding = setup.local_experts * BLOCK * FP8
-        kept += padding * chunks * (width + moe.expert_width * (not layout.recomputes("glu"))) * (not again)
+        if not again:
+            kept += padding * chunks * (width + (0 if layout.recomputes("glu") else moe.expert_width))
         working += padding * (width + 2 * moe.expert_width) * (1 + again)
     if setup.lora_qat.changes_experts:
         more_kept, temporaries = _tuned_experts(setup, rows, width)
-        kept += more_kept * (not again)
-        working = working + temporaries + more_kept * again / chunks
+        working += temporaries
+        if again:
+            working += more_kept / chunks
+        else:
+            kept += more_kept
     # The rows' gradient, and what has arrived or is leaving.
-    dispatch = (rows / chunks + arrived * (layout.ep > 1)) * width * value
+    dispatch = (rows / chunks + (arrived if layout.ep > 1 else 0)) * width * value
     kept_by_all = outer + after + shared.kept + kept
     return Footprint(kept_by_all, max(working - after, shared.working), dispatch, core=kept, indices=indices)
 
@@ -104,7 +110,7 @@ def _head(setup: Setup) -> Footprint:
     chunk = min(tokens, head_chunk_tokens(vocabulary, setup.gpu))
     hidden = tokens * model.hidden_size * value
     # Forward makes both gradients and keeps them. It sums the weight's in fp32, and rounds that at the end.
-    weight = vocabulary * model.hidden_size * part_parameters(setup, "head")[0].is_trained
+    weight = vocabulary * model.hidden_size if part_parameters(setup, "head")[0].is_trained else 0
     logits = chunk * vocabulary * value
     if value != FP32:
         logits = max(0, logits - weight * value) if setup.gpu else 3 * logits
@@ -128,7 +134,7 @@ def footprint(setup: Setup, part: Part) -> Footprint:
         merged = 2 * setup.input_bytes(part, 1, False) + temporary_fp8_weights(setup, part)
         return Footprint(2 * setup.stream_bytes + merged, 2 * setup.stream_bytes)
     # Transformer Engine adds weight gradients straight into the sums. PyTorch makes each one first.
-    largest = max(parameter.size * parameter.is_trained for parameter in part_parameters(setup, part))
+    largest = max((parameter.size for parameter in part_parameters(setup, part) if parameter.is_trained), default=0)
     weight_gradient = 0 if setup.te and is_sublayer(part) else largest * setup.value_bytes
     if part == "embedding":
         return Footprint(0, weight_gradient + _gathered(setup) / 2)
@@ -144,7 +150,9 @@ def footprint(setup: Setup, part: Part) -> Footprint:
         return Footprint(body.decisions, body.kept - body.decisions + working, body.dispatch)
     offload = setup.layout.offload
     outer, core = ("attention", "kda") if mixer else ("ffn", "experts")
-    offloaded = (body.kept - body.core - body.indices) * (outer in offload) + body.core * (core in offload)
+    offloaded = body.kept - body.core - body.indices if outer in offload else 0
+    if core in offload:
+        offloaded += body.core
     return Footprint(body.kept, working, body.dispatch, offloaded=offloaded)
 
 
@@ -155,16 +163,16 @@ def resident_bytes(setup: Setup) -> float:
 
 def saved_sum_bytes(setup: Setup) -> int:
     """Returns the bytes of the running sum that a sublayer saves for backward. The indexers' warm-up saves none."""
-    return setup.stream_bytes * (not setup.warms_up_indexers)
+    return 0 if setup.warms_up_indexers else setup.stream_bytes
 
 
 def _offloaded_sum(setup: Setup) -> int:
-    return saved_sum_bytes(setup) * ("sums" in setup.layout.offload)
+    return saved_sum_bytes(setup) if "sums" in setup.layout.offload else 0
 
 
 def offloaded_bytes(setup: Setup, part: Part) -> float:
     """Returns the bytes that a part keeps on the host, with the running sum."""
-    return footprint(setup, part).offloaded + _offloaded_sum(setup) * is_sublayer(part)
+    return footprint(setup, part).offloaded + (_offloaded_sum(setup) if is_sublayer(part) else 0)
 
 
 def sum_kept_with_blocks(setup: Setup, stage: Stage) -> float:
@@ -172,4 +180,4 @@ def sum_kept_with_blocks(setup: Setup, stage: Stage) -> float:
 
     A running sum that arrives in one message with AttnRes blocks shares their memory, and stays with them.
     """
-    return _offloaded_sum(setup) * bool(stage.received_blocks and stage.layers)
+    return _offloaded_sum(setup) if stage.received_blocks and stage.layers else 0

@@ -65,7 +65,8 @@ def _routes(setup: Setup, chunks: int, hops: int) -> Calls:
     """Counts the operations of routing and token dispatch without the fused kernels."""
     repeats = forwards(setup, "moe")
     yield operations(13, 20, repeats)  # the router, and sums of results and of gradients
-    yield operations(chunks * (10 + 5 * setup.fp8), chunks * 3, repeats)  # sorting rows by expert, with FP8's padding
+    sorting = 15 if setup.fp8 else 10  # of rows by expert, with FP8's padding
+    yield operations(chunks * sorting, chunks * 3, repeats)
     if hops:
         yield operations(chunks * 38, 0, repeats)  # counting the tokens for each node, rank and expert
         yield operations(chunks * hops * 22, chunks * hops * 6, repeats)
@@ -78,9 +79,11 @@ def _moe(setup: Setup) -> Calls:
     chunks = max(1, layout.dispatch_chunks)
     hops = len(expert_transfers(setup)[0])
     yield setup.norm_calls(bool(moe.latent_size and moe.latent_norm))
-    yield "glu", bool(moe.shared_experts) * _glu_calls(repeats, setup.glu_writes_fp8)
+    if moe.shared_experts:
+        yield "glu", _glu_calls(repeats, setup.glu_writes_fp8)
     yield "glu", chunks * _glu_calls(forwards(setup, "moe", "experts"), setup.experts_glu_writes_fp8)
-    yield "glu", chunks * layout.recomputes("glu") / 2
+    if layout.recomputes("glu"):
+        yield "glu", chunks / 2
     yield from (_fused_routes if setup.experimental_kernels else _routes)(setup, chunks, hops)
     if hops:
         yield "paired_layer", layout.pair_passes
@@ -90,7 +93,7 @@ def _host_copies(setup: Setup, part: Part) -> Calls:
     """Counts the copies that offloading makes of a part's saved tensors."""
     if offloaded := offloaded_bytes(setup, part):
         # In FP8 each expert's rows are a tensor of their own, with another for their scales.
-        by_expert = 2 * setup.local_experts * (part == "moe" and setup.fp8 and "experts" in setup.layout.offload)
+        by_expert = 2 * setup.local_experts if part == "moe" and setup.fp8 and "experts" in setup.layout.offload else 0
         tensors = 1 if setup.layout.recompute == "full" else _TENSORS_OFFLOADED_BY_A_SUBLAYER + by_expert
         yield "host_copy", min(tensors, 2) if setup.experimental else tensors + offloaded / PIECE_BYTES
 

@@ -118,5 +118,5 @@ def update_counts(setup: Setup, buffers: list[Buffer]) -> Counts:
         (Work("gemm", flops, backward=0, dtype=setup.dtype, bytes=product_bytes),),
         element_bytes * muon_elements + _ADAMW_BYTES * (share.elements - muon_elements),
         {"update_operation": operations},
-        share.movable_bytes * ("optimiser" in setup.layout.offload),
+        share.movable_bytes if "optimiser" in setup.layout.offload else 0,
     )

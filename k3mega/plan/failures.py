@@ -87,7 +87,7 @@ class Failures:
             "detection": cluster.hang_share * hang + (1 - cluster.hang_share) * _CRASH_NOTICED_S,
             "requeue": cluster.requeue_seconds,
             "start_up": _START_UP_S + cluster.connect_seconds + _FIRST_TABLE_S * self._bytes / _K3_CHECKPOINT_BYTES,
-            "warm_up": _WARM_UP_S[setup.layout.cp > 1] * setup.gpu,
+            "warm_up": _WARM_UP_S[setup.layout.cp > 1] if setup.gpu else 0.0,
             "checksums": loaded / self._ranks / _CHECKSUM_RATE,
             "loading": self._storage_s(loaded, _LOAD_RATE),
             "lost_steps": interval_s / 2 + self.save_s,

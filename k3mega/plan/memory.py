@@ -72,25 +72,25 @@ def _staging_bytes(setup: Setup) -> float:
 def _lasting(setup: Setup, buffers: list[Buffer]) -> Bytes:
     """Returns the bytes that stay for a whole step."""
     # With context parallelism each micro-batch keeps the list of the keys that its queries need.
-    found = _bytes(activations=setup.micro_batches * setup.keys * INDEX * (setup.layout.cp > 1))
+    found = _bytes(activations=setup.micro_batches * setup.keys * INDEX if setup.layout.cp > 1 else 0)
     found += _bytes(activations=resident_bytes(setup) + _staging_bytes(setup))
     for buffer in buffers:
         # FP8 products keep the weight quantised twice, by rows and by columns.
         quantised = 2 * sum(each.size * count for each, count in buffer.kinds.items() if each.fp8)
         found += _bytes(
-            weights=buffer.size * buffer.value_bytes + quantised * setup.layout.keep_fp8_weights,
+            weights=buffer.size * buffer.value_bytes + (quantised if setup.layout.keep_fp8_weights else 0),
             gradients=buffer.size * FP32,
         )
     # Transformer Engine hands autograd a placeholder for a weight's gradient, and keeps one of each shape.
     shapes = {each.shape for x in buffers for each in x.kinds if each.matrices and each.role != "key_value"}
-    return found + _bytes(gradients=sum(map(math.prod, shapes)) * setup.value_bytes * setup.te_linears)
+    return found + _bytes(gradients=sum(map(math.prod, shapes)) * setup.value_bytes if setup.te_linears else 0)
 
 
 def _frozen(setup: Setup, pipeline_rank: int) -> Bytes:
     """Returns the bytes of the weights that are not trained, and so are in no buffer."""
     frozen = frozen_parameters(setup, pipeline_rank)
     keeps_fp8 = setup.layout.keep_fp8_weights
-    return _bytes(weights=sum(each.bytes(setup) + 2 * each.size * (each.fp8 and keeps_fp8) for each in frozen))
+    return _bytes(weights=sum(each.bytes(setup) + (2 * each.size if each.fp8 and keeps_fp8 else 0) for each in frozen))
 
 
 def _after_backward(setup: Setup, buffers: list[Buffer]) -> Iterator[Bytes]:
@@ -161,7 +161,7 @@ def _walk(setup: Setup, stage: Stage) -> _Walk:
     offload_groups = []
     # The output's gradient, and the last input and its gradient, which the schedule has not yet let go.
     lingers = setup.micro_batches > 1 and not setup.layout.pair_passes
-    around = _bytes(pipeline=(sent + received * lingers) * stream)
+    around = _bytes(pipeline=(sent + (received if lingers else 0)) * stream)
     forward = [kept.copy()]
     backward = [kept + around + _bytes(bank=received * stream, pipeline=received * stream)]
     for number, (part, layer) in enumerate(setup.parts(stage)):
@@ -171,10 +171,11 @@ def _walk(setup: Setup, stage: Stage) -> _Walk:
         blocks = min(before, model.snapshots_before(model.layers))
         banked = is_sublayer(part) and layer < model.layers and after > before
         reads = is_sublayer(part) or part == "head"
-        kept += _bytes(bank=stream) if banked else _bytes(activations=reads * saved_sum_bytes(setup))
-        waiting = _WAITING_SITES * bool(blocks) if setup.gpu else 0
+        kept += _bytes(bank=stream) if banked else _bytes(activations=saved_sum_bytes(setup) if reads else 0)
+        waiting = _WAITING_SITES if blocks and setup.gpu else 0
         beside = kept + around + _bytes(bank=(blocks + waiting) * stream, activations=stream)
-        site = (2 if setup.gpu else (blocks + 4) * FP32 / setup.value_bytes) * stream * reads
+        site_streams = 2 if setup.gpu else (blocks + 4) * FP32 / setup.value_bytes
+        site = site_streams * stream if reads else 0
         inside = _bytes(activations=own.kept + own.working, dispatch=own.dispatch, logits=own.logits)
         backward[-1] = _largest(backward[-1], beside + _bytes(activations=site), beside + inside)
         if part == "moe":
@@ -184,7 +185,7 @@ def _walk(setup: Setup, stage: Stage) -> _Walk:
         running = inside if part == "head" else _bytes(activations=own.kept + stream, dispatch=own.dispatch)
         forward[-1] = _largest(forward[-1], kept + running)
         offload_groups.append(
-            offloaded_bytes(setup.of_one_part, part) - sum_kept_with_blocks(setup, stage) * (not number)
+            offloaded_bytes(setup.of_one_part, part) - (0 if number else sum_kept_with_blocks(setup, stage))
         )
         # The bank, or the schedule, holds on to a sum that was copied to the host.
         kept["activations"] += round(own.kept - (own.offloaded if banked or not number else offload_groups[-1]))
@@ -209,9 +210,9 @@ def _during_backward(setup: Setup, pipeline_rank: int) -> Iterator[tuple[Bytes, 
         for count in (OFFLOAD_GROUPS_AHEAD, OFFLOAD_GROUPS_AHEAD + 1)
     )
     # Some are fetched ahead. Others have not yet left, unless those are the next ones needed.
-    in_transfer = (
-        with_own - max(offload_groups) + leaving * (held_at_first(layout, pipeline_rank) > 1 or layout.pair_passes)
-    )
+    in_transfer = with_own - max(offload_groups)
+    if held_at_first(layout, pipeline_rank) > 1 or layout.pair_passes:
+        in_transfer += leaving
     for counts, running, partner in _in_flight(setup, pipeline_rank):
         found = _largest(*walks[running].backward) if partner is None else _beside(walks[running], walks[partner])
         on_host = sum(count * sum(walk.offload_groups) for count, walk in zip(counts, walks, strict=True))
@@ -223,7 +224,7 @@ def _during_backward(setup: Setup, pipeline_rank: int) -> Iterator[tuple[Bytes, 
         if layout.vpp > 1:
             # Cached blocks' gradients wait for a round. megatron-core's transfers run one ahead in each direction.
             cached = stages[min(running + 1, layout.vpp - 1)].cached_blocks
-            ahead = 2 * max(len(stage.received_blocks) + 1 for stage in stages) * (not layout.pair_passes)
+            ahead = 0 if layout.pair_passes else 2 * max(len(stage.received_blocks) + 1 for stage in stages)
             found += _bytes(bank=layout.pp * len(cached) * setup.stream_bytes, pipeline=ahead * setup.stream_bytes)
         yield found, on_host
 
@@ -245,7 +246,7 @@ def least_memory(setup: Setup) -> float:
         weights += experts / layout.ep / layout.pp * 2  # the FP8 copies, which experts under LoRA or QAT do not keep
     state = (experts + others) / layout.ranks * FP32 * (1 + (setup.value_bytes < FP32))
     if setup.lora_qat.freezes_weights:
-        packed = experts / layout.ep / layout.pp * setup.lora_qat.lora.pack_experts
+        packed = experts / layout.ep / layout.pp if setup.lora_qat.lora.pack_experts else 0
         weights = (own - packed) * setup.value_bytes + packed / 2
         state = 0
     each = sum(
@@ -263,11 +264,13 @@ def least_memory(setup: Setup) -> float:
 
 def outside_the_allocator(setup: Setup) -> float:
     """Returns the device's bytes that PyTorch's allocator does not see: CUDA's, NCCL's and `tp_overlap`'s."""
-    return ((_CUDA_AND_NCCL if setup.layout.ranks > 1 else _CUDA_ALONE) + setup.tp_overlap_bytes) * setup.gpu
+    if not setup.gpu:
+        return 0
+    return (_CUDA_AND_NCCL if setup.layout.ranks > 1 else _CUDA_ALONE) + setup.tp_overlap_bytes
 
 
 def _with_headroom(setup: Setup, tensors: float) -> float:
-    return tensors * (1 + _FRAGMENTATION * setup.gpu) + outside_the_allocator(setup)
+    return tensors * (1 + _FRAGMENTATION if setup.gpu else 1) + outside_the_allocator(setup)
 
 
 def pinned_bytes(state: float, others: float) -> float:

@@ -21,9 +21,10 @@ def _site(setup: Setup, part: Part) -> Iterator[Moved]:
     """Yields the traffic of AttnRes at the mean depth, or of a norm, and of the addition to the running sum."""
     model, stream = setup.model, setup.stream_bytes
     blocks = (model.snapshots_before(model.layers) + 1) / 2 if model.attn_res_block else 0
-    yield Moved((blocks + 2) * stream, (1.75 * blocks + 3 + 2 * bool(blocks)) * stream, forwards(setup, part))
+    yield Moved((blocks + 2) * stream, (1.75 * blocks + (5 if blocks else 3)) * stream, forwards(setup, part))
     if remakes_input(setup, part):  # backward runs the site again, and quantises its result by columns
-        yield Moved(0, (blocks + 2 + (1 + FP8 / setup.value_bytes) * (setup.fp8 and not setup.te_linears)) * stream)
+        quantising = 1 + FP8 / setup.value_bytes if setup.fp8 and not setup.te_linears else 0
+        yield Moved(0, (blocks + 2 + quantising) * stream)
     if setup.experimental_kernels and blocks:  # the site's kernels read the branch, and add to the gradient
         yield Moved((SUM if setup.layout.recompute == "full" else 2) * stream, stream)
     else:
@@ -43,7 +44,9 @@ def _around_products(setup: Setup, part: Part) -> Iterator[Moved]:
         if has_own_fp8_product(setup, each):
             # A column linear quantises only its own tokens. The linears that read the sublayer's input share one copy.
             is_shared = each.role in ("column", "whole") and inputs == setup.model.hidden_size
-            into = quantising / (layout.tp if each.role == "column" else 1) * (not (is_shared and has_shared_copy))
+            into = quantising / (layout.tp if each.role == "column" else 1)
+            if is_shared and has_shared_copy:
+                into = 0
             has_shared_copy |= is_shared
             rows = count * calls * work.rows
             stacked = setup.local_experts if each.role == "expert" else 1
@@ -52,24 +55,25 @@ def _around_products(setup: Setup, part: Part) -> Iterator[Moved]:
                 yield Moved(0, rows * inputs * 2 * FP8)  # the gathered copies by columns are joined into one matrix
         elif each.fp8:
             # A rank quantises only its own share of what it gathers, and then reorders the columns' copy.
-            gathered = quantising / layout.tp + 2 * (layout.tp > 1 and setup.blockwise)
+            gathered = quantising / layout.tp + (2 if layout.tp > 1 and setup.blockwise else 0)
             into, out_of = (gathered if each.role == role else quantising for role in ("column", "row"))
             rows = count * calls * work.rows
             yield Moved(rows * inputs * into, rows * outputs * out_of, work.forwards)
         if setup.overlaps_tp and each.role in ("column", "row") and setup.model.hidden_size in each.shape:
             is_bulk = each.is_trained or each.role == "row"
-            yield Moved(2 * setup.stream_bytes, 5 * setup.stream_bytes * is_bulk, work.forwards)  # through its buffers
+            # These pass through Transformer Engine's buffers.
+            yield Moved(2 * setup.stream_bytes, 5 * setup.stream_bytes if is_bulk else 0, work.forwards)
         if has_own_fp8_product(setup, each) and not layout.keep_fp8_weights:  # each product makes the one copy it needs
             copying = count * calls * each.size * (value + FP8)
             yield Moved(copying, copying, work.forwards)
         elif each.fp8 and not layout.keep_fp8_weights:
             copying = count * calls * each.size * quantising
-            yield Moved(copying, copying * (work.forwards == 1), work.forwards)
+            yield Moved(copying, copying if work.forwards == 1 else 0, work.forwards)
         if each.is_adapter:
             wide = count * calls * work.rows * each.size / setup.lora_qat.lora.rank * value
             wide /= len(each.matrices) if each.role != "expert" else 1
             if inputs == setup.lora_qat.lora.rank:  # the Bs of fused weights are joined first, and parted in backward
-                joining = 2 * wide * (each.role == "column")
+                joining = 2 * wide if each.role == "column" else 0
                 yield Moved(SUM * wide + joining, joining, work.forwards)
             elif each.role in ("row", "expert"):  # the input has a second gradient
                 yield Moved(0, SUM * wide)
@@ -95,7 +99,7 @@ def _glu(setup: Setup, values: float, is_quantised: bool, repeats: int, writes_f
     If it `writes_fp8`, it runs inside the products' quantising, which reads its inputs in place of its results.
     """
     value = setup.value_bytes
-    rounding = 2 * (value + FP8) * (is_quantised and repeats == 1)
+    rounding = 2 * (value + FP8) if is_quantised and repeats == 1 else 0
     if writes_fp8:
         saved = FP8 if rounding else value
         return Moved(values * (value + rounding), values * (2 * saved - value), repeats)
@@ -126,18 +130,18 @@ def _moe(setup: Setup) -> Iterator[Moved]:
         rounding = rows * width * (1 + FP8 / value)
         yield Moved(rounding, rounding)
     if setup.lora_qat.changes_experts:  # gate and up are joined, and QAT rounds both inputs and weighs the result
-        rounding = rows * (4 * width + 2 * moe.expert_width * value) * setup.lora_qat.qat
+        rounding = rows * (4 * width + 2 * moe.expert_width * value) if setup.lora_qat.qat else 0
         yield Moved(4 * rows * moe.expert_width * value + rounding, SUM * rows * width + rounding, again)
     if setup.layout.recomputes("glu") and writes_fp8:  # backward makes the copy by columns, and forward does not
         yield Moved(0, rows * moe.expert_width * 2 * (FP8 if "experts" in setup.quantised else value))
     elif setup.layout.recomputes("glu"):
         yield Moved(0, rows * moe.expert_width * value * (3 + setup.fp8))  # in FP8 the result is read once more
-    copies = 2 * (rows * (not gathers_rows) + setup.own_tokens) * width  # to the rows, and their sums
+    copies = 2 * ((0 if gathers_rows else rows) + setup.own_tokens) * width  # to the rows, and their sums
     # What leaves for the experts is gathered before each hop and read after it. What returns is summed after each.
     sent = (sum(hop.count * hop.bytes for hop in hops) * setup.imbalance for hops in expert_transfers(setup))
     dispatch, combine, combine_backward, dispatch_backward = sent
-    norm = setup.own_tokens * width * moe.latent_norm
-    joining = SUM * setup.stream_bytes * bool(moe.shared_experts)
+    norm = setup.own_tokens * width if moe.latent_norm else 0
+    joining = SUM * setup.stream_bytes if moe.shared_experts else 0
     yield Moved(
         copies + 2.6 * dispatch + 2 * combine + 2 * norm + joining,
         copies + 2.6 * combine_backward + 2 * dispatch_backward + 3 * norm,
@@ -150,13 +154,12 @@ def _vocabulary(setup: Setup, part: Part) -> Iterator[Moved]:
     model, value = setup.model, setup.value_bytes
     vocab_size = model.vocab_size // setup.layout.tp
     (table,) = part_parameters(setup, part)
-    yield Moved(0, table.size * table.is_trained * (2 * value + 2 * FP32))  # the weight's gradient, and its sum
+    trained = table.size if table.is_trained else 0
+    yield Moved(0, trained * (2 * value + 2 * FP32))  # the weight's gradient, and its sum
     if part == "head":
         tokens = setup.tokens * (1 + model.mtp.enabled)
         logits = tokens * vocab_size * value * (2 + (setup.layout.tp > 1))
-        yield Moved(
-            logits + table.size * table.is_trained * (2 * FP32 + 2 * value), 6 * tokens * model.hidden_size * value
-        )
+        yield Moved(logits + trained * (2 * FP32 + 2 * value), 6 * tokens * model.hidden_size * value)
 
 
 def part_memory_traffic(setup: Setup, part: Part) -> Iterator[Moved]:
@@ -169,7 +172,7 @@ def part_memory_traffic(setup: Setup, part: Part) -> Iterator[Moved]:
         yield from _site(setup, part)
         offloaded = offloaded_bytes(setup, part)
         is_staged = setup.experimental and setup.layout.recompute != "full"
-        yield Moved(offloaded * (1 + 2 * _STAGED * is_staged), offloaded)
+        yield Moved(offloaded * (1 + 2 * _STAGED if is_staged else 1), offloaded)
     if part == "dense":
         values = setup.tokens * setup.model.dense_width / setup.layout.tp
         yield _glu(setup, values, "ffn" in setup.quantised, forwards(setup, part), setup.glu_writes_fp8)

@@ -86,7 +86,7 @@ def cross(setup: Setup, message: Message) -> Crossing:
         nvlink / (cluster.nvlink_gb_per_s * 1e9 * NVLINK_EFFICIENCY),
         infiniband / (cluster.infiniband_gb_per_s * 1e9 * INFINIBAND_EFFICIENCY),
     )
-    return Crossing(nvlink, infiniband, seconds + _LATENCY_S * bool(size))
+    return Crossing(nvlink, infiniband, seconds + (_LATENCY_S if size else 0))
 
 
 def host_copy_seconds(setup: Setup, to_host: float, to_device: float, between_nodes: float) -> float:

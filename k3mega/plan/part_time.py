@@ -80,7 +80,7 @@ def _forward_share(setup: Setup, part: Part, counts: Counts) -> float:
     cluster = setup.cluster
     seconds = memory_seconds(cluster, sum(each.forward for each in part_memory_traffic(setup, part)))
     for work in counts.works:  # the head makes its gradients at once
-        seconds += forward_seconds(cluster, work) * (1 + work.backward * (part == "head"))
+        seconds += forward_seconds(cluster, work) * (1 + work.backward if part == "head" else 1)
     return seconds and seconds / device_seconds(cluster, counts)
 
 

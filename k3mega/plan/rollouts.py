@@ -48,7 +48,7 @@ def _of_a_rank(config: Config, estimate: Estimate, rank: int) -> RolloutMemory:
         cache = config.engine.cache_gib * GIB
     else:
         cache = CACHE_SHARE * max(0, room - weights - outside) if setup.gpu else GIB
-    peak = weights + max(cache, weights * bool(teachers)) + outside
+    peak = weights + max(cache, weights if teachers else 0) + outside
     frozen = teachers * weights + reference_bytes(setup, rank)
     host = pinned_bytes(largest_share(setup, estimate.buffers[rank]).movable_bytes, frozen)
     host *= setup.ranks_in_node

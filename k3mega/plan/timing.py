@@ -87,7 +87,7 @@ def _add_micro_batches(setup: Setup, pipeline_rank: int, time: RankTime) -> None
         time.links.add(own.links, count)
     time.offloaded_bytes -= count * sum(sum_kept_with_blocks(setup, stage) for stage in stages)
     # megatron-core's interleaved schedule hides its transfers. The paired one waits for them after each slot.
-    cover = time.compute_s / count * (layout.vpp > 1 and not layout.pair_passes)
+    cover = time.compute_s / count if layout.vpp > 1 and not layout.pair_passes else 0
     between = send(setup, (pipeline_message(setup, stage.index + side) for stage in stages for side in (0, 1)), cover)
     time.links.add(between, count)
 
@@ -111,7 +111,7 @@ def _add_update(setup: Setup, pipeline_rank: int, buffers: list[Buffer], time: R
     layout, cluster = setup.layout, setup.cluster
     # Only the first stage has several buckets, of which all but one can hide behind a pass. Later stages finish
     # their gradients while the pipeline drains, but ask for their weights only when the first micro-batch arrives.
-    buckets = len(max(buffers, key=lambda buffer: buffer.size * (buffer.ranks > 1)).buckets)
+    buckets = len(max(buffers, key=lambda buffer: buffer.size if buffer.ranks > 1 else 0).buckets)
     visit = time.compute_s / setup.micro_batches / layout.vpp
     hiding = visit * (1 - 1 / buckets)
     draining = visit * (pipeline_rank + (layout.vpp - 1) * layout.pp)

@@ -51,7 +51,8 @@ def _curve(variant: Variant, metric: str) -> tuple[np.ndarray, np.ndarray]:
 
 def legend_text(label: str) -> str:
     """Escapes a label for matplotlib, which reads `$` as mathematics, and hides a label that begins with `_`."""
-    return " " * label.startswith("_") + label.replace("$", r"\$")
+    escaped = label.replace("$", r"\$")
+    return f" {escaped}" if escaped.startswith("_") else escaped
 
 
 def _panel(axes: Axes, variants: list[Variant], metric: str) -> None:

@@ -53,7 +53,9 @@ def _empty_copies(
     like: Tensor, count: int, channels: int, tile_count: int, by_rows: bool, by_columns: bool, as_matrix: bool
 ) -> tuple[Rows, Columns]:
     """Allocates both FP8 copies. One that is not asked for is empty, so that the kernel needs no variant for that."""
-    blocks, count, tile_bytes = blocks_in(channels), count * by_rows, channels * _COLUMN_BYTES * by_columns
+    blocks = blocks_in(channels)
+    count = count if by_rows else 0
+    tile_bytes = channels * _COLUMN_BYTES if by_columns else 0
     values = like.new_empty((count, blocks * BLOCK), dtype=_FP8)
     scales = like.new_empty((blocks, count), dtype=torch.float32)
     columns = like.new_empty((1, tile_count * tile_bytes) if as_matrix else (tile_count, tile_bytes), dtype=torch.uint8)

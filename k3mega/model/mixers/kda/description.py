@@ -124,7 +124,7 @@ class Kda(Mixer):
         after = values * workload.product_input_bytes
         if workload.layout.recomputes("kda"):
             working = core.kept + core.working - values * value * (6 if workload.gpu else 3)
-            decay = values * value * (workload.experimental and workload.layout.can_remake_decay)
+            decay = values * value if workload.experimental and workload.layout.can_remake_decay else 0
             return Footprint(outer + inputs - decay, working + decay, core=inputs - after - decay)
         return Footprint(outer + core.kept - values * value + after, core.working, core=core.kept - values * value)
 
@@ -149,7 +149,10 @@ class Kda(Mixer):
         forward, backward = 1, 7
         if workload.experimental_kernels and workload.layout.cp == 1:
             forward, backward = 7, 9  # the convolution is not one of fla's kernels, and it joins the gradients itself
-        yield Moved(size * (forward + 2 * is_joined), size * (backward + 8 * is_joined), workload.forwards("kda"))
+        if is_joined:
+            forward += 2
+            backward += 8
+        yield Moved(size * forward, size * backward, workload.forwards("kda"))
         if _has_graphs(workload):
             yield Moved(12 * size, 32 * size)  # copies into and out of the graphs, and fla's clearing of its results
 
@@ -230,11 +233,11 @@ def core_footprint(workload: Workload) -> Footprint:
     if _is_on_cudnn(workload):  # the decay and its gradient are in fp32, and most of the rest is cuDNN's workspace
         return Footprint(values * (10 * value + FP32), values * (20 * value + FP32))
     if workload.gpu:
-        summaries = 4 * layout.cp * channels * kda.head_dim * FP32 * (layout.cp > 1)
+        summaries = 4 * layout.cp * channels * kda.head_dim * FP32 if layout.cp > 1 else 0
         return Footprint(values * value * (11 + 128 / kda.head_dim), values * (12 * value + 20) + summaries)
     scores = 2 * (32 if kda.head_dim >= 64 else 16) / kda.head_dim
     # The summary for the next rank is a second scan, over the last document.
-    summary = (3 + scores) * channels * min(workload.tokens, workload.document) * (layout.cp > 1)
+    summary = (3 + scores) * channels * min(workload.tokens, workload.document) if layout.cp > 1 else 0
     fused_gate = layout.cp == 1 and kda.full_rank_gate and value == FP32
     scanned = layout.micro_batch_size if layout.cp == 1 else 1
     segment = min(values, _SEGMENT_ELEMENTS, scanned * channels * _SEGMENT_TOKENS)

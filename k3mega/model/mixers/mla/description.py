@@ -111,8 +111,9 @@ class Mla(Mixer):
         if not (layout.repeats_attention or layout.recomputes("keys")):
             return Footprint(outer + after + core.kept, max(core.working - after, 2 * outputs * value))
         # Each group of heads adds to the gradients of the queries and of the whole row's latent.
-        sums = (queries + outputs + 2 * workload.row * latent) * value * (layout.cp > 1)
-        results = (outputs * value * (layout.cp > 1) + FP32 * workload.tokens * heads) * layout.recomputes("keys")
+        sums = (queries + outputs + 2 * workload.row * latent) * value if layout.cp > 1 else 0
+        split_outputs = outputs * value if layout.cp > 1 else 0
+        results = split_outputs + FP32 * workload.tokens * heads if layout.recomputes("keys") else 0
         return Footprint(outer + after + results, max(core.kept + core.working + sums - after, 2 * outputs * value))
 
     def bytes_around_attention(self, workload: Workload, has_other_readers: bool = False) -> tuple[float, float]:
@@ -127,7 +128,8 @@ class Mla(Mixer):
         before = workload.input_bytes("attention", 2 + mla.output_gate, has_other_readers)
         before = before + queries * value + workload.row * latent * value
         before += workload.own_tokens * (latent * value + (mla.q_rank or 0) * query_latent)
-        return before, outputs * (2 * value * mla.output_gate + workload.product_input_bytes)
+        gating = 2 * value if mla.output_gate else 0
+        return before, outputs * (gating + workload.product_input_bytes)
 
     def core_footprint(self, workload: Workload) -> Footprint:
         """Returns the bytes of expanding one group of heads' keys and values and attending, without the queries."""
@@ -135,8 +137,8 @@ class Mla(Mixer):
         heads = _heads_at_once(workload)
         queries, keys = workload.tokens * heads, workload.keys * heads
         expanded = mla.key_dim + mla.value_dim
-        latent = workload.keys * _latent_width(workload.model) * value * (workload.layout.cp > 1)
-        copy = latent * workload.layout.repeats_attention
+        latent = workload.keys * _latent_width(workload.model) * value if workload.layout.cp > 1 else 0
+        copy = latent if workload.layout.repeats_attention else 0
         if not workload.gpu and workload.document <= _TILED_ATTENTION_KEYS:
             tiles = 4 * heads * min(_ATTENTION_TILE, workload.document) * workload.document
             gradients = queries * (mla.query_dim + mla.value_dim) + keys * (mla.query_dim + mla.value_dim)
@@ -147,7 +149,7 @@ class Mla(Mixer):
         kept = value * (keys * (mla.query_dim + width) + queries * width) + FP32 * queries
         gradients = value * (queries + keys) * (mla.query_dim + width)
         if workload.gpu:
-            scratch: float = FP32 * queries * mla.query_dim * (not is_ours or _is_long_attention(workload))
+            scratch: float = FP32 * queries * mla.query_dim if not is_ours or _is_long_attention(workload) else 0
             if padded := _padded_share(workload):  # their gradients are as large as the padded copies
                 scratch += value * keys * (mla.query_dim + width) * (2 * padded - 1)
         else:

@@ -55,7 +55,7 @@ class _Rows:
     @property
     def tile(self) -> int:
         """The queries in a tile."""
-        width = max(4 * self.heads, self.width * (not self.workload.experimental_kernels))
+        width = max(4 * self.heads, 0 if self.workload.experimental_kernels else self.width)
         return min(self.workload.own_tokens, items_in_a_tile(self.slots * width, self.workload.gpu))
 
     @property
@@ -103,7 +103,7 @@ class _Rows:
     def working(self) -> float:
         """The temporaries of backward: the gradient of the whole row's table, and those of one tile."""
         own = self.workload
-        gathered = (self.gathered + self.gathered_gradients) * (not own.experimental_kernels)
+        gathered = 0 if own.experimental_kernels else self.gathered + self.gathered_gradients
         return own.row * self.width * (FP32 + own.value_bytes) + (6 * self.logits + gathered) / self.tiles
 
 
@@ -183,7 +183,7 @@ class SparseCosts:
         if is_fused:  # it writes the scores, and each tile of queries reads the keys
             scan = FP32 + self.sparse.head_dim * own.value_bytes / self.scan_tile
         else:  # joining the tiles of scores, and the ReLU, which on a GPU is part of the product
-            scan = 2 * FP32 + 2 * self.sparse.heads * own.value_bytes * (not own.gpu)
+            scan = 2 * FP32 + (0 if own.gpu else 2 * self.sparse.heads * own.value_bytes)
         yield Moved(self.scanned * scan + self.scanning_queries * self._top_k_bytes() + 16 * self.choice_bytes, 0)
 
         values = mla.kv_rank / self.attention.width
@@ -204,7 +204,7 @@ class SparseCosts:
         scan_tiles = self.scanning_queries / self.scan_tile
         dot_tiles = self.scanned / self.scan_tile / items_in_a_tile(2 * self.scan_tile * self.sparse.heads, own.gpu)
         ranking = 60 if ranks_by_groups(own.document / 2, self.top_k) else 28
-        yield "operation", 15 + scan_tiles * ranking + 3 * dot_tiles * (not is_fused)
+        yield "operation", 15 + scan_tiles * ranking + (0 if is_fused else 3 * dot_tiles)
         tiles = self.attention.tiles
         yield operations(18 + tiles * (6 if is_fused else 10), 20 + tiles * (14 if is_fused else 20), self.forwards)
         if own.trains_indexers:
@@ -214,8 +214,9 @@ class SparseCosts:
         """Returns the bytes of the indexer and of attention, without the queries, the latents and the result."""
         own = self.workload
         absorbed, mixed = self._by_head(self.attention.width), self._by_head(self.mla.kv_rank)
-        core = 0 if self.is_selective else mixed + absorbed * (not own.layout.recomputes("keys"))
-        kept = core + self.choice_bytes + self.up_bytes * (own.layout.tp > 1)
+        kept_absorbed = 0 if own.layout.recomputes("keys") else absorbed
+        core = 0 if self.is_selective else mixed + kept_absorbed
+        kept = core + self.choice_bytes + (self.up_bytes if own.layout.tp > 1 else 0)
         if own.trains_indexers:
             kept += self.choice_bytes + self.index_query_bytes + self.index_key_bytes
             kept += own.own_tokens * self.sparse.head_dim * FP32
