@@ -81,9 +81,20 @@ def _keep_top_k(scores: Tensor, top_k: list[int]) -> Tensor:
     return scores.masked_fill((scores < lowest_kept) & (last >= 0), -torch.inf)
 
 
+def _likeliest_first(probabilities: Tensor) -> tuple[Tensor, Tensor]:
+    """Sorts each row, with equal probabilities in the order of their ids. Returns the probabilities and the ids."""
+    if not probabilities.is_cpu:
+        return probabilities.sort(descending=True, stable=True)
+    # NumPy is ten times as fast, but only for a plain sort. So each key has a probability's bits, and then its id.
+    keys = probabilities.view(torch.int32).long().neg_().bitwise_left_shift_(32)
+    keys.add_(torch.arange(keys.shape[1])).numpy().sort()
+    order = keys.bitwise_and_(2**32 - 1)
+    return probabilities.gather(1, order), order
+
+
 def _keep_top_p(scores: Tensor, top_p: Tensor) -> Tensor:
     """Keeps the fewest likeliest tokens whose probabilities reach `top_p`, and sets the others' scores to -inf."""
-    probabilities, order = scores.softmax(1).sort(descending=True, stable=True)
+    probabilities, order = _likeliest_first(scores.softmax(1))
     is_left_out = (probabilities.cumsum(1) - probabilities >= top_p) & (top_p < 1)
     is_left_out[:, 0] = False
     return scores.masked_fill(is_left_out.scatter(1, order, is_left_out), -torch.inf)

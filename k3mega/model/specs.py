@@ -45,6 +45,7 @@ from k3mega_kernels.permutation import reference as permutation
 from k3mega_kernels.rms_norm.eager import rms_norm
 from k3mega_kernels.routing.reference import choose, weigh
 from k3mega_kernels.rows.reference import sum_rows
+from k3mega_kernels.sampling import eager as eager_sampling
 from k3mega_kernels.sampling.reference import sample
 from k3mega_kernels.sparse_attention import eager as sparse_attention
 
@@ -94,13 +95,14 @@ def _pytorch_ops(backend: Backend) -> BackendOps:
         mxfp4=mxfp4,
         cross_entropy=cross_entropy,
         sparse_attention=sparse_attention,
-        sample=sample,
+        sample=eager_sampling.sample,
         expert_rows=ExpertRows,
     )
     if has_gpu():
         ops = replace(
             ops,
             expert_rows=None,
+            sample=sample,
             norm=partial(local_ops.RMSNorm, _fused_rms_norm),
             rms_norm=_fused_rms_norm,
             attention=flash.cuda_attention_fp32 if backend.dtype == torch.float32 else flash.cuda_attention,

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,6 +14,7 @@ from k3mega.inference.logits_processor import LogitsProcessor
 from k3mega.inference.replies import Reply
 from k3mega.inference.request import Penalties, Request, Token, Update
 from k3mega.inference.sampling import Draw
+from k3mega_kernels.sampling import eager, reference
 
 LOGITS, COUNT = torch.tensor([0.1, 0.25, 0.15, 0.5]).log(), 20_000  # the last token is the head's padding
 
@@ -59,6 +61,31 @@ def test_truncation_applies_only_to_the_request_that_asks(options, expected):
     ids = [token.id for token in draw(LOGITS.expand(len(draws), -1), draws, 3)]
     assert [ids[::2].count(token) / 4000 for token in range(3)] == pytest.approx(expected, rel=0.1)
     assert ids[1::2] == [token.id for token in draw(LOGITS.expand(4000, -1), draws[1::2], 3)]
+
+
+def test_the_cpus_sampler_equals_the_reference_and_makes_noise_only_for_a_few_drawn_rows_at_a_time(monkeypatch):
+    vocab_size, noisy_rows = 1000, []
+    logits = 3 * torch.randn(40, vocab_size + 8, generator=torch.Generator().manual_seed(0))
+    scores = logits[:, :vocab_size].masked_fill(torch.arange(vocab_size) % 3 == 0, -torch.inf)
+    temperatures, given = np.array([0, 0.5, 1, 2, 1] * 8, np.float32), np.array([-1, -1, -1, -1, 6] * 8)
+    rows = reference.Rows(temperatures, reference.hashed(np.arange(40)), given)
+
+    def counted(streams, size):
+        noisy_rows.append(len(streams))
+        return reference.log_exponentials(streams, size)
+
+    monkeypatch.setattr(eager, "log_exponentials", counted)
+    monkeypatch.setattr(eager, "_VALUES_FOR_A_THREAD", 10 * vocab_size)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    assert all(map(torch.equal, eager.sample(logits, scores, rows), reference.sample(logits, scores, rows)))
+    assert noisy_rows == [10, 10, 4]
+
+
+def test_top_p_sorts_as_pytorch_does_with_ties_in_the_order_of_their_ids():
+    scores = torch.randn(3, 500, generator=torch.Generator().manual_seed(0)).mul(40).round()
+    probabilities = scores.softmax(1)  # with many ties, and many zeros
+    expected = probabilities.sort(descending=True, stable=True)
+    assert all(map(torch.equal, sampling._likeliest_first(probabilities), expected))
 
 
 def test_penalties_follow_openais_and_transformers_formulas():

@@ -37,7 +37,7 @@ def _column(values: np.ndarray, like: Tensor) -> Tensor:
     return torch.from_numpy(values).to(like.device, non_blocking=True)[:, None]
 
 
-def _log_exponentials(streams: Tensor, vocab_size: int) -> Tensor:
+def log_exponentials(streams: Tensor, vocab_size: int) -> Tensor:
     """Returns log E, as [N, vocab_size]. The smallest E let a rare token win, and fp32 holds those finely."""
     bits = hashed(streams + torch.arange(vocab_size, device=streams.device) * STEP) & (2**63 - 1)
     uniform = bits.float() * 2.0**-63
@@ -51,6 +51,11 @@ def tempered(x: Tensor, temperatures: np.ndarray) -> Tensor:
     return (x - x.amax(1, keepdim=True)) / _column(np.where(temperatures == 0, np.float32(1), temperatures), x)
 
 
+def with_log_probs(chosen: Tensor, logits: Tensor, temperatures: np.ndarray) -> tuple[Tensor, Tensor]:
+    """Returns the `chosen` ids, which are given as [N, 1], and their log-probabilities. Both results are [N]."""
+    return chosen.flatten(), tempered(logits, temperatures).log_softmax(1).gather(1, chosen).flatten()
+
+
 def sample(logits: Tensor, scores: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
     """Draws a token from each row of `scores`, and returns the ids with their log-probabilities under `logits`.
 
@@ -58,10 +63,10 @@ def sample(logits: Tensor, scores: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
     """
     scores = tempered(scores, rows.temperatures)
     if rows.temperatures.any():
-        noise = _log_exponentials(_column(rows.streams, scores), scores.shape[1])
+        noise = log_exponentials(_column(rows.streams, scores), scores.shape[1])
         scores = scores - noise * _column(rows.temperatures > 0, scores)
     chosen = scores.argmax(1, keepdim=True)
     if rows.given.max() >= 0:
         given = _column(rows.given, scores)
         chosen = torch.where(given < 0, chosen, given)
-    return chosen.flatten(), tempered(logits, rows.temperatures).log_softmax(1).gather(1, chosen).flatten()
+    return with_log_probs(chosen, logits, rows.temperatures)
