@@ -81,7 +81,7 @@ class GlobalBatch:
     """Returns the row with a given number. A rank asks only for its own rows."""
     totals: Totals
     checksum: int = 0
-    """A checksum of the whole batch as this rank sees it. The step compares it between ranks, unless it is 0."""
+    """A checksum of the whole batch as this rank sees it. The loader compares it between ranks, unless it is 0."""
     is_distributed: bool = False
     """Whether each rank was sent only its own rows. Their sender then looks for shared prefixes, and not the loader."""
     shared: SharedPart | None = None

@@ -1,19 +1,20 @@
 """Asks the source for each global batch, reads this rank's rows of it, and takes them to the device."""
 
-import hashlib
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from k3mega.batch.global_batch import GlobalBatch
 from k3mega.batch.micro_batch import LaidOut, RankBatch, SharedLaidOut
 from k3mega.batch.prefix_sharing import PrefixSharing, Saved, SharedPart
-from k3mega.batch.row import Row, without_last_mtp_targets
+from k3mega.batch.row import HASH_MODULUS, Row, row_hash, without_last_mtp_targets
 from k3mega.batch.source import BatchSource
 from k3mega.config.curriculum import Phase
 from k3mega.config.schema import Config
@@ -21,15 +22,8 @@ from k3mega.parallel.groups import Groups
 from k3mega.utils.errors import UserError
 from k3mega.utils.files import plain_data
 
-HASH_MODULUS = 1 << 48
 _THREAD = "k3mega-loader"
 _OnHost = tuple[LaidOut | SharedLaidOut, RankBatch]
-
-
-def row_hash(number: int, row: Row) -> int:
-    """Hashes a row's tokens and its number. A batch's hash is the sum of its rows', so no layout changes it."""
-    digest = hashlib.blake2b(row.tokens.data, digest_size=6, salt=number.to_bytes(8, "little"))
-    return int.from_bytes(digest.digest(), "little")
 
 
 def is_reading_ahead() -> bool:
@@ -73,10 +67,21 @@ class Loader:
                 from k3mega.batch.dali import with_dali
 
                 for ids, (laid_out, batch) in with_dali(((each[0].ids, each) for each in ready), self._device):
+                    self._check_ranks_agree(batch.checksum)
                     yield replace(batch, micro_batches=laid_out.micro_batches(ids))
             else:
                 for laid_out, batch in ready:
+                    self._check_ranks_agree(batch.checksum)
                     yield replace(batch, micro_batches=laid_out.micro_batches())
+
+    def _check_ranks_agree(self, checksum: int) -> None:
+        """Refuses a batch that differs between ranks, before a step's collectives could differ too, and hang."""
+        if not checksum or self._phase.layout.ranks == 1:
+            return
+        extremes = torch.tensor([checksum, -checksum], device=self._device)
+        dist.all_reduce(extremes, dist.ReduceOp.MAX)
+        if extremes.tolist() != [checksum, -checksum]:
+            raise UserError("The source gave different batches on different ranks. Seed it alike on all of them.")
 
     def _read(self, seen: int) -> Generator[_OnHost]:
         phase = self._phase
@@ -89,20 +94,21 @@ class Loader:
             if not isinstance(batch, GlobalBatch) or batch.rows != count:
                 raise UserError(f"{self._name}.next_batch must return a GlobalBatch of {count} rows.")
             numbers = range(rank * count // phase.layout.dp, (rank + 1) * count // phase.layout.dp)
-            rows = [self._row(batch, number) for number in numbers]
+            read = cache(partial(self._row, batch))
+            rows = list(map(read, numbers))
             digest = sum(map(row_hash, numbers, rows)) % HASH_MODULUS
             state = plain_data(self._source.state(), f"{self._name}'s state")
             own = RankBatch([], batch.totals, digest, batch.checksum, state, Saved() if self._sharing else None)
-            if shared := self._shared_part(batch):
+            if shared := self._shared_part(batch, read):
                 yield SharedLaidOut(shared.rows[self._groups.cp.rank()], self._device), replace(own, saved=shared.saved)
             else:
                 yield LaidOut(rows, phase.layout.micro_batch_size, self._groups.cp, self._device), own
 
-    def _shared_part(self, batch: GlobalBatch) -> SharedPart | None:
+    def _shared_part(self, batch: GlobalBatch, read: Callable[[int], Row]) -> SharedPart | None:
         """Returns this replica's micro-batches with shared prefixes, or None if the batch is to run as it is."""
         if batch.is_distributed or not self._sharing:
             return batch.shared
-        repacked = self._sharing.repack([self._row(batch, number) for number in range(batch.rows)])
+        repacked = self._sharing.repack(list(map(read, range(batch.rows))))
         return repacked.part(self._groups.dp.rank()) if repacked else None
 
     def _row(self, batch: GlobalBatch, number: int) -> Row:

@@ -7,6 +7,7 @@
 A weight of 0 leaves a target as it is, because the MTP layer also reads the next token.
 """
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -16,6 +17,7 @@ from numpy.typing import ArrayLike
 from k3mega.batch.example import Example
 
 NO_TARGET = -1
+HASH_MODULUS = 1 << 48
 # Attention over one long filler would cost as much as over real text.
 _FILLER_DOCUMENT = 512
 
@@ -37,6 +39,12 @@ class Row:
 
     def __len__(self) -> int:
         return self.tokens.shape[1]
+
+
+def row_hash(number: int, row: Row) -> int:
+    """Hashes a row's tokens and its number. A batch's hash is the sum of its rows', so no layout changes it."""
+    digest = hashlib.blake2b(row.tokens.data, digest_size=6, salt=number.to_bytes(8, "little"))
+    return int.from_bytes(digest.digest(), "little")
 
 
 def pack(examples: Sequence[Example]) -> Row:

@@ -39,9 +39,6 @@ def run(arguments: argparse.Namespace) -> None:
     if source := record.source if record else config.source.get("_target_"):
         raise UserError(f"The run takes its data from {source}, which only training may run. Ask that for the batch.")
 
-    from k3mega.job.process import prepare_process
-
-    prepare_process()
     from k3mega.job.train.documents import step_documents
 
     with redirect_stdout(sys.stderr):

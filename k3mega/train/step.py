@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from k3mega.batch.loader import HASH_MODULUS
 from k3mega.batch.micro_batch import RankBatch
+from k3mega.batch.row import HASH_MODULUS
 from k3mega.model.auxiliary_loss import auxiliary_means
 from k3mega.model.rank_model import RankModel
 from k3mega.model_description.mixers import auxiliary_loss_names
@@ -20,7 +20,6 @@ from k3mega.objectives.next_token import NextToken
 from k3mega.objectives.objective import Objective, SequenceObjective
 from k3mega.optim.optimiser import Optimiser
 from k3mega.train.reference import FrozenModel
-from k3mega.utils.errors import UserError
 
 _HALF_HASH = math.isqrt(HASH_MODULUS)
 _NEXT_TOKEN = NextToken()
@@ -106,21 +105,17 @@ def train_step(
 
     groups = model.groups
     clipped = optimiser.qk_clip.measure() * (groups.dp_cp.rank() == 0) if optimiser.qk_clip else sums.new_zeros(())
-    # The batch's hash and checksum are sent in pieces small enough for their sums over all ranks to be exact in fp64.
+    # The batch's hash is sent in pieces small enough for their sums over all ranks to be exact in fp64.
     halves = divmod(batch.hash * (model.reports_losses and groups.cp.rank() == 0), _HALF_HASH)
-    checksum = batch.checksum & 0xFFFF
-    whole_numbers = (sums.new_full((), number) for number in (*halves, checksum, checksum**2))
+    whole_numbers = (sums.new_full((), number) for number in halves)
     scalars = torch.stack([clipped, optimiser.squared_gradient_norm(), *whole_numbers])
     auxiliary = model.auxiliary_sums()
     totals = torch.cat([sums, scalars, auxiliary, accumulator.own_share() * model.reports_losses])
     dist.all_reduce(totals)
     # The one place where the host waits for the device: it decides whether to take the update.
-    loss, mtp_loss, clipped_heads, squared_norm, high, low, checksums, squares, *rest = totals.tolist()
+    loss, mtp_loss, clipped_heads, squared_norm, high, low, *rest = totals.tolist()
     auxiliary_totals = rest[: len(auxiliary)]
     objective_metrics = rest[len(auxiliary) :]
-    # The two sides are equal only if all the ranks' checksums are.
-    if batch.checksum and int(checksums) ** 2 != dist.get_world_size() * int(squares):
-        raise UserError("The source gave different batches on different ranks. Seed it alike on all of them.")
     before_update()
 
     weight = batch.totals.weight or math.nan

@@ -206,9 +206,12 @@ def test_each_mistake_in_a_users_part_is_named(overrides):
 
 
 def test_a_source_that_differs_between_ranks_is_refused(overrides):
-    unseeded = source_of(lambda _: api.Example(np.random.default_rng(torch.distributed.get_rank()).integers(9, size=9)))
-    arguments = [*without(overrides, "data.path"), "parallel.tp=2"]
-    outcome = Running(program=lambda _: api.train(arguments, source=unseeded)).wait()
+    def example(index):
+        """Only the first rank's examples share a prefix, so the ranks' micro-batches differ in number and size."""
+        return api.Example(np.random.default_rng(index * torch.distributed.get_rank()).integers(9, size=32))
+
+    arguments = [*without(overrides, "data.path"), "parallel.tp=2", "data.share_prefixes=true"]
+    outcome = Running(program=lambda _: api.train(arguments, source=source_of(example))).wait()
     assert "UserError: The source gave different batches on different ranks" in outcome.err and metrics() == []
 
 

@@ -25,6 +25,11 @@ def test_importing_the_api_loads_no_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+def test_showing_a_steps_documents_loads_no_torch(corpus):
+    code = "import sys; from k3mega.cli.main import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code, "documents", "1", f"data.path={corpus}"]).returncode == 0
+
+
 @pytest.mark.slow
 def test_training_starts_without_loading_transformers():
     code = "from k3mega.runtime.process import set_up_libraries; set_up_libraries(); import sys, k3mega.job.train.run"

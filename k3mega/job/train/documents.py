@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from k3mega.batch.loader import HASH_MODULUS, row_hash
+from k3mega.batch.row import HASH_MODULUS, row_hash
 from k3mega.config.schema import ParallelConfig
 from k3mega.data.chats.rendering import Renderer
 from k3mega.data.cursor_log import DataRecord
