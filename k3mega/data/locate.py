@@ -1,5 +1,6 @@
 """Turns `data.*` settings into datasets. Text is prepared under the run's folder, once."""
 
+import glob
 import hashlib
 import os
 import re
@@ -17,7 +18,14 @@ from k3mega.data.chats.toy import toy_records, write_records
 from k3mega.data.checked import CheckedFacts
 from k3mega.data.datasets import Dataset, is_prepared, open_prepared, tokenizer_of
 from k3mega.data.manifest import MANIFEST, Manifest, document_noun, readable_manifest
-from k3mega.data.prepare import describe_request, how_rules_have_changed, meant_as_chats, only_fit_for_chats, prepare
+from k3mega.data.prepare import (
+    describe_request,
+    how_rules_have_changed,
+    meant_as_chats,
+    missing_shard,
+    only_fit_for_chats,
+    prepare,
+)
 from k3mega.data.reading.inputs import InputFile, find_files, is_url, standard_library
 from k3mega.data.reading.options import ReadOptions
 from k3mega.data.reading.streams import COMPRESSIONS
@@ -350,11 +358,28 @@ def _preferences_in(found: Dataset | Unprepared) -> PreferenceKind | None:
     return found.renderer.preferences if found.renderer else None
 
 
-def _prepared(data: DataConfig, run_dir: Path, found: Dataset | Unprepared) -> Dataset:
+def _prepared_in_sweep(sweep: Path, name: str) -> tuple[Path, Manifest] | None:
+    """Finds another run's prepared folder of this name, which says what it was prepared from, and how."""
+    for folder in sorted(sweep.glob(f"*/{_FOLDER}/{glob.escape(name)}")):
+        manifest = readable_manifest(folder)
+        if not (manifest and manifest.complete) or missing_shard(folder, manifest):
+            continue
+        if manifest.format == manifest.request.version and not _was_read_otherwise(manifest):
+            return folder, manifest
+    return None
+
+
+def _prepared(data: DataConfig, run_dir: Path, found: Dataset | Unprepared, sweep: Path | None) -> Dataset:
     if isinstance(found, Dataset):
         return found
+    checked = CheckedFacts(run_dir / _CHECKED, True)
     is_held_out = found.setting == _VALIDATION
     text = data.validation_paths[found.name] if is_held_out else data.text_of(found.name, bool(found.renderer))
+    if sweep and (other := _prepared_in_sweep(sweep, found.folder.name)):
+        folder, manifest = other
+        say(f"Taking {text} as it was prepared in {folder}.")
+        _link_folder(folder, found.folder)
+        return Dataset.of_manifest(found.name, found.folder, manifest, checked)
     say(f"Preparing {text} with the {found.tokenizer.name} tokenizer.")
     with blaming(data, found.name, found.setting):
         begun = readable_manifest(found.folder)
@@ -365,7 +390,7 @@ def _prepared(data: DataConfig, run_dir: Path, found: Dataset | Unprepared) -> D
             files = [InputFile.at(toy)]
             is_stale = True
         manifest = prepare(files, found.folder, found.tokenizer, found.options, None, is_stale, found.renderer)
-    return Dataset.of_manifest(found.name, found.folder, manifest, CheckedFacts(run_dir / _CHECKED, True))
+    return Dataset.of_manifest(found.name, found.folder, manifest, checked)
 
 
 def prepare_datasets(
@@ -375,12 +400,16 @@ def prepare_datasets(
     as_trained: bool = False,
     chat: ChatConfig | None = None,
     preferences: bool = False,
+    sweep: Path | None = None,
 ) -> list[Dataset]:
-    """Returns each source's data, with its own held-out data if it has any. It prepares what is not yet prepared."""
+    """Returns each source's data, with its own held-out data if it has any.
+
+    It prepares what is not yet prepared, unless another run in the `sweep`'s folder has.
+    """
     located = locate(data, run_dir, kept, as_trained, may_write=not as_trained, chat=chat, preferences=preferences)
     validation = locate_validation(data, run_dir, located, chat, may_write=not as_trained)
-    held_out = {found.name: _prepared(data, run_dir, found) for found in validation}
-    return [replace(_prepared(data, run_dir, found), validation=held_out.get(found.name)) for found in located]
+    held_out = {found.name: _prepared(data, run_dir, found, sweep) for found in validation}
+    return [replace(_prepared(data, run_dir, found, sweep), validation=held_out.get(found.name)) for found in located]
 
 
 def _link(source: str, target: str) -> None:
@@ -390,16 +419,21 @@ def _link(source: str, target: str) -> None:
         shutil.copy2(source, target)
 
 
+def _link_folder(source: Path, target: Path) -> None:
+    """Replaces `target` with a copy of a prepared folder. Its files are hard links where they can be."""
+    staging = target.with_name(f".{target.name}")
+    for leftover in (staging, target):
+        shutil.rmtree(leftover, ignore_errors=True)
+    shutil.copytree(source, staging, ignore=shutil.ignore_patterns(".*"), copy_function=_link)
+    staging.rename(target)
+
+
 def adopt(dataset: Dataset, run_dir: Path, parent: Path) -> Dataset:
     """Links the tokens that a branch's parent prepared into the branch's folder, so that it can outlive its parent."""
     if dataset.manifest is None or dataset.folder.parent != parent / _FOLDER:
         return dataset
     own = run_dir / _FOLDER / dataset.folder.name
     if not (manifest := readable_manifest(own)) or manifest.fingerprint != dataset.fingerprint:
-        staging = own.with_name(f".{own.name}")
-        for leftover in (staging, own):
-            shutil.rmtree(leftover, ignore_errors=True)
-        shutil.copytree(dataset.folder, staging, ignore=shutil.ignore_patterns(".*"), copy_function=_link)
-        staging.rename(own)
+        _link_folder(dataset.folder, own)
     adopted = Dataset.of_manifest(dataset.name, own, dataset.manifest, dataset.checked)
     return replace(adopted, validation=dataset.validation)

@@ -174,7 +174,8 @@ def _losses(files: list[InputFile], manifest: Manifest) -> Iterator[str]:
             yield f"Skipping {counts} of {files[number]}. The first is at {tally.first_problem}."
 
 
-def _missing_shard(folder: Path, manifest: Manifest) -> str | None:
+def missing_shard(folder: Path, manifest: Manifest) -> str | None:
+    """Says which of a manifest's shards is missing or cut short, if one is."""
     itemsize = _dtype(manifest.request).itemsize
     for shard in manifest.shards:
         tokens = folder / f"{shard.name}.bin"
@@ -201,7 +202,7 @@ def _earlier_work(
     if not (folder / MANIFEST).is_file() and any(not path.name.startswith(".") for path in folder.iterdir()):
         raise UserError(f"--out {folder} already holds other files. Choose a new or empty folder.")
     if earlier and earlier.shards:
-        change = _change(earlier.request, request) or _missing_shard(folder, earlier)
+        change = _change(earlier.request, request) or missing_shard(folder, earlier)
         other_rules = None if change or earlier.format > 1 else how_rules_have_changed(files, tokenizer, options)
         if earlier.has_earlier_chats:
             change = change or "k3mega now reads conversations otherwise"

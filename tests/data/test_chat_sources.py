@@ -109,6 +109,27 @@ def test_a_validation_path_is_scored_whole_and_never_trained_on(method):
         check_places(compose(settings), {"main": datasets[0].fingerprint}, mixture.state())
 
 
+def test_a_sweep_prepares_its_data_once_unless_the_request_differs_or_the_copy_is_damaged(capsys):
+    write_lines("chats.jsonl", short_chats(8))
+    write_lines("held_out.jsonl", short_chats(3))
+
+    def open_run(name, *overrides):
+        """Returns the run's dataset, and how many preparations that took."""
+        config = compose(["method=sft", "data.path=chats.jsonl", "data.validation_path=held_out.jsonl", *overrides])
+        (dataset,) = prepare_datasets(config.data, Path("sweep", name), chat=config.chat_in_use, sweep=Path("sweep"))
+        return dataset, capsys.readouterr().out.count("Preparing")
+
+    first, preparations = open_run("a")
+    assert preparations == 2
+    second, preparations = open_run("b")
+    assert (second.manifest, second.validation.manifest, preparations) == (first.manifest, first.validation.manifest, 0)
+    shutil.rmtree("sweep/a")
+    assert open_run("b")[1] == 0 and open_run("c", "chat.thinking=false")[1] == 2
+    (second.folder / "shard_00000.bin").write_bytes(b"")
+    mended, preparations = open_run("d")
+    assert (mended.fingerprint, preparations) == (first.fingerprint, 1)
+
+
 def test_what_the_earlier_reader_prepared_wrongly_serves_only_the_run_that_began_on_it(monkeypatch):
     write_lines("chats.jsonl", [exchange("Q", "<think>T</think>A")] * 3)
     settings, describe = ("method=sft", "data.path=chats.jsonl"), prepare.describe_request

@@ -9,6 +9,7 @@ from k3mega.config.compose import compose
 from k3mega.config.tree import as_yaml
 from k3mega.job.settings import load_config
 from k3mega.job.train.sweep import members
+from tests.support.chats import write_lines
 from tests.support.models import small_run
 from tests.support.program import REPOSITORY, Running, k3mega, metrics, refused
 
@@ -40,11 +41,15 @@ def test_a_sweep_skips_resumes_and_is_grouped_in_mlflow(corpus):
     assert [(row["run"], row["seeds"]) for row in rows] == [("baseline", [1, 2]), ("no_attn_res+swiglu", [1, 2])]
 
 
-def test_a_diverged_run_does_not_stop_the_sweep_and_a_changed_one_is_not_skipped(corpus):
-    sweep = [*small_run(corpus, *BRIEF, "optim.lr=1e30,1e-3", "optim.warmup=0", "train.max_skipped_steps=1"), "-m"]
+def test_a_diverged_run_does_not_stop_the_sweep_and_a_changed_one_is_not_skipped():
+    write_lines("text.jsonl", [{"text": f"Document {n}. " * 8} for n in range(100)])
+    sweep = [
+        *small_run("text.jsonl", *BRIEF, "optim.lr=1e30,1e-3", "optim.warmup=0", "train.max_skipped_steps=1"),
+        "-m",
+    ]
     outcome = Running(*sweep).wait()
     assert outcome.code == 3 and "1 of 2 runs diverged" in outcome.err
-    assert "val_loss" in metrics("run/optim.lr=0.001")[-1]
+    assert "val_loss" in metrics("run/optim.lr=0.001")[-1] and outcome.out.count("Preparing") == 1
     assert "optim.lr=1e+30 (diverged at step" in k3mega("compare", "run").out
     assert "optim.momentum: was 0.95, is now 0.9" in refused(*sweep, "optim.momentum=0.9")
     assert "curriculum.tokens: was 1024, is now 2048" in refused(*sweep, "curriculum.tokens=2048")

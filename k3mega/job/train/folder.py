@@ -61,7 +61,9 @@ def _datasets(job: Job) -> list[Dataset]:
         return []
     data, kept = job.config.data, job.used_data()
     preferences = job.config.method_traits.reads_preferences
-    datasets = prepare_datasets(data, job.folder, kept, chat=job.config.chat_in_use, preferences=preferences)
+    datasets = prepare_datasets(
+        data, job.folder, kept, chat=job.config.chat_in_use, preferences=preferences, sweep=job.sweep
+    )
     for dataset in datasets:
         if dataset.fingerprint not in kept.fingerprints.values():
             refuse_misread_chats(dataset, job.folder, data.trust_remote_code)
