@@ -26,6 +26,11 @@ def _lettered(letter: str) -> str:
     return rf"(?:\({letter}\)|{letter}\)|{letter}[.:](?=\s))\s*"
 
 
+def _has_choice(question: str, letter: str, text: str) -> bool:
+    """Whether a question has the text right after its letter. A pattern with the text would compile for each row."""
+    return any(question.startswith(text, label.end()) for label in re.finditer(_lettered(letter), question))
+
+
 def labelled_choices(value: Any) -> dict[str, Any] | None:
     """Returns the choices that a cell holds, each under its own label or else its letter. Other values give None."""
     value = parsed_if_printed(value)
@@ -83,7 +88,7 @@ def with_choices(row: Row, asked: list[Message]) -> list[Message]:
     row.choices = cell
     texts = _texts(cell.value)
     question = "".join(asked[-1].parts)
-    if all(re.search(_lettered(letter) + re.escape(text), question) for letter, text in texts.items()):
+    if all(_has_choice(question, letter, text) for letter, text in texts.items()):
         return asked
     if all(re.search(f"^{_lettered(x)}", question, re.MULTILINE) and text in question for x, text in texts.items()):
         raise BadConversationError(

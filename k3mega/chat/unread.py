@@ -154,7 +154,8 @@ def _is_a_copy(row: Row, name: str, leaves: list[Any], messages: Sequence[Messag
             return True
     if name == "text" and replies:  # Alpaca's, which is the whole example in a template
         whole = _normalised(" ".join(leaves))
-        if all(line in whole for line in _lines(asked + replies)):
+        # A search for every line would take quadratic time, and most are whole lines there too.
+        if all(line in whole for line in _lines(asked + replies) - _lines(leaves)):
             return True
     return _lines(leaves) <= _lines(asked) or set(map(_normalised, leaves)) <= set(map(_normalised, asked + replies))
 

@@ -1,5 +1,7 @@
 """A multiple-choice question is asked with lettered choices, and its answer is the letter."""
 
+import re
+
 import pytest
 
 from k3mega.chat.columns import Columns
@@ -92,3 +94,16 @@ def test_a_reply_that_explains_its_choice_is_learnt_as_it_is():
 )
 def test_an_answer_that_could_be_misread_is_refused(record, words):
     assert words in refusal({"question": Q} | record)
+
+
+def test_no_pattern_is_compiled_for_each_question(monkeypatch):
+    def read_with(texts):
+        for question in (Q, f"{Q} A. {texts[0]} B. {texts[1]}"):
+            read_record({"question": question, "choices": texts, "answer": 1}, Options(), Columns({}))
+
+    read_with(["x", "y"])
+    compiled = []
+    compile_pattern = re._compiler.compile
+    monkeypatch.setattr(re._compiler, "compile", lambda *given: compiled.append(given) or compile_pattern(*given))
+    read_with(["an unseen text", "another one"])
+    assert not compiled

@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+from k3mega.chat import unread
 from k3mega.chat.columns import Columns
 from k3mega.chat.conversation import BadConversationError, Options
 from k3mega.chat.shapes import read_record
@@ -82,6 +83,22 @@ def test_a_label_that_the_prompt_speaks_of_is_part_of_the_example():
 
 def test_words_of_the_prompt_are_no_copy_of_it():
     assert "`aspect` is not read" in refusal({"prompt": "Good food, bad service.", "completion": "A", "aspect": "food"})
+
+
+def test_a_long_copy_is_searched_only_for_the_lines_that_its_template_changes(monkeypatch):
+    searched = []
+
+    class Text(str):
+        def __contains__(self, line):
+            searched.append(line)
+            return super().__contains__(line)
+
+    normalised = unread._normalised
+    monkeypatch.setattr(unread, "_normalised", lambda text: Text(normalised(text)))
+    lines = "\n".join(f"line {n}" for n in range(50))
+    record = {"instruction": lines, "output": "A", "text": f"Asked: {lines}\nAnswer:\nA"}
+    assert read_record(record, Options(), Columns({})).unread == ["text"] and searched == ["line 0"]
+    assert "`text` is not read" in refusal(record | {"text": record["text"].replace("line 25", "")})
 
 
 def test_a_named_field_does_not_hide_the_others_of_its_column():
