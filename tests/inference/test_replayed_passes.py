@@ -163,6 +163,8 @@ VARIANTS = {
     "rope": ("kda_per_mla=0 mla_layers=null mla.rope_base=10000 mla.q_rank=null", {}),
     "kimi linear": ("attn_res_block=null kda.gate_lower_bound=null activation.gate_cap=null moe.latent_size=null", {}),
     "full AttnRes and one expert": ("attn_res_block=1 attn_res_full=true moe.top_k=1 moe.balancing=sign_bias", {}),
+    "sparse": ("mla.sparse.top_k=4", {}),
+    "sparse, in bf16 and with lora": ("mla.sparse.top_k=4", {"dtype": torch.bfloat16, "lora_qat": lora_qat_of(rank=2)}),
     "bf16": ("", {"dtype": torch.bfloat16}),
     "lora": ("", {"lora_qat": lora_qat_of(rank=2)}),
     "qat": ("", {"lora_qat": lora_qat_of(qat=True)}),

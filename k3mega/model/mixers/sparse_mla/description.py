@@ -27,7 +27,6 @@ INDEXER_LOSS = "indexer_loss"
 class SparseMla(Mla):
     """MLA with an indexer that chooses each query's keys, with the settings in `model.mla.sparse`."""
 
-    takes_recordings = False
     auxiliary_losses = (INDEXER_LOSS,)
 
     def weights(self, model: ModelConfig) -> Iterator[Weight]:

@@ -14,6 +14,7 @@ tokens. Each query's keys are thus chosen and used on one rank, and ranks cannot
 Shapes: T tokens on this context-parallel rank, t = T / tp of them its own, S in the whole row, K chosen keys.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -32,6 +33,8 @@ from k3mega.model.mixers.sparse_mla.indexer import Index, Indexer
 from k3mega.model.mixers.sparse_mla.scan_plan import ScanPlan, plan_scan
 from k3mega.model.saved import recompute, saved_tensors
 from k3mega.parallel.packing import Packing
+from k3mega_kernels.paged.reference import Pages
+from k3mega_kernels.recording import reads_values
 from k3mega_kernels.sparse_attention.attention import Attended, attention
 from k3mega_kernels.sparse_attention.indexer_loss import dense_losses, sparse_losses
 from k3mega_kernels.sparse_attention.selection import choose
@@ -148,14 +151,18 @@ class SparseLatentAttention(GatedLatentAttention):
         queries = self._absorb(queries, up)
         parts = []
         for group in batch.groups:
-            own = group.spread(index.queries), group.spread(index.weights)
-            chosen = choose_cached(self.kernels, *own, index_keys, group.pages, self.top_k, self.tp_group)
-            own_queries = queries[group.rows]
-            parts.append(
-                attention(self.kernels, own_queries, latents, group.packed(chosen), self.mla.kv_rank, self.scale).out
-            )
+            own = Index(group.spread(index.queries), group.spread(index.weights), index_keys)
+            parts.append(self._choose_and_attend(queries[group.rows], latents, own, group.pages, group.packed))
         mixed = batch.joined(parts, self.heads * self.mla.kv_rank, queries.dtype).unflatten(1, (self.heads, -1))
         return self._to_values(mixed, up).flatten(1)
+
+    @reads_values
+    def _choose_and_attend(
+        self, queries: Tensor, latents: Tensor, index: Index, pages: Pages, packed: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """Returns a group's mixes of latents, [rows, H / tp, kv_rank]. `index` has the whole cache's keys."""
+        chosen = choose_cached(self.kernels, *index, pages, self.top_k, self.tp_group)
+        return attention(self.kernels, queries, latents, packed(chosen), self.mla.kv_rank, self.scale).out
 
     def _by_head(self, up: Tensor) -> tuple[Tensor, ...]:
         """Splits the weight that expands the latent into [heads, key_dim, kv_rank] and [heads, value_dim, kv_rank]."""
