@@ -102,8 +102,9 @@ def pytest_configure(config):
 
         skip_autotuning()
     if on == "interpreter":
-        from tests.support.interpreter import let_fla_run
+        from tests.support.interpreter import let_fla_run, patch_the_language_once_a_launch
 
+        patch_the_language_once_a_launch()
         let_fla_run()
 
 

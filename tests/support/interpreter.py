@@ -23,6 +23,23 @@ def look_like_cuda_to(*packages):
     torch.Tensor.is_cuda = property(is_cuda)
 
 
+def patch_the_language_once_a_launch():
+    """The interpreter would patch all of `triton.language` again at each call of one Triton function from another."""
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang = patch_once
+    interpreter.GridExecutor.__call__ = launch_afresh
+
+
 def let_fla_run():
     run = triton.runtime.Autotuner.run
 
