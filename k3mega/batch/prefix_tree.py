@@ -23,7 +23,10 @@ from k3mega.batch.row import Row
 
 NO_PARENT = -1
 LEAST_SHARED_SEGMENT = 16
-"""A shorter run is repeated in each document. Sharing it would add a level to the tree, and so a call of KDA's scan."""
+"""The fewest tokens in a shared segment. A shorter run is repeated in each document.
+
+Sharing it would add a level to the tree, and so a call of KDA's scan.
+"""
 _COMPARED_AT_ONCE = 1 << 17  # values, so that a comparison stops soon after the first difference
 
 

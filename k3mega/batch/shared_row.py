@@ -22,19 +22,21 @@ class SharedRow:
     tokens: np.ndarray
     """int64 [2, T]: each token and the next one."""
     routes: np.ndarray | None
-    """[T, MoE layers, top_k], as in `Packing`."""
+    """[T, MoE layers, top_k]: the routes to replay, as in `Packing`."""
     lengths: np.ndarray
+    """[S]: each segment's number of tokens."""
     parents: np.ndarray
+    """[S]: each segment's parent, or -1."""
     copies: np.ndarray
-    """These three are [S], as in `Forks`."""
+    """[S]: how many documents pass through each segment."""
     predictors: np.ndarray
     """[E]: the token that predicts each target."""
     targets: np.ndarray
     """int64 [2, E]: the targets of the two heads. A last entry of no weight keeps E above 0."""
     weights: np.ndarray
-    """float32 [2, E]."""
+    """float32 [2, E]: the targets' loss weights."""
     extras: dict[str, np.ndarray]
-    """[E, ...]."""
+    """[E, ...]: the examples' extras at each target, by name."""
     origins: np.ndarray
     """[E - 1]: each target's position in the global batch's rows, laid end to end."""
 

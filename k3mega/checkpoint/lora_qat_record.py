@@ -12,7 +12,7 @@ class BaseRecord(BaseModel, frozen=True):
     """Where an adapter's base model was, and how to recognise it."""
 
     format: int = 1
-    """In format 1, the identity of a Hugging Face folder over 2 GiB is that of a sample."""
+    """This record's version. In format 1, the identity of a Hugging Face folder over 2 GiB is that of a sample."""
     folder: str | None
     """Where the base was. None stands for the initial weights of `seed`."""
     identity: str

@@ -20,7 +20,10 @@ class StoredModel:
     architecture: ModelConfig
     is_checkpoint: bool
     hub_name: str | None = None
-    """With one, the folder may hold only `config.json` so far: checking a run should not download a terabyte."""
+    """The model's name on the Hub, if it comes from there.
+
+    The folder may then hold only `config.json` so far: checking a run should not download a terabyte.
+    """
     lora_qat: LoraQatRecord = field(default_factory=LoraQatRecord)
     base_name: str | None = None
     """Where the base of its adapter is now, if the user has said."""

@@ -34,7 +34,7 @@ from k3mega.utils.errors import UserError, first_line
 from k3mega.utils.targets import add_module_folders
 
 GROUPS = ("recipe", "model", "optim", "curriculum", "cluster")
-"""Those of which every run has one option. Each other section of the settings can be a group of the user's."""
+"""The groups of which every run has one option. Each other section of the settings can be a group of the user's."""
 SEARCH_PATH = "hydra.searchpath"
 _FREE_FORM = ("source", "objective", "callbacks")
 _SECTIONS = [name for name, field in Config.model_fields.items() if isinstance(field.default, Settings)]

@@ -23,7 +23,7 @@ TOKENS_PER_PARAMETER = "curriculum.tokens_per_parameter"
 _K3 = ModelConfig()
 _WIDTHS = (*range(16, 512), *range(512, 2048, 16), *range(2048, 4 * _K3.hidden_size + 1, 128))
 _GPU_WIDTH = 512
-"""From this width on, a member has K3's own heads, key-value latent and number of experts."""
+"""The width from which a member has K3's own heads, key-value latent and number of experts."""
 _ATTN_RES_BLOCKS = 8
 _FURTHEST = 1.5
 """A scale is refused if the nearest member is more than this many times too large or too small."""

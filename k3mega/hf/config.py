@@ -34,7 +34,10 @@ _REQUIRED_OF_INDEXERS = {
 _INDEXER_SIZES = {"index_topk": "top_k", "index_num_heads": "heads", "index_head_dim": "head_dim"}
 """Our name for each size in `dsa_config`. None is optional, since vLLM's defaults are not K3.1's."""
 _UNUSED_OF_INDEXERS = {"indexer_use_fp8": False, "index_skip_topk_offset": 1}
-"""The first chooses an engine's precision, and the second matters only where layers share their choice of keys."""
+"""The entries of `dsa_config` that k3mega does not use.
+
+The first chooses an engine's precision, and the second matters only where layers share their choice of keys.
+"""
 
 
 def read_architecture(folder: Path) -> ModelConfig:

@@ -72,7 +72,7 @@ class Extent(NamedTuple):
     pieces: int
     tokens: int
     pages: int
-    """The most that a piece has."""
+    """The most cache pages that one piece has."""
     lengths: frozenset[int]
     """The numbers of tokens of the pieces that decode, and 0 if any piece is part of a prompt."""
 

@@ -42,7 +42,7 @@ class Sequence:
     done: int = 0
     """How many of the tokens are in the cache."""
     states: list[int] = field(default_factory=list)
-    """Its state's block, and when speculating another, for the state after the draft."""
+    """The cache block of its recurrent state. Speculation adds a second block, for the state after the draft."""
     pages: list[int] = field(default_factory=list)
     routes: list[np.ndarray] = field(default_factory=list)
     marks: dict[int, bytes] = field(default_factory=dict)

@@ -28,7 +28,7 @@ class Plugin[T]:
 
     name: str | None
     build: Callable[[], T] | None
-    """Each rank calls it, once for each phase. It is None for a part that the method builds."""
+    """Builds the part, on each rank and once for each phase. It is None for a part that the method builds."""
     first_rank_only: bool = False
 
 

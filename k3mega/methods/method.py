@@ -129,7 +129,7 @@ class MethodParts(NamedTuple):
     source: BatchSource
     objective: Objective
     callbacks: list[Callback]
-    """They run before validation and before the user's callbacks, so those see the metrics that they add."""
+    """The method's callbacks. They run before validation and the user's callbacks, so those see their metrics."""
 
 
 class Method(ABC):

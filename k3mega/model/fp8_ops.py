@@ -74,7 +74,7 @@ class Product(nn.Module):
     """
 
     split: Literal["column", "row"] | None = None
-    """As in `LinearSpec`, but None if `group` has one rank."""
+    """How tensor parallelism splits the weight, as in `LinearSpec`. None if `group` has one rank."""
     group: ProcessGroup
     fuses_glu = True
     """Whether it takes a `ThenGlu` and a `FusedGlu`, which other linears do not."""

@@ -54,7 +54,7 @@ class Goal:
     scale: float = 1.0
     """Multiplies the weight of each next-token target."""
     preview: Callable[[MicroBatch, Tensor], None] | None = None
-    """Is given all of a micro-batch's log-probabilities, [T], before `token_losses` is asked for any chunk's losses."""
+    """A callback that gets all of a micro-batch's log-probabilities, [T], before the first call of `token_losses`."""
 
 
 class Head(nn.Module):

@@ -33,7 +33,7 @@ class Packing:
     routes: Tensor | None = None
     """Routes to replay, [T, MoE layers, top_k], on the host: an expert's number plus one, or 0 for a free choice."""
     forks: Forks | None = None
-    """Set if documents share prefixes. `lengths` and `offsets` are then those of its segments."""
+    """The tree of segments, if documents share prefixes. `lengths` and `offsets` are then those of its segments."""
 
     @cached_property
     def offsets(self) -> np.ndarray:

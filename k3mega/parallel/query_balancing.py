@@ -41,7 +41,7 @@ class QueryBalancing:
     spans: Spans
     group: ProcessGroup
     route: Route | None
-    """None if nothing moves, as on a single rank."""
+    """This rank's part in the all-to-all of queries, or None if nothing moves, as on a single rank."""
     keys: Tensor | None = None
     """Rows of the whole sequence that the spans use, span after span. None is all of them, in their order."""
 

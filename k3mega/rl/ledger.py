@@ -33,9 +33,9 @@ class Ledger:
     def __init__(self, out: Path, identity: dict[str, Any]) -> None:
         """Opens or resumes `out`. `identity` holds all that must be the same for a second start to resume it."""
         self.rewards: dict[tuple[str, int], dict[int, float]] = {}
-        """By environment and task, and then by sample."""
+        """The episodes' rewards, by environment and task, and then by sample."""
         self.reward_parts: dict[tuple[str, int], list[dict[str, float]]] = {}
-        """By environment and task: those of each episode whose reward was a dictionary."""
+        """The parts of each reward that was a dictionary, by environment and task."""
         self._checksum = 0
         self._out = out
         self._path = out.with_name(f".{out.name}.ledger")

@@ -11,7 +11,7 @@ from k3mega.utils.errors import UserError, first_line
 
 _RETRIED_STATUSES = (408, 429, 500, 502, 503, 504, 520, 522, 524, 529)
 _RETRIES = 10
-"""With the waits below, ten retries take at least 75 seconds, which outlasts a rate limit of one minute."""
+"""The most retries of a request. They take at least 75 seconds, which outlasts a rate limit of one minute."""
 _FEW_RETRIES = 4
 _BACKOFF_FACTOR = 0.25
 _LONGEST_BACKOFF_SECONDS = 15

@@ -44,9 +44,9 @@ class _Call(NamedTuple):
     out: Any
     """The new tensor or tensors that it returned, or None if it wrote to an argument."""
     arguments: list[tuple[int, Tensor]]
-    """The tensors among its arguments, each after its `_memory`."""
+    """The tensors among its arguments, each as a pair of its `_memory` key and itself."""
     results: list[tuple[int, Tensor]]
-    """The same of the tensors that it made or wrote to."""
+    """The tensors that it made or wrote to, each as a pair of its `_memory` key and itself."""
 
 
 def _tensors(*values: Any) -> Iterator[Tensor]:

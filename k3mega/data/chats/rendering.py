@@ -35,7 +35,7 @@ class RenderedRecord(NamedTuple):
     """A record as it was read, and its token ids."""
 
     examples: list[Rendered]
-    """Each of its examples. A pair has its chosen and then its rejected conversation."""
+    """The record's tokenised examples. A pair has its chosen and then its rejected conversation."""
     read: DatasetRecord | PreferenceRecord
 
     @property

@@ -46,7 +46,7 @@ def conversations() -> Iterator[dict[str, Any]]:
 
 
 def pairs() -> Iterator[dict[str, Any]]:
-    """Yields a guest's calls. The chosen reply is polite, and the rejected one is curt."""
+    """Yields the toy preference pairs. The chosen reply is polite, and the rejected one is curt."""
     for number in range(1000):
         yield {"prompt": f"Hi, this is room {number}", "chosen": "Hello!", "rejected": "What?"}
 

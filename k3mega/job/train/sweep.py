@@ -50,7 +50,7 @@ def _folder_name(overrides: list[str]) -> str:
 class _EarlierRun(NamedTuple):
     config: Config
     settings: dict[str, Any]
-    """Those of `config`, by their dotted names. Each new job is compared with every earlier run."""
+    """The values in `config`, by their dotted names. Each new job is compared with every earlier run."""
 
 
 def _runs_in(parent: Path) -> dict[Path, _EarlierRun]:

@@ -19,8 +19,9 @@ from k3mega.objectives.objective import REFERENCE_LOG_PROB, SequenceObjective, S
 from k3mega.utils.errors import UserError
 
 IS_DESIRABLE = "is_desirable"
+"""The name of the extra that holds an unpaired answer's label."""
 KL_ESTIMATE = "kl_estimate"
-"""The names of an unpaired answer's two extras: its label, and its batch's z."""
+"""The name of the extra that holds KTO's z, the batch's estimate of the KL divergence from the reference."""
 
 
 class _PreferenceObjective(SequenceObjective):

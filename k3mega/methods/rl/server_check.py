@@ -48,7 +48,7 @@ class GapMeasuringObjective(Objective):
 
 
 class _GapMeasuringSequenceObjective(GapMeasuringObjective, SequenceObjective):
-    """Also gives the other objective's losses of groups."""
+    """A `GapMeasuringObjective` around a `SequenceObjective`, whose group losses it passes on."""
 
     def __init__(self, objective: SequenceObjective, servers: int, device: torch.device) -> None:
         super().__init__(objective, servers, device)

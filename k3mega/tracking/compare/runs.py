@@ -165,7 +165,7 @@ def _place(group: list[Run], everyone: list[Run]) -> str:
 
 
 def label_parts(run: Run, settings: dict[str, Any]) -> list[str]:
-    """Returns the words of a label: the run's ablations, and then each of `settings` as an override."""
+    """Returns the parts of a label: the run's ablations, and then each of `settings` as an override."""
     parts = ["+".join(run.config.ablation)] if run.config.ablation else []
     return parts + [
         f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()

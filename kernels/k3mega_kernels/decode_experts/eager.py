@@ -24,7 +24,7 @@ class _Sorted(NamedTuple):
     experts: list[int]
     """The rank's own numbers of the experts that have rows."""
     counts: list[int]
-    """How many rows each has, with padding."""
+    """How many rows each of those experts has, with padding."""
     rows: Tensor
     """The row at each place."""
     tokens: Tensor

@@ -19,7 +19,7 @@ class Rows(NamedTuple):
     """How to draw from each row. The arrays are on the host, and are [N]."""
 
     temperatures: np.ndarray
-    """In fp32. 0 takes the highest score, and gives its log-probability at 1."""
+    """The fp32 temperatures. 0 takes the highest score, and gives its log-probability at 1."""
     streams: np.ndarray
     """The int64 seeds of the noise."""
     given: np.ndarray
@@ -38,7 +38,10 @@ def _column(values: np.ndarray, like: Tensor) -> Tensor:
 
 
 def log_exponentials(streams: Tensor, vocab_size: int) -> Tensor:
-    """Returns log E, as [N, vocab_size]. The smallest E let a rare token win, and fp32 holds those finely."""
+    """Returns the logarithm of exponential noise E, as [N, vocab_size].
+
+    The smallest E let a rare token win, and fp32 holds those finely.
+    """
     bits = hashed(streams + torch.arange(vocab_size, device=streams.device) * STEP) & (2**63 - 1)
     uniform = bits.float() * 2.0**-63
     return uniform.clamp_(2.0**-63, 1 - 2.0**-24).neg_().log1p_().neg_().log_()

@@ -9,7 +9,7 @@ Shapes: T queries, S keys, K chosen keys for each query, H attention heads, W ch
 TILE_VALUES = {"cpu": 1 << 20, "cuda": 1 << 28}
 """The most values in a temporary tensor, by the type of device. On CPU a tile stays in the processor's cache."""
 KEY_GROUP = 16
-"""On a GPU the top-k first ranks groups of this many neighbouring keys, and then the keys of the best groups."""
+"""The neighbouring keys in a group. On a GPU the top-k first ranks the groups, and then the keys of the best ones."""
 LEAST_SCANNED_QUERIES = 32
 """The fewest queries in a tile of the indexer's scan, however many keys they have."""
 DENSE_LOSS_KEYS = {"cpu": 1 << 10, "cuda": 1 << 12}

@@ -15,7 +15,10 @@ from k3mega_kernels.sparse_attention import KEY_GROUP, LEAST_SCANNED_QUERIES, ra
 from k3mega_kernels.sparse_attention.tiles import tile_size, tiles
 
 _GROUPS_FOR_EACH_CHOSEN = 4
-"""With so many groups for each chosen key, about 15% more scores reach the CPU's lower bound than are chosen."""
+"""How many groups of scores the CPU's top-k forms for each key that it chooses.
+
+With so many, about 15% more scores reach its lower bound than are chosen.
+"""
 
 
 @torch.no_grad()

@@ -24,7 +24,7 @@ from k3mega_kernels.short_conv import reference as plain_conv
 from k3mega_kernels.short_conv.eager import short_conv
 
 _MOST_PADDING = 128
-"""Segments are scanned side by side while that pads them by no more tokens than another scan would cost."""
+"""The most pad tokens with which segments are scanned side by side. Another scan would cost as much."""
 
 
 class KdaWeights(NamedTuple):

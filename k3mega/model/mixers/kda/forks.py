@@ -34,7 +34,7 @@ class _Level(NamedTuple):
 
     packing: Packing
     parents: Tensor
-    """Each one's parent, counted from 1 within the level before. It is 0 for a segment with no parent."""
+    """Each segment's parent, counted from 1 within the level before. It is 0 for a segment with no parent."""
 
 
 def _on_device(indices: np.ndarray, device: torch.device) -> Tensor:

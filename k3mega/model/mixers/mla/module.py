@@ -28,7 +28,7 @@ from k3mega.parallel.packing import Packing
 from k3mega_kernels.attention.spans import Spans
 
 _FEW_KEYS = 1 << 18
-"""So many keys, summed over heads, are always expanded together. They take 170 MB for K3."""
+"""The number of keys, summed over heads, that may always be expanded together. They take 170 MB for K3."""
 
 
 def _split(x: Tensor, heads: int) -> Sequence[Tensor]:

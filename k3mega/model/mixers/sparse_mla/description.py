@@ -150,7 +150,7 @@ class SparseMla(Mla):
             )
 
     def kernel_checks(self, shapes: "CaseShapes") -> Iterable["Case"]:
-        """Adds its own to those of dense attention, which the indexer's warm-up runs."""
+        """Returns the checks of the sparse kernels, and of the dense ones, which the indexer's warm-up runs."""
         from k3mega.model.mixers.sparse_mla.checks import training_cases
 
         return chain(super().kernel_checks(shapes), training_cases(shapes))

@@ -27,7 +27,7 @@ _COARSE_GRID = 0.01
 """A grid is too coarse if its parabola dips below the lowest measured loss by more than this share."""
 _SMALL_STEP = 1e-6
 _MOST_GAIN = 1e6
-"""A law that is nearly flat turns any difference of loss into a factor beyond this, which means nothing."""
+"""The largest gain that is reported. A nearly flat law turns any difference of loss into a huge, meaningless factor."""
 
 Edge = Literal["lowest", "highest", "only"]
 
@@ -155,7 +155,8 @@ class Analysis:
         elif optimum.loss[0] < (1 - _COARSE_GRID) * rung.means[rung.lowest]:
             self._notes.append(
                 f"For {where}, the grid is coarse: the best loss, {optimum.loss[0]:.4f}, is interpolated, and the "
-                f"lowest that was measured is {rung.means[rung.lowest]:.4f}. Add a rate near {optimum.rate[0]:.2g}."
+                f"lowest that was measured is {rung.means[rung.lowest]:.4f}. "
+                f"Add a learning rate near {optimum.rate[0]:.2g}."
             )
 
     def _as_fit(self, law: Law, compute: np.ndarray, parameters: int) -> Fit:
@@ -164,7 +165,7 @@ class Analysis:
 
     def _fit_rate(self, label: str, optima: list[Optimum]) -> Fit | None:
         optima = [optimum for optimum in optima if not optimum.edge]
-        if reason := _why_no_fit(optima, "sizes whose best rate lies inside the grid"):
+        if reason := _why_no_fit(optima, "sizes whose best learning rate lies inside the grid"):
             self._notes.append(f"The learning rate of {label} has no fit: {reason}.")
             return None
         compute = _computes(optima)

@@ -35,7 +35,7 @@ class Budget:
     compute: float
     """The FLOPs of all its forward and backward passes."""
     parameters: int
-    """The active ones."""
+    """The number of active parameters."""
     tokens: int
 
     @classmethod
@@ -54,7 +54,7 @@ class Rung:
     """The runs of one variant at one size."""
 
     size: Hashable
-    """Tells the sizes apart. It is the same on every curve, even where an ablation changes the budget."""
+    """The key of this size. It is the same on every curve, even where an ablation changes the budget."""
     budget: Budget
     losses: dict[float, dict[int, float]]
     """The final validation losses, by learning rate and then by seed."""
