@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from operator import attrgetter
 
 from k3mega.config.limits import bucket_size
@@ -88,12 +89,13 @@ def _lay_out(parameters: list[Parameter], ranks: int, muon: bool, value_bytes: i
 def stage_buffers(setup: Setup, stage: Stage) -> list[Buffer]:
     """Groups a stage's trained parameters into buffers: by expert or not, by optimiser, and by precision."""
     layout = setup.layout
-    groups = defaultdict(list)
+    groups: dict[tuple[bool, int, bool, int], list[Parameter]] = defaultdict(list)
     replicas = layout.dp * layout.cp
-    for parameter in filter(attrgetter("is_trained"), stage_parameters(setup, stage)):
+    # With Transformer Engine, one parameter stands for each of a layer's hundreds of experts.
+    for parameter, copies in groupby(filter(attrgetter("is_trained"), stage_parameters(setup, stage))):
         ranks = replicas * layout.tp // layout.ep if parameter.role == "expert" else replicas
         muon = setup.optim.shards_by_matrix and bool(parameter.matrices)
-        groups[parameter.role == "expert", ranks, muon, 4 if parameter.fp32 else setup.value_bytes].append(parameter)
+        groups[parameter.role == "expert", ranks, muon, 4 if parameter.fp32 else setup.value_bytes] += copies
     limit = bucket_size(replicas) if layout.fills_buckets(stage) else math.inf
     return [_lay_out(parameters, *key[1:], limit) for key, parameters in groups.items()]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal
 
 from k3mega.config.stages import Stage
@@ -37,7 +37,7 @@ class Parameter:
     is_packed: bool = False
     is_adapter: bool = False
 
-    @property
+    @cached_property
     def size(self) -> int:
         return self.shape[0] * self.shape[1]
 

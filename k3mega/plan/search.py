@@ -5,9 +5,10 @@ so much memory that offloading or recomputation costs more than they gain. Each 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import product
+from functools import cache, partial
+from itertools import chain, product
 from operator import attrgetter, itemgetter
 from typing import get_args
 
@@ -38,6 +39,9 @@ _RECOMPUTED: list[Recompute] = [
     "full",
 ]
 _OFFLOADED_TOGETHER = ("sums",), ("attention", "ffn"), ("kda",), ("experts",)
+_FP8_WEIGHTS = "fp8_weights"
+_Savings = frozenset[str]
+"""The kinds that a policy offloads, and `_FP8_WEIGHTS` if it does not keep those."""
 
 
 def _layouts(config: Config, phase: Phase, gpus: int) -> Iterator[Layout]:
@@ -90,19 +94,39 @@ def _setups(config: Config, phase: Phase, gpus: int) -> Iterator[Setup]:
         yield from variants
 
 
-def _policies(setup: Setup, limit: float) -> Iterator[Setup]:
-    """Yields each policy for the saved tensors and the weights that may fit. A CPU has nowhere to offload to."""
-    groups = _OFFLOADED_TOGETHER if setup.gpu else ()
-    subsets = product(*([(), kinds] for kinds in groups))
-    for chosen, recompute in product(subsets, _RECOMPUTED):
-        kinds = {kind for each in chosen for kind in each}
-        if recompute == "full" and kinds - {"sums"}:
-            continue
-        for more, keeps in [(set(), True), ({"optimiser"}, True), ({"optimiser"}, False)][: 1 + setup.gpu + setup.fp8]:
-            offload = tuple(kind for kind in get_args(Offloaded) if kind in kinds | more)
-            found = setup.with_layout(recompute=recompute, offload=offload, keep_fp8_weights=keeps)
-            if least_memory(found) <= limit:
-                yield found
+def _savings(setup: Setup) -> list[_Savings]:
+    """Lists the choices of what to offload or drop, each after its subsets. A CPU has nowhere to offload to."""
+    groups = [("sums",)] if setup.layout.recompute == "full" else _OFFLOADED_TOGETHER
+    of_tensors = [[(), kinds] for kinds in groups if setup.gpu]
+    of_weights = [(), ("optimiser",), ("optimiser", _FP8_WEIGHTS)][: 1 + setup.gpu + setup.fp8]
+    return [frozenset(chain(*chosen)) for chosen in product(*of_tensors, of_weights)]
+
+
+def _with_savings(setup: Setup, savings: _Savings) -> Setup:
+    offload = tuple(kind for kind in get_args(Offloaded) if kind in savings)
+    return setup.with_layout(offload=offload, keep_fp8_weights=_FP8_WEIGHTS not in savings)
+
+
+def _passing(
+    choices: list[_Savings], passes: Callable[[_Savings], bool], rules_out: Callable[[_Savings, _Savings], bool]
+) -> list[_Savings]:
+    """Returns the choices that pass a test. It does not test one that an earlier failure `rules_out`."""
+    passed: list[_Savings] = []
+    failed: list[_Savings] = []
+    for choice in choices:
+        if not any(rules_out(failure, choice) for failure in failed):
+            (passed if passes(choice) else failed).append(choice)
+    return passed
+
+
+def _policies(setup: Setup, limit: float, slowest: float) -> Iterator[Setup]:
+    """Returns the setup with each choice of savings that may fit in `limit` bytes, and may beat `slowest`.
+
+    A further saving never takes memory and never gains time, so a few choices rule out most of the others.
+    """
+    policy = cache(partial(_with_savings, setup))
+    fitting = _passing(_savings(setup)[::-1], lambda x: least_memory(policy(x)) <= limit, frozenset.issuperset)
+    return map(policy, _passing(fitting[::-1], lambda x: least_seconds(policy(x)) <= slowest, frozenset.issubset))
 
 
 def _quickest_that_fits(plain: Estimate, limit: float, slowest: float) -> Estimate | None:
@@ -110,9 +134,8 @@ def _quickest_that_fits(plain: Estimate, limit: float, slowest: float) -> Estima
     setup, buffers = plain.setup, plain.buffers
     host = USABLE * setup.cluster.host_memory_gib * GIB / setup.ranks_in_node
     order = list(range(setup.layout.pp))
-    for bound, each in sorted(((least_seconds(x), x) for x in _policies(setup, limit)), key=itemgetter(0)):
-        if bound > slowest:
-            break
+    policies = (_policies(setup.with_layout(recompute=recompute), limit, slowest) for recompute in _RECOMPUTED)
+    for each in sorted(chain(*policies), key=least_seconds):
         for rank in order:
             memory = rank_memory(each, rank, buffers[rank])
             if memory.total > limit or memory.pinned > host:

@@ -107,7 +107,8 @@ class Setup(Workload):
         layout = self.layout
         dp = -(-self.ranks_in_node // (layout.tp * layout.cp))
         is_paired = layout.pair_passes and self.micro_batches != 1
-        layout = replace(layout, pp=1, vpp=1, dp=dp, stages=(), pair_passes=is_paired)
+        offload = tuple(kind for kind in layout.offload if kind != "optimiser")
+        layout = replace(layout, pp=1, vpp=1, dp=dp, stages=(), offload=offload, pair_passes=is_paired)
         return _interned(replace(self, batch_tokens=0, layout=layout))
 
     @cached_property

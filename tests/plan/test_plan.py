@@ -4,6 +4,7 @@ import json
 import math
 import random
 import re
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -196,9 +197,27 @@ def test_the_searchs_bounds_never_hide_a_layout():
     rng = random.Random(0)
     for layout in list(search._layouts(config, phase, 4))[::2]:
         setup = set_up(config, type(phase)(**vars(phase) | {"layout": layout}))
-        for policy in (setup, rng.choice(list(search._policies(setup, math.inf)))):
+        recomputing = setup.with_layout(recompute=rng.choice(search._RECOMPUTED))
+        for policy in (setup, rng.choice(list(search._policies(recomputing, math.inf, math.inf)))):
             assert least_memory(policy) <= Estimate(policy).worst.total
             assert least_seconds(policy) <= Estimate(policy).step_seconds
+
+
+@pytest.mark.parametrize("recompute", search._RECOMPUTED, ids=str)
+def test_the_search_finds_the_policies_within_its_limits_from_a_few_of_them(recompute, monkeypatch):
+    config = compose(["recipe=k3_48b", "kernels.experimental=true"])
+    setup = set_up(config, resolve_phases(config)[1]).with_layout(recompute=recompute)
+    every = list(search._policies(setup, math.inf, math.inf))
+    assert len(every) == 3 * (2 if recompute == "full" else 16)
+    for limit, slowest in product(*(sorted(map(bound, every))[::5] for bound in (least_memory, least_seconds))):
+        expected = [x for x in every if least_memory(x) <= limit and least_seconds(x) <= slowest]
+        assert list(search._policies(setup, limit, slowest)) == expected
+
+    bounded = []
+    monkeypatch.setattr(search, "least_seconds", lambda each: bounded.append(each) or least_seconds(each))
+    assert not list(search._policies(setup, math.inf, 0)) and len(bounded) == 1
+    monkeypatch.setattr(search, "least_memory", lambda each: bounded.append(each) or least_memory(each))
+    assert not list(search._policies(setup, 0, math.inf)) and len(bounded) == 2
 
 
 def test_a_run_logs_its_memory_and_its_checkpoint_is_as_planned(corpus):
