@@ -80,7 +80,8 @@ def _watch_the_stand_ins() -> StandInClock:
 
 
 def _measure_on_request(recorder: Any, task: Any, clock: StandInClock, answers: TextIO) -> None:
-    rank, setup = _module("dryrun.rank"), task.setup
+    rank = _module("dryrun.rank")
+    setup = task.setup
     model = rank.RankModel(setup.model, setup.layout, rank.Groups(setup.layout), task.backend, setup.seq_len)
     rank.Optimiser(setup.optim, model)  # it makes the gradients' buffers
     make_batch = getattr(rank, "full_batch", None) or rank._batch
@@ -109,7 +110,8 @@ def main(overrides: list[str]) -> None:
     config = _module("config.compose").compose(overrides)
     phases = _module("model_description.phases").resolve_phases(config)
     task = _module("dryrun.job").first_tasks(config, phases[:1], False)[0][0]
-    clock, rank = _watch_the_stand_ins(), _module("dryrun.rank")
+    clock = _watch_the_stand_ins()
+    rank = _module("dryrun.rank")
     vars(rank)["_run"] = lambda recorder, _launches, task: _measure_on_request(recorder, task, clock, answers)
     if faults := rank.trace_rank(replace(task, is_thorough=False)).faults:
         sys.exit(f"The trace found faults: {faults}")

@@ -61,9 +61,11 @@ def _block_scaled(a: Tensor, b: Tensor, b_is_a_weight: bool) -> Callable[[], Ten
     (a8, a_scales), (b8, b_scales) = _quantised(a, 1, _BLOCK), _quantised(b, _BLOCK if b_is_a_weight else 1, _BLOCK)
     a_kind = F.ScalingType.BlockWise1x128
     if b_is_a_weight:  # cuBLAS wants each row of these scales padded to a multiple of four
-        b_scales, b_kind = F.pad(b_scales, (0, -b_scales.shape[1] % 4), value=1).T, F.ScalingType.BlockWise128x128
+        b_scales = F.pad(b_scales, (0, -b_scales.shape[1] % 4), value=1).T
+        b_kind = F.ScalingType.BlockWise128x128
     else:
-        b_scales, b_kind = _column_major(b_scales), a_kind
+        b_scales = _column_major(b_scales)
+        b_kind = a_kind
     return partial(F.scaled_mm, a8, b8.T, _column_major(a_scales), a_kind, b_scales, b_kind, output_dtype=_BF16)
 
 

@@ -83,7 +83,9 @@ class _Kernels:
         torch.manual_seed(0)
         self.mla = MlaConfig()
         self.shrink = 1 if has_gpu() else _CPU_SHRINK
-        self.queries, self.keys, self.top_k = 1024 // self.shrink, 131072 // self.shrink, 2048 // self.shrink
+        self.queries = 1024 // self.shrink
+        self.keys = 131072 // self.shrink
+        self.top_k = 2048 // self.shrink
         self.dtype = torch.bfloat16 if has_gpu() else torch.float32
 
     def random(self, *shape: int) -> Tensor:
@@ -101,7 +103,9 @@ class _Kernels:
 
     def sparse_attention(self) -> Comparison:
         mla = self.mla
-        heads, width, scale = mla.heads // self.shrink, mla.kv_rank + mla.shared_key_dim, mla.query_dim**-0.5
+        heads = mla.heads // self.shrink
+        width = mla.kv_rank + mla.shared_key_dim
+        scale = mla.query_dim**-0.5
         chosen = torch.rand(self.queries, self.keys).topk(self.top_k).indices.sort().values.to(device())
 
         def on(kernels: ModuleType, q: Tensor, latents: Tensor) -> Tensor:

@@ -83,7 +83,8 @@ class CallSyntax:
         before_name, after_name = call_id(_NAMES[0], INDEX).split(_NAMES[0])
         if all(start.endswith(before_name) for start in starts) and middle.startswith(after_name):
             name = f"(?P<id>{re.escape(before_name)}{name}{re.escape(after_name)})"
-            starts, middle = [start.removesuffix(before_name) for start in starts], middle.removeprefix(after_name)
+            starts = [start.removesuffix(before_name) for start in starts]
+            middle = middle.removeprefix(after_name)
         # White space before the first call is content, but for the separator.
         first = f"(?:{re.escape(self.separator)})?" + _loosely(starts[0]).removeprefix(_SPACE)
         later = list(map(_loosely, starts[1:]))

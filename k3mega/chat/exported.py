@@ -70,7 +70,8 @@ def _arguments_pattern() -> str:
     """Returns a pattern that matches each argument of a call: an `argument` element, or a member of a `json` one."""
     element = _opening_pattern("argument", ' key="(?P<key>[^"]*)" type="(?P<type>[a-z]+)"')
     element += "(?P<value>.*?)" + re.escape(f"{CLOSE}argument{SEP}")
-    opening, closing = _opening_pattern("json", ' type="object"'), re.escape(f"{CLOSE}json{SEP}")
+    opening = _opening_pattern("json", ' type="object"')
+    closing = re.escape(f"{CLOSE}json{SEP}")
     whole_object = rf"\s*(?&object)\s*{closing}"
     before_member = rf"(?:{opening}(?={whole_object})\s*\{{|\G(?!\A)\s*,)"
     member = before_member + r'\s*"(?P<key>(?:[^"\\]|\\.)*+)"\s*:\s*(?P<value>(?&json))'
@@ -114,7 +115,8 @@ def update_settings(folder: Path, **changes: Any) -> None:
 
 def _added_tokens(folder: Path) -> list[dict[str, Any]]:
     """Returns a saved tokenizer's added tokens, each with its `content` and whether it is `special`."""
-    settings, backend_file = _read_settings(folder), folder / "tokenizer.json"
+    settings = _read_settings(folder)
+    backend_file = folder / "tokenizer.json"
     named = [token for key, token in settings.items() if key.endswith("_token") and isinstance(token, str)]
     return [
         *settings.get("added_tokens_decoder", {}).values(),
@@ -155,7 +157,8 @@ def _without_vocabulary(folder: Path) -> Any:
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
 
-    settings, file = _read_settings(folder), folder / "chat_template.jinja"
+    settings = _read_settings(folder)
+    file = folder / "chat_template.jinja"
     template = file.read_text("utf-8") if file.is_file() else settings.get("chat_template")
     named = {key: settings.get(key) for key in ("bos_token", "eos_token", "pad_token")}
     named = {key: token["content"] if isinstance(token, dict) else token for key, token in named.items() if token}

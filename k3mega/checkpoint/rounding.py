@@ -74,7 +74,8 @@ def layer_matrices(model: ModelConfig) -> Iterator[Weight]:
 
 def _are_near(distances: Iterable[Tensor], limit: float) -> bool:
     """Returns whether the mean of the distances that are not zero is under the limit."""
-    total, count = 0.0, 0
+    total = 0.0
+    count = 0
     for each in distances:
         total += each.sum().item()
         count += int(each.count_nonzero())

@@ -39,7 +39,8 @@ def of_checkpoint(checkpoint: Checkpoint) -> StoredModel:
 
 
 def _of_folder(folder: Path, hub_name: str | None = None) -> StoredModel:
-    architecture, lora_qat = read_architecture(folder), LoraQatRecord(qat="mxfp4" if rounds_inputs(folder) else None)
+    architecture = read_architecture(folder)
+    lora_qat = LoraQatRecord(qat="mxfp4" if rounds_inputs(folder) else None)
     return StoredModel(folder, architecture, is_checkpoint=False, hub_name=hub_name, lora_qat=lora_qat)
 
 

@@ -172,7 +172,8 @@ def apply_tokens_per_parameter(tree: DictConfig, given: Collection[str], is_reso
     if is_resolved and TOKENS_PER_PARAMETER not in given:
         return False
     request = _request(tree)
-    model, ratio = request.model, request.curriculum.tokens_per_parameter
+    model = request.model
+    ratio = request.curriculum.tokens_per_parameter
     if model.scale is None or ratio is None:
         raise UserError(f"{TOKENS_PER_PARAMETER} needs {SCALE}. Add that, or give curriculum.tokens in its place.")
     tokens = ratio * matrix_parameters(sizes_of(model.scale, model.vocab_size), model.vocab_size)

@@ -20,7 +20,8 @@ from k3mega.utils.targets import import_extra
 
 _SITE = "pages.invalid"
 _OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-background-networking", "--disable-quic"]
-_ACTION_MS, _LONGEST_TEXT = 2000, 10_000
+_ACTION_MS = 2000
+_LONGEST_TEXT = 10_000
 _START = """seed => {
     Math.seedrandom(seed); core.EPISODE_MAX_TIME = 2 ** 31 - 1; core.startEpisodeReal();
     const asked = core.getUtterance(); return asked.utterance ?? asked;

@@ -157,10 +157,12 @@ def export_adapter(
     stored: StoredModel, tokenizer: StoredTokenizer, out: Path, form: FolderForm | None, overwrite: bool
 ) -> None:
     """Writes the adapter in fp32, as peft keeps adapters. The MTP layer's adapter is left out."""
-    model, base = stored.architecture, find_base(stored)
+    model = stored.architecture
+    base = find_base(stored)
     check_modelling_file_has(model, "export")
     require_whole(stored.folder)
-    reader, form = CheckpointReader(stored.folder), _form_of(base, model, form)
+    reader = CheckpointReader(stored.folder)
+    form = _form_of(base, model, form)
     planned, settings = _plan(
         model,
         stored.lora_qat.settings,

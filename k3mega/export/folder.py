@@ -191,7 +191,8 @@ def _say_how_to_serve(contents: _Contents, out: Path) -> None:
 
 
 def _report(contents: _Contents, out: Path) -> None:
-    form, vision = contents.form, contents.untrained.vision_tensors
+    form = contents.form
+    vision = contents.untrained.vision_tensors
     described = "for stock transformers' Kimi Linear" if form == "kimi_linear" else f"in the {form} layout"
     say(f"Wrote {out}, {described}: {contents.size() / 1e6:,.1f} MB of {contents.number_format}.")
     if vision:
@@ -213,7 +214,8 @@ def _report(contents: _Contents, out: Path) -> None:
 
 def _write(contents: _Contents, read: Reader, staging: StagingFolder, overwrite: bool) -> None:
     """Fills the staging folder, which the first rank holds, and publishes it."""
-    folder, shards = staging.folder, contents.shards
+    folder = staging.folder
+    shards = contents.shards
 
     @staging.explaining_disk_errors()
     def begin() -> list[str]:

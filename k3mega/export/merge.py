@@ -98,7 +98,8 @@ class Updates:
         update_square = error_square = overlap = 0.0
         for weight, count in sample_of(weights):
             mean = self._mean(weight)
-            update, error = update_of(weight, mean), how(weight.name, mean).float() - mean
+            update = update_of(weight, mean)
+            error = how(weight.name, mean).float() - mean
             stands_for = count * weight.shape[0] / len(mean)
             update_square += stands_for * update.square().sum().item()
             error_square += stands_for * error.square().sum().item()

@@ -77,7 +77,8 @@ def _mla_layers(text: dict[str, Any]) -> list[int]:
     """Returns the numbers of the MLA layers, from 0. Moonshot's lists count from 1."""
     if text.get("layer_types"):  # as transformers saves it
         return [layer for layer, kind in enumerate(text["layer_types"]) if kind == "full_attention"]
-    layers, linear = text["num_hidden_layers"], text["linear_attn_config"]
+    layers = text["num_hidden_layers"]
+    linear = text["linear_attn_config"]
     named = sorted(linear["kda_layers"] + linear["full_attn_layers"])
     if len(named) != layers or named != list(range(1, layers + 1)):
         raise ValueError(f"kda_layers and full_attn_layers must name each of layers 1 to {layers} once")

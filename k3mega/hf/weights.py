@@ -74,7 +74,8 @@ class HuggingFaceWeights:
         shapes = {name: place.shape for name, (_, place) in self._stored.items()}
         for name in [name.removesuffix(PACKED) for name in shapes if name.endswith(PACKED)]:
             if name + SCALE in shapes and name not in shapes:
-                packed, scales = shapes.pop(name + PACKED), shapes.pop(name + SCALE)
+                packed = shapes.pop(name + PACKED)
+                scales = shapes.pop(name + SCALE)
                 if len(scales) != 2 or packed != (scales[0], scales[1] * GROUP // 2):
                     raise UserError(
                         f"{name + SCALE} in {self.folder} is {list(scales)}, which is not one scale for each "

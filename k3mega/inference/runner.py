@@ -254,7 +254,8 @@ class Runner:
 
     def _tokens_and_drafts(self, launched: Launched) -> list[tuple[dict[int, Token], dict[int, int]]]:
         """Returns each work's tokens and drafts, as `Result` has them."""
-        draws, work_of_row = launched.draws, launched.work_of_row
+        draws = launched.draws
+        work_of_row = launched.work_of_row
         found: list[tuple[dict[int, Token], dict[int, int]]] = [({}, {}) for _ in launched.works]
         tokens = _by_row(draws, launched.on_host or launched.drawn)
         for row, token in tokens.items():

@@ -110,7 +110,8 @@ class Product(nn.Module):
         With `then`, it returns the `FusedGlu` of that result. With `gather_gradient`, backward calls that function for
         the result's gradient, of which autograd has only a placeholder.
         """
-        weight, learns = self.weight, torch.is_grad_enabled()
+        weight = self.weight
+        learns = torch.is_grad_enabled()
         node = x if isinstance(x, Tensor) else x.placeholder
         if then is None:
             return direct.apply(_Product, weight, node, self, x, tiles, gather_gradient, learns)
@@ -124,7 +125,8 @@ class Product(nn.Module):
                 )  # fmt: skip
                 out: Any = Gather(saved, None, self.outputs, self._dtype)
             else:
-                out, copies = self._product(rows, tiles, learns), None
+                out = self._product(rows, tiles, learns)
+                copies = None
                 del rows
                 saves_fp8 = learns and not recompute.will_replay()
                 saved = then.fp8_rows.quantise(out) if then.fp8_rows and saves_fp8 else out
@@ -159,7 +161,8 @@ class Product(nn.Module):
         """Returns the tiles for the output's gradient, which must be cut where those of the gathered input are."""
         if self.split != "column":
             return tiles
-        ranks, tokens = self.group.size(), d_out.shape[0]
+        ranks = self.group.size()
+        tokens = d_out.shape[0]
         if tokens // ranks % BLOCK == 0:
             return None
         tiles = self.kernels.plan_tiles(d_out.new_full([ranks], tokens // ranks, dtype=torch.int32), tokens)
@@ -280,7 +283,9 @@ class _Product(torch.autograd.Function):
         ctx: Any, weight: Tensor, node: Tensor, module: Product, x: Input, tiles: Tiles | None,
         gather_gradient: Callable[[], Gather] | None, learns: bool,
     ) -> Tensor:  # fmt: skip
-        ctx.module, ctx.tiles, ctx.gather_gradient = module, tiles, gather_gradient
+        ctx.module = module
+        ctx.tiles = tiles
+        ctx.gather_gradient = gather_gradient
         is_trained = learns and weight.requires_grad
         if is_trained and module.recomputes_glu and isinstance(x, FusedGlu):
             ctx.caps = x.glu.gate_cap, x.glu.up_cap
@@ -292,7 +297,9 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        module, tiles, is_trained = ctx.module, ctx.tiles, ctx.needs_input_grad[0]
+        module = ctx.module
+        tiles = ctx.tiles
+        is_trained = ctx.needs_input_grad[0]
         columns, glu_input, glu_weight = ctx.saved_tensors
         columns, gathering = module.gather_columns(columns)
         if module.split == "row":
@@ -324,13 +331,17 @@ class _GatedProduct(torch.autograd.Function):
         ctx: Any, weight: Tensor, node: Tensor, glu_weight: Tensor | None, module: Product, tiles: Tiles | None,
         caps: tuple[float | None, float | None], columns: Columns | None, glu_input: Tensor,
     ) -> Tensor:  # fmt: skip
-        ctx.module, ctx.tiles, ctx.caps = module, tiles, caps
+        ctx.module = module
+        ctx.tiles = tiles
+        ctx.caps = caps
         ctx.save_for_backward(columns, glu_input, glu_weight)
         return placeholder(node, glu_input.shape[0], module.outputs // 2)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        module, tiles, is_trained = ctx.module, ctx.tiles, ctx.needs_input_grad[0]
+        module = ctx.module
+        tiles = ctx.tiles
+        is_trained = ctx.needs_input_grad[0]
         columns, glu_input, glu_weight = ctx.saved_tensors
         columns, gathering = module.gather_columns(columns)
         glu = Glu(Gather(glu_input, None, module.outputs, d_out.dtype), glu_weight, *ctx.caps)

@@ -48,7 +48,8 @@ class LatentMoE(MegatronModule):
 
     def __init__(self, make: Builder) -> None:
         super().__init__(make.config)
-        moe, group = make.config.k3.moe, make.groups.ep
+        moe = make.config.k3.moe
+        group = make.groups.ep
         own = range(moe.experts * group.rank() // group.size(), moe.experts * (group.rank() + 1) // group.size())
         self.router = Router(
             make.ops.choose_experts, make.ops.weigh_experts, config=make.config, pg_collection=make.groups
@@ -134,7 +135,8 @@ class LatentMoE(MegatronModule):
         real = packing.real_tokens(self.router.tp_group)
         weights, routes = self.router(x, real, packing.replayed_routes(self.moe_layers_before, self.router.tp_group))
         if (moe := self.config.k3.moe).balancing == "aux_loss" and self.training and not self.router.frozen_expert_bias:
-            scores, group = self.router.gating(x).sigmoid(), self.router.tp_cp_group
+            scores = self.router.gating(x).sigmoid()
+            group = self.router.tp_cp_group
             loss = balance_loss(scores, routes.experts, moe, packing, group, real)
             weights = WithLoss.apply(weights, self.balance_scale * loss)
         return weights, routes

@@ -62,7 +62,8 @@ class _ColumnProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, group: ProcessGroup) -> Tensor:
-        ctx.weight, ctx.group = weight, group
+        ctx.weight = weight
+        ctx.group = group
         ctx.save_for_backward(x if weight.requires_grad else None)
         return product(gather(x, group)[0], weight.T)
 
@@ -84,7 +85,8 @@ class _ColumnProduct(torch.autograd.Function):
 class _RowProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, group: ProcessGroup) -> Tensor:
-        ctx.weight, ctx.group = weight, group
+        ctx.weight = weight
+        ctx.group = group
         ctx.save_for_backward(x if weight.requires_grad else None)
         return scatter_sum(product(x, weight.T), group)[0]
 

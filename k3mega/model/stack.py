@@ -46,7 +46,8 @@ class StackSubmodules:
 
 def _policy(make: Builder) -> saved_tensors.Policy | None:
     """Returns the saved-tensor policy of a sublayer, or None if autograd is left to keep all that it saves."""
-    layout, quantised = make.config.k3_layout, make.config.k3_quantised
+    layout = make.config.k3_layout
+    quantised = make.config.k3_quantised
     changes = {*layout.offload, *quantised} - {"optimiser", "dispatch"}
     if not (changes or layout.recomputes("keys") or layout.recomputes("glu") or not layout.keep_fp8_weights):
         return None

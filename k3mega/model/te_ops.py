@@ -113,7 +113,8 @@ class Linear(Product, te.Linear):
                 arguments["ub_name"] = "qkv" if spec.split == "column" else "proj"
         super().__init__(spec.inputs, spec.outputs, **arguments)
         self.k3_recipe = fp8_recipe(config.k3_fp8) if config.k3_fp8 and spec.fp8 else None
-        self.k3_group, self.k3_keeps_weight = group, config.k3_layout.keep_fp8_weights
+        self.k3_group = group
+        self.k3_keeps_weight = config.k3_layout.keep_fp8_weights
 
     def forward(self, x: Tensor) -> Tensor:
         return self.multiply(super().forward, x)
@@ -123,11 +124,13 @@ class GroupedLinear(Product, te.GroupedLinear):
     """One projection of all of this rank's routed experts, as a grouped product."""
 
     def __init__(self, make: Builder, by_expert: tuple[list[Weight], ...]) -> None:
-        config, first = make.config, by_expert[0]
+        config = make.config
+        first = by_expert[0]
         inputs, outputs = first[0].shape[1], sum(weight.shape[0] for weight in first)
         super().__init__(len(by_expert), inputs, outputs, **self.arguments(config))
         self.k3_recipe = fp8_recipe(config.k3_fp8) if config.k3_fp8 and make.is_fp8(first) else None
-        self.k3_group, self.k3_keeps_weight = make.groups.expt_tp, config.k3_layout.keep_fp8_weights
+        self.k3_group = make.groups.expt_tp
+        self.k3_keeps_weight = config.k3_layout.keep_fp8_weights
         for index, weights in enumerate(by_expert):
             make.declare_experts(self.get_parameter(f"weight{index}"), weights)
 

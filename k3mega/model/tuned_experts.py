@@ -35,7 +35,8 @@ class TunedExperts(nn.Module):
         super().__init__()
         self.gate, self.up, self.down = (Projection(make, numbers, name) for name in ("w1", "w3", "w2"))
         self.glu = bind_glu(make)
-        self.rounds, self.round_inputs = make.config.k3_lora_qat.qat, make.ops.mxfp4.round_inputs
+        self.rounds = make.config.k3_lora_qat.qat
+        self.round_inputs = make.ops.mxfp4.round_inputs
 
     def forward(self, tokens: Tensor, counts: Tensor, weights: Tensor) -> Tensor:
         ends = counts.cumsum(0, dtype=torch.int32).to(tokens.device, non_blocking=True)
@@ -64,7 +65,8 @@ class Projection(nn.Module):
 
     def __init__(self, make: Builder, numbers: range, name: str) -> None:
         super().__init__()
-        lora_qat, weights = make.config.k3_lora_qat, make.weights(*(f"{number}.{name}.weight" for number in numbers))
+        lora_qat = make.config.k3_lora_qat
+        weights = make.weights(*(f"{number}.{name}.weight" for number in numbers))
         self.count = len(numbers)
         self.size = weights[0].size
         self.lora_qat = lora_qat
@@ -141,7 +143,8 @@ class _ProductInPieces(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         projection = ctx.projection
         d_out = d_out.contiguous()
-        weight, d_x = projection.weight, []
+        weight = projection.weight
+        d_x = []
         for own, rows, ends in ctx.pieces:
             d_x.append(grouped_linear(d_out[rows], projection.matrices(own, d_out.dtype).mT, ends))
             if x is not None:

@@ -29,7 +29,8 @@ class CustomClass:
     def __init__(self, optim: OptimConfig, setting: str) -> None:
         self.setting = setting
         self.takes_matrices = setting == "custom_matrix"
-        self._optim, self._key = optim, f"optim.{setting}"
+        self._optim = optim
+        self._key = f"optim.{setting}"
         self._spec = getattr(optim, setting).spec
         self.where = f"{self._key}._target_={self._spec['_target_']}"
         self._check_arguments()

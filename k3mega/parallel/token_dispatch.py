@@ -183,7 +183,8 @@ class TokenDispatch:
 
     def _permute_by_expert(self, received: Tensor, like: Tensor) -> Tensor:
         """Copies the received tokens to their rows, in the dtype of `like`, unless the experts do that themselves."""
-        tokens, width = self._permutations[-1].token_of_row, like.shape[1]
+        tokens = self._permutations[-1].token_of_row
+        width = like.shape[1]
         if self._experts_gather_rows:
             source = received if self._hops else received.contiguous()
             self._unpermuted.append(Gather(source, tokens, width, like.dtype))

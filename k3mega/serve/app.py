@@ -158,7 +158,8 @@ class Routes:
         return self._with_hidden_tokens(choices, body)
 
     def _chat_choices(self, body: ChatBody, group: str) -> list[Choice]:
-        codec, context = self._codec, self._engine.context
+        codec = self._codec
+        context = self._engine.context
         if body.effort and codec.has_own_template:
             raise ApiError(
                 400, "reasoning_effort: This model's template has no efforts. Remove it.", "reasoning_effort"
@@ -190,7 +191,8 @@ class Routes:
 
     def _check_room(self, body: Body, sequences: int) -> None:
         """Refuses a request for another model, or one for which the queue has no room."""
-        name, most = self._service.name, self._service.max_queue
+        name = self._service.name
+        most = self._service.max_queue
         if body.model not in (None, name):
             message = f"There is no model {str(body.model)[:80]} here, only {name}."
             raise ApiError(404, message, "model", "model_not_found")

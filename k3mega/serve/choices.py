@@ -44,7 +44,8 @@ class Choice:
 
     def chunk(self) -> Json | None:
         """Returns what has come since the last chunk, or None if there is nothing to send."""
-        deltas, is_first = self._unsent, not self.has_sent_a_chunk
+        deltas = self._unsent
+        is_first = not self.has_sent_a_chunk
         if deltas is None or not (
             deltas or is_first or self.reply.finish_reason or self._has_log_probs or self._has_ids
         ):
@@ -201,7 +202,8 @@ class ChatChoice(Choice):
         return {"content": entries}
 
     def _entry(self, token: int, log_prob: float) -> Json:
-        text, by_id = self._codec.token_text(token), self._codec.token_bytes.by_id
+        text = self._codec.token_text(token)
+        by_id = self._codec.token_bytes.by_id
         own_bytes = (by_id and by_id[token]) or text.encode()
         return {"token": text, "logprob": max(log_prob, _IMPOSSIBLE), "bytes": list(own_bytes)}
 

@@ -152,7 +152,8 @@ class Codec:
         return read_conversation(record, Options(self._chat.thinking, self._chat.thinking_effort))
 
     def _prompt(self, conversation: Conversation, opens_reply: bool = True) -> ChatPrompt:
-        chat, tools = self._format, declared_tools(conversation)
+        chat = self._format
+        tools = declared_tools(conversation)
         messages = tuple(replace(message, weight=0.0) for message in conversation.messages)
         shown = options = replace(conversation.options, add_generation_prompt=opens_reply)
         if isinstance(chat, OwnTemplate):
@@ -165,7 +166,8 @@ class Codec:
 
     def _partial_prompt(self, conversation: Conversation) -> ChatPrompt:
         """Returns a prompt that ends in exactly the text of the last message, so that the model carries it on."""
-        chat, last = self._format, conversation.messages[-1]
+        chat = self._format
+        last = conversation.messages[-1]
         if last.role != "assistant" or last.calls:
             raise UserError("Only an assistant's message without tool calls can be `partial`.")
         if isinstance(chat, OwnTemplate):

@@ -64,7 +64,8 @@ def _any_token_but(excluded: Collection[int], vocab_size: int) -> str:
 
 
 def _declares_what_it_requires(schema: Schema) -> bool:
-    properties, required = schema.get("properties"), schema.get("required", [])
+    properties = schema.get("properties")
+    required = schema.get("required", [])
     if not (isinstance(properties, dict) and isinstance(required, list)):
         return False
     return all(isinstance(key, str) and key in properties for key in required)

@@ -70,7 +70,8 @@ class _EngineCollector(Collector):
         engine = self._worker.engine
         for name, meaning in _ENGINE_COUNTS.items():
             yield CounterMetricFamily(f"k3mega_{name}", meaning, engine.counts[name])
-        load, unfinished = engine.load, self._worker.unfinished
+        load = engine.load
+        unfinished = self._worker.unfinished
         running = min(load["running"], unfinished)
         yield GaugeMetricFamily("k3mega_answers_running", "Answers that are being computed.", running)
         yield GaugeMetricFamily("k3mega_answers_waiting", "Answers in the queue.", unfinished - running)

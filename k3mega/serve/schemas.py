@@ -50,7 +50,8 @@ def _has_inexact_number(value: Any) -> bool:
 
 def _counts_repeated_keys(schema: Schema) -> bool:
     """Returns whether `minProperties` needs two keys of the model's own choice, which a grammar cannot keep apart."""
-    fewest, required = schema.get("minProperties"), schema.get("required")
+    fewest = schema.get("minProperties")
+    required = schema.get("required")
     is_open = schema.get("additionalProperties") is not False or "patternProperties" in schema
     named = len(set(map(str, required))) if isinstance(required, list) else 0
     return is_open and isinstance(fewest, int | float) and fewest > named + 1

@@ -28,7 +28,8 @@ def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> TokenBytes:
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     pretrained = tokenizer.as_transformers_has_it()
-    pieces, added = pretrained.get_vocab(), pretrained.added_tokens_decoder
+    pieces = pretrained.get_vocab()
+    added = pretrained.added_tokens_decoder
     byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
     probe_ids = tokenizer.encode([_PROBE])[0]
     is_byte_level = any("Ġ" in piece for piece in pretrained.convert_ids_to_tokens(probe_ids))  # its space

@@ -13,7 +13,9 @@ from torch import Tensor
 # oneDNN costs more to call, and compiles a kernel for each new shape.
 _LEAST_MULTIPLICATIONS = 1 << 23
 # Decoding repeats a few small shapes, with weights that are not in the cache.
-_FEW_ROWS, _DECODING_ROWS, _LEAST_DECODING_MULTIPLICATIONS = 11, 64, 3 << 18
+_FEW_ROWS = 11
+_DECODING_ROWS = 64
+_LEAST_DECODING_MULTIPLICATIONS = 3 << 18
 _SMALL_WEIGHT = 1 << 14
 
 

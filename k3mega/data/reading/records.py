@@ -350,13 +350,15 @@ def _rows(raw: BinaryIO, file: InputFile, reading: Reading, options: ReadOptions
     batches: Iterable[Any]
     if reading.format == "parquet":
         table = parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-        names, loaded = table.schema_arrow.names, _columns_to_load(table.schema_arrow, options)
+        names = table.schema_arrow.names
+        loaded = _columns_to_load(table.schema_arrow, options)
         batches = table.iter_batches(batch_size=256, columns=loaded, use_threads=False)
     else:
         is_a_stream = raw.read(6) != b"ARROW1"
         raw.seek(0)
         table = ipc.open_stream(raw) if is_a_stream else ipc.open_file(raw)
-        names, loaded = table.schema.names, _columns_to_load(table.schema, options)
+        names = table.schema.names
+        loaded = _columns_to_load(table.schema, options)
         batches = table if is_a_stream else map(table.get_batch, range(table.num_record_batches))
     if not options.keys.intersection(names):
         if options.whole:

@@ -19,7 +19,8 @@ from k3mega.runtime.launch import on_first_rank
 from k3mega.utils.console import say
 from k3mega.utils.errors import UserError
 
-_TOKENS_IN_A_CPU_PASS, _TOKENS_IN_A_GPU_PASS = 2048, 16_384
+_TOKENS_IN_A_CPU_PASS = 2048
+_TOKENS_IN_A_GPU_PASS = 16_384
 _GENERATE = "generate"
 
 

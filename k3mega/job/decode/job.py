@@ -33,7 +33,8 @@ class DecodingJob:
         ends = self.tokenizer.token_ids["eos_token_id"]
         if not isinstance(ends, list):
             ends = [] if ends is None else [ends]
-        chat, was_tuned = self.config.chat, history_of(self.stored).chat is not None
+        chat = self.config.chat
+        was_tuned = history_of(self.stored).chat is not None
         return Codec(tokenizer, chat, was_tuned, ends, chat.has_medium_effort(self.config.model))
 
 

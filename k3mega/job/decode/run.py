@@ -42,7 +42,8 @@ def _check_room(job: DecodingJob, backend: Backend) -> None:
 
 def load_engine(job: DecodingJob, codec: Codec, keeps_routes: bool = False) -> Engine:
     """Builds the model, loads its weights and allocates the cache. Every rank calls it."""
-    config, backend = job.config, choose_backend(job.config)
+    config = job.config
+    backend = choose_backend(job.config)
     _check_room(job, backend)
     # A model that is narrow enough for larger passes gains too little from tuning to wait for it.
     tokens = config.engine.tokens_in_a_pass(config.model.hidden_size, on_gpu=False)

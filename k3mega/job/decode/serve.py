@@ -68,7 +68,8 @@ class _Reloader:
         try:
             if "\0" in path or not Path(path).is_dir():
                 raise UserError(f"{path[:200]} is no folder on the server's machine.")
-            new, own = find_model(path, own=self._stored.architecture), self._engine.model.architecture
+            new = find_model(path, own=self._stored.architecture)
+            own = self._engine.model.architecture
         except OSError as error:
             raise UserError(f"{path[:200]} cannot be read: {error.strerror}.") from None
         # Settings that only training reads, such as the rule of balancing, are lost in an export.

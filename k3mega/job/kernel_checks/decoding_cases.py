@@ -36,8 +36,10 @@ def router_case(moe: MoeConfig, ops: BackendOps, random: Inputs) -> Case:
 
 def _matrices(random: Inputs, lora_qat: LoraAndQat, outputs: int, inputs: int) -> Matrices:
     """Returns random matrices for `_OWN_EXPERTS`, stored as a run with these settings stores them."""
-    count, lora = len(_OWN_EXPERTS), lora_qat.lora
-    stored, scales = random(count, outputs, inputs) * inputs**-0.5, None
+    count = len(_OWN_EXPERTS)
+    lora = lora_qat.lora
+    stored = random(count, outputs, inputs) * inputs**-0.5
+    scales = None
     if lora.pack_experts:
         stored, scales = (x.unflatten(0, (count, -1)) for x in mxfp4.quantise(stored.flatten(0, 1)))
     low_rank = None

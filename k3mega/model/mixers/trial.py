@@ -76,7 +76,8 @@ class _Probe:
         self._documents = np.repeat(np.arange(len(packing.lengths)), packing.lengths)
         generator = torch.Generator().manual_seed(0)
         inputs, new_inputs = torch.randn(2, len(self._positions), hidden, generator=generator).to(packing.device, dtype)
-        self._inputs, self._new_inputs = inputs, _NEW_INPUT_SCALE * new_inputs
+        self._inputs = inputs
+        self._new_inputs = _NEW_INPUT_SCALE * new_inputs
         self.all_finite = True
         self._outputs = self._run(module, inputs)
         self._allowed = _TOLERANCE[dtype] * self._outputs.norm(dim=1).nanmedian()

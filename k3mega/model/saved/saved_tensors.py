@@ -158,7 +158,9 @@ def quantisable(x: Tensor) -> Tensor:
     packed = kernels.quantise(x.detach())
     get_packed = hooks.offload(packed) or Slot(packed)
     # The getter must refer to neither tensor, or it would keep them on the device.
-    shape, width, dtype = packed.shape, x.shape[1], x.dtype
+    shape = packed.shape
+    width = x.shape[1]
+    dtype = x.dtype
     hooks.getters[x.untyped_storage()] = cache(lambda: kernels.dequantise(get_packed().view(shape), width, dtype))
     return x
 

@@ -42,7 +42,8 @@ def _tiles(spans: Spans, size: int, of_keys: bool) -> Tensor:
     counts = -(-lengths[int(of_keys)] // size)
     starts, ends = (np.repeat(each, counts, axis=1) for each in (lengths.cumsum(1) - lengths, lengths.cumsum(1)))
     first = starts[int(of_keys)] + size * (np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts))
-    end, ahead = np.minimum(first + size, ends[int(of_keys)]), ends[1] - ends[0]
+    end = np.minimum(first + size, ends[int(of_keys)])
+    ahead = ends[1] - ends[0]
     others = (np.maximum(starts[0], first - ahead), ends[0]) if of_keys else (starts[1], end + ahead)
     table = np.stack([first, end, *others, ahead], 1)[np.argsort(others[0] - others[1], kind="stable")]
     return torch.from_numpy(table.astype(np.int32)).to(spans.device, non_blocking=True)
@@ -75,7 +76,8 @@ def _launch(kernel: Any, tiling: Tiling, inputs: list[Tensor], rest: list[Tensor
     q, k, v, *d_out = inputs
     of_keys = kernel is fused_kernels.key_and_value_gradients
     queries, keys = (tiling.step, tiling.own) if of_keys else (tiling.own, tiling.step)
-    tiles, widths = _tiles(spans, tiling.own, of_keys), {"K": q.shape[2], "V": v.shape[2]}
+    tiles = _tiles(spans, tiling.own, of_keys)
+    widths = {"K": q.shape[2], "V": v.shape[2]}
     kernel[len(tiles), q.shape[1]](
         *_parts(q, queries), *_parts(k, keys), _whole(v, keys), *(_whole(x, queries) for x in d_out), *rest, tiles,
         scale, len(q), **{name: width for name, width in widths.items() if name in kernel.arg_names},

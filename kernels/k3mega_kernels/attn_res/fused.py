@@ -30,7 +30,8 @@ def aligned(x: Tensor) -> Tensor:
 
 def _addresses(tensors: Sequence[Tensor]) -> Tensor:
     """Makes a table of the tensors' addresses, on their device."""
-    addresses, first = [x.data_ptr() for x in tensors], tensors[0]
+    addresses = [x.data_ptr() for x in tensors]
+    first = tensors[0]
     if not (first.is_cuda and torch.cuda.is_current_stream_capturing()):
         return torch.tensor(addresses, device="cpu").to(first.device, non_blocking=True)
     # A CUDA graph cannot hold a copy from pageable memory. It does hold the argument of each fill.
@@ -93,7 +94,8 @@ class BlockGrads:
             return
         d_mixes, factors = self._pending
         queries = torch.stack(self._queries)
-        self._pending, self._queries = None, []
+        self._pending = None
+        self._queries = []
         tokens, width = d_mixes.shape[1:]
         count = factors.shape[2]
         totals = [torch.zeros_like(d_mixes[0]) if total is None else total for total in self._totals[:count]]
@@ -133,7 +135,8 @@ class _TrackBlock(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, block: Tensor, grads: BlockGrads) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.grads, ctx.index = grads, grads.enter(block)
+        ctx.grads = grads
+        ctx.index = grads.enter(block)
         return block.view_as(block)
 
     @staticmethod

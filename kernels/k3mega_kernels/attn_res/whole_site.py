@@ -56,7 +56,8 @@ class WholeSiteBank(FusedBank):
 
     def read(self, running_sum: RunningSum, pseudo_query: Tensor, key_gain: Tensor, gain: Tensor, eps: float) -> Tensor:
         deferred = running_sum if isinstance(running_sum, DeferredSum) else DeferredSum(running_sum)
-        total, addend = aligned(deferred.total), None if deferred.addend is None else aligned(deferred.addend)
+        total = aligned(deferred.total)
+        addend = None if deferred.addend is None else aligned(deferred.addend)
         self.check_terms(total, *[] if addend is None else [addend])
         weights = pseudo_query, key_gain, gain
         out, deferred.total = _Site.apply(total, addend, *weights, eps, self.grads, *self.blocks)
@@ -81,22 +82,28 @@ class _Site(torch.autograd.Function):
             grads, len(blocks), running_sum, query, gain, eps, pseudo_query, key_gain, *operands, int(adds)
         )
         ctx.set_materialize_grads(False)
-        ctx.grads, ctx.count, ctx.eps, ctx.adds = grads, len(blocks), eps, adds
+        ctx.grads = grads
+        ctx.count = len(blocks)
+        ctx.eps = eps
+        ctx.adds = adds
         ctx.weights = pseudo_query, key_gain, gain  # a saved tensor can come back without its attributes
         ctx.save_for_backward(running_sum if adds else total, query, *statistics)
         return out, running_sum
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_later: Tensor | None) -> tuple[Tensor | None, ...]:
-        (running_sum, query, *statistics), weights = ctx.saved_tensors, ctx.weights
+        running_sum, query, *statistics = ctx.saved_tensors
+        weights = ctx.weights
         saved = running_sum, query, weights[2], *statistics
         later = (running_sum[:1], 0) if d_later is None else (aligned(d_later), 1)
         d_sum, partial_sums = launch_backward(ctx.grads, ctx.count, saved, d_out, ctx.eps, *later)
 
-        totals, trained = [query] * len(weights), 0
+        totals = [query] * len(weights)
+        trained = 0
         for index, weight in enumerate(weights):
             if weight.requires_grad:
-                totals[index], trained = weight.main_grad, trained | 1 << index
+                totals[index] = weight.main_grad
+                trained = trained | 1 << index
                 mark_gradient_added(weight)
         if trained:
             _add_weight_gradients[(triton.cdiv(len(query), _CHANNELS.value),)](

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE, _WARPS = 8192, 16
+_TILE = 8192
+_WARPS = 16
 
 
 @triton.jit

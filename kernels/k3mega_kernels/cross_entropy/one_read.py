@@ -14,7 +14,8 @@ from k3mega_kernels.cross_entropy.fused import log_sums
 
 __all__ = ["into_gradient", "log_sums"]
 
-_TILE, _WARPS = 4096, 16
+_TILE = 4096
+_WARPS = 16
 MAX_VOCAB_SIZE = 13 * _TILE
 """The longest row that fits: each thread then keeps logits in 104 of its 128 registers."""
 

@@ -99,7 +99,8 @@ class ExpertRows(reference.ExpertRows):
         return out
 
     def sum(self, rows: Tensor) -> Tensor:
-        (tokens, top_k), width = self.chosen.shape, rows.shape[1]
+        tokens, top_k = self.chosen.shape
+        width = rows.shape[1]
         out = rows.new_empty(tokens, width)
         _sum[tokens, triton.cdiv(width, _COLUMNS.value)](rows.contiguous(), out, K=top_k, WIDTH=width)
         return out

@@ -134,7 +134,8 @@ def product_and_glu(
     x: Rows, weights: Weights, tiles: Tiles, dtype: torch.dtype, glu_weight: Tensor,
     caps: tuple[float | None, float | None], by_columns: bool, packs: bool,
 ) -> tuple[Tensor, tuple[Rows, Columns | None]]:  # fmt: skip
-    channels, tile_count = weights.values.shape[1] // 2, tiles.table.shape[0]
+    channels = weights.values.shape[1] // 2
+    tile_count = tiles.table.shape[0]
     stride = row_bytes(2 * channels) if packs else 2 * channels
     out = x.values.new_empty(tiles.rows, stride, dtype=torch.uint8 if packs else dtype)
     rows, columns = _empty_copies(out, tiles.rows, channels, tile_count, True, by_columns, as_matrix=False)

@@ -44,7 +44,8 @@ def _rounded(blocks: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
 def plan_tiles(counts: Tensor, rows: int) -> Tiles:
     """Cuts each expert's rows into tiles. counts: [E], which add up to `rows`."""
     table: list[list[int]] = []
-    first_tiles, start = [0], 0
+    first_tiles = [0]
+    start = 0
     for expert, count in enumerate(counts.tolist()):
         table += [[expert, start + done, min(BLOCK, count - done)] for done in range(0, count, BLOCK)]
         first_tiles.append(len(table))

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from k3mega_kernels.fp8_rows import BLOCK, row_bytes
 
-LARGEST, LEAST_SCALE = 448.0, 2.0**-100
+LARGEST = 448.0
+LEAST_SCALE = 2.0**-100
 
 
 def quantise(x: Tensor) -> Tensor:

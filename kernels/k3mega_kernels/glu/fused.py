@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_VALUES_IN_A_PROGRAM, _WIDEST_TILE = 2048, 1024
+_VALUES_IN_A_PROGRAM = 2048
+_WIDEST_TILE = 1024
 
 
 @triton.jit
@@ -108,7 +109,8 @@ def takes_rough_tanh(x: Tensor, dtype: torch.dtype) -> bool:
 def _grid_and_constants(x: Tensor, gate_cap: float | None, up_cap: float | None) -> tuple[tuple[int], dict[str, Any]]:
     width = x.shape[1] // 2
     tile = min(_WIDEST_TILE, triton.next_power_of_2(width))
-    rows, rough = _VALUES_IN_A_PROGRAM // tile, takes_rough_tanh(x, x.dtype)
+    rows = _VALUES_IN_A_PROGRAM // tile
+    rough = takes_rough_tanh(x, x.dtype)
     constants = {"F": width, "ROWS": rows, "TILE": tile, "GATE_CAP": gate_cap, "UP_CAP": up_cap, "ROUGH": rough}
     return (triton.cdiv(len(x), rows),), constants
 

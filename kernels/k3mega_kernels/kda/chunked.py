@@ -37,7 +37,8 @@ def delta_rule(
     plan: Plan | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Computes `reference.delta_rule` in chunks."""
-    length, plan = q.shape[1], plan or Plan()
+    length = q.shape[1]
+    plan = plan or Plan()
     tensors = [widened(x) for x in (q, k, v, log_decay, beta[..., None])]
     if plan.clamps is None:
         plan.clamps = bool(log_decay.detach().min() < _STEEPEST_LOG_DECAY)

@@ -71,8 +71,12 @@ class Segment:
 
     def __init__(self, q: Tensor, k: Tensor, beta: Tensor, gamma: Tensor, documents: Documents) -> None:
         """Computes the readers and writers. `gamma` is Gamma times `CENTRE`."""
-        self.q, self.k, self.beta, self.documents = q, k, beta, documents
-        self.grid, self.size = q.shape[:3], q.shape[3]
+        self.q = q
+        self.k = k
+        self.beta = beta
+        self.documents = documents
+        self.grid = q.shape[:3]
+        self.size = q.shape[3]
         self.gamma = gamma.view(q.shape)
         readers = q.new_empty(*self.grid, 2, *q.shape[3:])
         torch.mul(q, self.gamma, out=readers[:, :, :, 0])
@@ -105,7 +109,8 @@ class Segment:
 
     def forward(self, v: Tensor, state: Tensor, out: Tensor) -> Saved:
         """Advances `state` [M, K, V] in place, and fills `out`."""
-        size, first_state = self.size, state.clone()
+        size = self.size
+        first_state = state.clone()
         scores = torch.bmm(self.readers, self.writers.mT).masked_fill_(self.documents.hidden, 0)
         attention, interference = scores.split(size, dim=1)
         identity = torch.eye(size, dtype=v.dtype).expand_as(interference)
@@ -132,7 +137,9 @@ class Segment:
         Those are the gradients of q, k, v, the log decay and beta.
         """
         d_q, d_k, d_v, d_log_decay, d_beta = gradients
-        size, documents, errors = self.size, self.documents, saved.errors
+        size = self.size
+        documents = self.documents
+        errors = saved.errors
         d_last_state = d_state.clone()
         d_reads = errors.new_empty(len(errors), 2 * size, errors.shape[-1])  # [dO; -dV]
         self._like_input(d_reads[:, :size]).copy_(d_out)
@@ -179,8 +186,10 @@ class Segment:
 
     def _replay(self, d_reads: Tensor, saved: Saved) -> tuple[Tensor, Tensor]:
         """Returns the readers' gradient through the state, and the segment's last state."""
-        state, d_readers = saved.first_state.clone(), torch.empty_like(self.readers)
-        steps, transposed = self._steps(d_reads, d_readers, self.state_writers.mT, saved.errors, self.decay), state.mT
+        state = saved.first_state.clone()
+        d_readers = torch.empty_like(self.readers)
+        steps = self._steps(d_reads, d_readers, self.state_writers.mT, saved.errors, self.decay)
+        transposed = state.mT
         for (d_read, d_reader, writers, error, decay), passes in zip(steps, self.passes, strict=True):
             torch.bmm(d_read, transposed, out=d_reader)
             self._advance(state, passes, writers, error, decay)
@@ -192,7 +201,8 @@ class Segment:
         A token's decay applies to every later token of its document. `beyond` [M, K] stands for those past the
         segment.
         """
-        documents, chunks = self.documents, self.grid[0]
+        documents = self.documents
+        chunks = self.grid[0]
         within = torch.bmm(documents.visible.mT.expand(len(d_log_gamma), -1, -1), d_log_gamma)
         # What each chunk hands to the one before: its first token's sum, unless that token starts a document.
         handed = (within[:, 0] * documents.is_first[:, 0]).view(chunks, *beyond.shape)

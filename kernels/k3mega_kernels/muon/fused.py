@@ -15,7 +15,8 @@ from torch import Tensor
 from k3mega_kernels.muon import reference
 from k3mega_kernels.muon.reference import Matrices
 
-_BLOCK, _WARPS = 2048, 8
+_BLOCK = 2048
+_WARPS = 8
 _LEAST_NORM = tl.constexpr(reference.LEAST_NORM)
 # The table's columns, in the order of `reference.Parameter`.
 _GRADIENT, _MOMENTUM, _MASTER, _WEIGHT, _COLUMNS = map(tl.constexpr, range(5))

@@ -125,7 +125,9 @@ def kda_steps(
     conv, a_log, dt_bias, gain, lower_bound, eps, l2_eps, decay_up = constants
     inputs = qkv, decay, beta, gate
     assert states.stride(0) == tails.stride(0) and all(x.stride(1) == 1 or x.shape[1] == 1 for x in inputs)
-    (sequences, length), heads, width = blocks.shape, len(a_log), len(gain)
+    sequences, length = blocks.shape
+    heads = len(a_log)
+    width = len(gain)
     channels = triton.next_power_of_2(width)
     out = gate.new_empty(gate.shape)
     _steps[sequences, heads](

@@ -75,7 +75,8 @@ def kda_steps(
     q, k, v = (x.reshape(by_head) for x in F.silu((inputs.unfold(1, taps, 1) * conv).sum(-1)).chunk(3, dim=-1))
     q, k = l2_norm(q, l2_eps, scale=len(gain) ** -0.5), l2_norm(k, l2_eps)
 
-    shifted, rate = (decay.float() + dt_bias).view(by_head), a_log.exp()[:, None]
+    shifted = (decay.float() + dt_bias).view(by_head)
+    rate = a_log.exp()[:, None]
     log_decay = -rate * F.softplus(shifted) if lower_bound is None else lower_bound * (shifted * rate).sigmoid()
     out = delta_steps(q, k, v, log_decay, beta.float().sigmoid().view(by_head[:3]), states, blocks)
     return (rms_norm(out, gain, eps).view(gate.shape) * gate.float().sigmoid()).to(gate.dtype)

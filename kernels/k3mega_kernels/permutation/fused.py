@@ -16,7 +16,8 @@ from torch import Tensor
 from k3mega_kernels.permutation.reference import Padding, Permutation, Places
 
 _MOST_SPANS = tl.constexpr(128)  # about one for each of an H100's multiprocessors
-_MOST_PLACES, _PAIRS_IN_A_TILE = 32, 2048
+_MOST_PLACES = 32
+_PAIRS_IN_A_TILE = 2048
 
 
 @triton.jit
@@ -117,7 +118,8 @@ def _spans(chosen: Tensor) -> int:
 
 def _launch_shape(chosen: Tensor, places: Places, once: bool) -> tuple[tuple[int, int], dict[str, Any]]:
     """Returns the grid, and the arguments that both kernels take."""
-    together, spans = min(_MOST_PLACES, max(4, triton.next_power_of_2(places.count))), _spans(chosen)
+    together = min(_MOST_PLACES, max(4, triton.next_power_of_2(places.count)))
+    spans = _spans(chosen)
     assert chosen.stride(1) == 1 or chosen.shape[1] == 1, "a token's choices lie side by side"
     arguments = {
         "T": len(chosen),

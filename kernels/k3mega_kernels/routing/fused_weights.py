@@ -69,7 +69,8 @@ class _Weigh(Function):
         grid, arguments = _launch_shape(logits, chosen)
         _weigh[grid](logits, chosen, scores, weights, scale, **arguments)
         ctx.save_for_backward(chosen, scores)
-        ctx.scale, ctx.experts = scale, logits.shape[1]
+        ctx.scale = scale
+        ctx.experts = logits.shape[1]
         return weights
 
     @staticmethod

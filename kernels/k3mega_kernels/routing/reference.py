@@ -33,7 +33,8 @@ def choose(logits: Tensor, bias: Tensor, top_k: int, histogram: Histogram | None
     scores = logits.float().sigmoid()
     values, best = torch.topk(scores + bias, top_k + (histogram is not None))
     if histogram is not None:
-        (low, high), size = histogram.bounds, histogram.bins.shape[1]
+        low, high = histogram.bounds
+        size = histogram.bins.shape[1]
         bins = ((values[:, -1:] - scores - low) * (size / (high - low))).floor().long().clamp_(0, size - 1)
         histogram.bins.scatter_add_(1, bins.T, histogram.bins.new_ones(()).expand(bins.T.shape))
     experts = best[:, :top_k].contiguous()

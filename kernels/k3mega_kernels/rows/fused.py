@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_VALUES_IN_A_PROGRAM, _WIDEST_TILE = 4096, 512
+_VALUES_IN_A_PROGRAM = 4096
+_WIDEST_TILE = 512
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -28,7 +29,8 @@ def sum_rows(x: Tensor, rows: Tensor, gaps: bool = True) -> Tensor:
     tokens, choices = rows.shape
     width = x.shape[1]
     tile = min(_WIDEST_TILE, triton.next_power_of_2(width))
-    together, out = _VALUES_IN_A_PROGRAM // tile, x.new_empty(tokens, width)
+    together = _VALUES_IN_A_PROGRAM // tile
+    out = x.new_empty(tokens, width)
     if tokens:
         _sum_rows[(triton.cdiv(tokens, together) * triton.cdiv(width, tile),)](
             x, rows.contiguous(), out, tokens, K=choices, D=width, STRIDE=x.stride(0), TOKENS=together, TILE=tile

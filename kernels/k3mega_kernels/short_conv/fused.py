@@ -143,7 +143,9 @@ def _backward(
 
 
 def _sizes(qkv: Tensor, beta: Tensor, weight: Tensor) -> dict[str, int]:
-    tokens, heads, channels = qkv.shape[0], beta.shape[-1], qkv.shape[1] // 3
+    tokens = qkv.shape[0]
+    heads = beta.shape[-1]
+    channels = qkv.shape[1] // 3
     width = 1 << (channels // heads - 1).bit_length()
     return {"T": tokens, "H": heads, "C": channels, "W": weight.shape[1], "STRIDE": qkv.stride(0), "WIDTH": width}
 

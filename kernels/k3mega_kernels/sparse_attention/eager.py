@@ -30,7 +30,8 @@ def index_scores(q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
     q: [B, T, J, D]. weights: [B, T, J]. keys: [B, S, D]. Returns [B, T, S] in at least fp32.
     """
     batch, queries, heads, _ = q.shape
-    q, weights = operand(q).flatten(1, 2), operand(weights).reshape(-1, 1, heads)
+    q = operand(q).flatten(1, 2)
+    weights = operand(weights).reshape(-1, 1, heads)
     size = tile_size(q, 2 * batch * queries * heads, least=256)
     is_for_onednn = batch == 1 and takes_onednn(q, q.numel() * keys.shape[1])
     parts = []

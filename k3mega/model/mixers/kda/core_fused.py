@@ -90,8 +90,11 @@ class _Core(torch.autograd.Function):
 
         `tensors` are the four rows and the four weights. `constants` are the other fields of `KdaWeights`.
         """
-        ctx.documents, ctx.is_recomputed, ctx.constants = documents, is_recomputed, constants
-        rows, weights = tensors[:4], tensors[4:]
+        ctx.documents = documents
+        ctx.is_recomputed = is_recomputed
+        ctx.constants = constants
+        rows = tensors[:4]
+        weights = tensors[4:]
         out, saved = forward_pass(rows, KdaWeights._make([*weights, *constants]), documents)
         ctx.save_for_backward(*weights, *(rows if is_recomputed else saved))
         return out

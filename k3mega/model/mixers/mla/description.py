@@ -218,7 +218,8 @@ class Mla(Mixer):
         mla = workload.model.mla
         column = workload.tokens * workload.value_bytes
         repeats = workload.forwards()
-        layout, latent = workload.layout, column * _latent_width(workload.model)
+        layout = workload.layout
+        latent = column * _latent_width(workload.model)
         if _gathers_in_shares(workload):
             yield from gather_and_scatter("cp", latent / layout.tp, layout.cp, repeats)
             yield from gather_and_scatter("tp", latent / layout.tp * layout.cp, layout.tp, repeats)

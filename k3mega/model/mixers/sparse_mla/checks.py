@@ -100,7 +100,8 @@ def decoding_cases(shapes: CaseShapes) -> Iterator[Case]:
 def _cached_case(shapes: CaseShapes, length: int) -> Case:
     """Checks one sequence that has just begun and one that spans pages, in a cache whose unused rows are NaN."""
     mla, sparse, kernels = shapes.model.mla, shapes.model.mla.sparse, shapes.ops.sparse_attention
-    width, scale = mla.kv_rank + mla.shared_key_dim, mla.query_dim**-0.5
+    width = mla.kv_rank + mla.shared_key_dim
+    scale = mla.query_dim**-0.5
     first_positions = 0, 2 * _PAGE + 7
     starts = torch.tensor(first_positions, device=device())
     first_rows = (torch.arange(2 * _PAGES, device=device()) * 3 % (2 * _PAGES) * _PAGE).view(2, _PAGES)

@@ -93,9 +93,11 @@ class _Rows:
         own = self.workload
         table_gradient = own.row * self.width * (2 * FP32 + own.value_bytes)
         if own.experimental_kernels:
-            rows, adding = [reads * self.gathered for reads in row_reads], 2 * self.gathered_gradients
+            rows = [reads * self.gathered for reads in row_reads]
+            adding = 2 * self.gathered_gradients
         else:
-            rows, adding = [2 * self.gathered] * 2, SUM * self.gathered_gradients
+            rows = [2 * self.gathered] * 2
+            adding = SUM * self.gathered_gradients
         forward, backward = (each + passes * self.logits for each, passes in zip(rows, logit_passes, strict=True))
         return Moved(forward, backward + adding + table_gradient, forwards)
 
@@ -179,7 +181,9 @@ class SparseCosts:
         return float(np.where([ranks_by_groups(each, top_k) for each in keys], by_groups, keys * ranking).mean())
 
     def memory_traffic(self) -> Iterator[Moved]:
-        own, mla, is_fused = self.workload, self.mla, self.workload.experimental_kernels
+        own = self.workload
+        mla = self.mla
+        is_fused = self.workload.experimental_kernels
         if is_fused:  # it writes the scores, and each tile of queries reads the keys
             scan = FP32 + self.sparse.head_dim * own.value_bytes / self.scan_tile
         else:  # joining the tiles of scores, and the ReLU, which on a GPU is part of the product
@@ -200,7 +204,8 @@ class SparseCosts:
             yield Moved(24 * self.choice_bytes, 6 * self.choice_bytes, own.forwards())
 
     def host_calls(self) -> Calls:
-        own, is_fused = self.workload, self.workload.experimental_kernels
+        own = self.workload
+        is_fused = self.workload.experimental_kernels
         scan_tiles = self.scanning_queries / self.scan_tile
         dot_tiles = self.scanned / self.scan_tile / items_in_a_tile(2 * self.scan_tile * self.sparse.heads, own.gpu)
         ranking = 60 if ranks_by_groups(own.document / 2, self.top_k) else 28
@@ -242,7 +247,8 @@ class WarmUpCosts(SparseCosts):
 
     @property
     def _tile_queries(self) -> int:
-        own, heads = self.workload, self.mla.heads + self.sparse.heads
+        own = self.workload
+        heads = self.mla.heads + self.sparse.heads
         return min(own.own_tokens, items_in_a_tile(heads * self._tile_keys, own.gpu))
 
     @property
@@ -250,7 +256,8 @@ class WarmUpCosts(SparseCosts):
         return self._tile_keys * self._tile_queries
 
     def arithmetic(self) -> Iterator[Work]:
-        own, index = self.workload, self.sparse.heads * self.sparse.head_dim
+        own = self.workload
+        index = self.sparse.heads * self.sparse.head_dim
         channels = self.mla.heads * self.attention.width + index
         moved = 2 * self._pairs * FP32 * (self.mla.heads + 2 * self.sparse.heads)
         backward = (channels + 2 * index) / (2 * channels)

@@ -111,7 +111,9 @@ class SparseMla(Mla):
 
     def tp_messages(self, workload: Workload) -> Iterator[Message]:
         """Gathers the latent and the weight that expands it, and trades heads for tokens and back."""
-        mla, tp, repeats = workload.model.mla, workload.layout.tp, workload.forwards()
+        mla = workload.model.mla
+        tp = workload.layout.tp
+        repeats = workload.forwards()
         by_head = workload.own_tokens * mla.heads * workload.value_bytes
         up = _costs(workload).up_bytes / tp
         if workload.warms_up_indexers:
@@ -177,7 +179,8 @@ def _forward_only(messages: Iterable[Message], workload: Workload) -> Iterator[M
 
 def _scan_messages(workload: Workload) -> Iterator[Message]:
     """Yields what the tensor- and context-parallel ranks send each other to share the indexer's work."""
-    costs, repeats = _costs(workload), workload.forwards()
+    costs = _costs(workload)
+    repeats = workload.forwards()
     ranks = workload.layout.tp * workload.layout.cp
     yield Message("tp_cp", "gather", costs.index_key_bytes / ranks, repeats)
     yield Message("tp_cp", "scatter", costs.index_key_bytes, workload.trains_indexers)

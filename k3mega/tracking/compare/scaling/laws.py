@@ -23,7 +23,8 @@ def best_learning_rate(rates: np.ndarray, losses: np.ndarray) -> tuple[np.ndarra
     If the lowest loss is at an end of the grid, that point is returned.
     """
     lowest = losses.argmin(1)
-    rate, loss = rates[lowest], losses.min(1)
+    rate = rates[lowest]
+    loss = losses.min(1)
     rows = np.flatnonzero((lowest > 0) & (lowest < len(rates) - 1))
     lowest = lowest[rows]
     neighbour = np.where(losses[rows, lowest - 1] <= losses[rows, lowest + 1], lowest - 1, lowest + 1)
