@@ -90,17 +90,21 @@ class Saver:
             self.store.commit(step, replace(checkpoint, files=files, seconds=time.perf_counter() - started), self._keep)
 
         try:
-            self._on_every_rank(lambda: None if rank else self.store.begin(step))
+            self._on_first_rank(lambda: self.store.begin(step))
             own = self._on_every_rank(lambda: save_blocks(staging, [*self._copies, *self._frozen], rank))
             everyone: Any = None if rank else [None] * self._group.size()
             dist.gather_object(own, everyone, 0, self._group)
-            self._on_every_rank(lambda: None if rank else commit(everyone))
+            self._on_first_rank(lambda: commit(everyone))
         except ReportedError:
             if not rank:
                 self.store.discard_partial()
             raise
         self.whole_seconds = time.perf_counter() - started
         note(f"Wrote {self.store.path(step)} in {self.whole_seconds:.1f} s.")
+
+    def _on_first_rank(self, work: Callable[[], None]) -> None:
+        """Runs `work` on the first rank while the others wait. If the disk fails it, all ranks raise."""
+        self._on_every_rank(lambda: work() if self._group.rank() == 0 else None)
 
     def _on_every_rank(self, work: Callable[[], Any]) -> Any:
         """Returns this rank's result of `work`. If the disk fails one rank, all ranks raise."""

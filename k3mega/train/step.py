@@ -106,7 +106,8 @@ def train_step(
     groups = model.groups
     clipped = optimiser.qk_clip.measure() * (groups.dp_cp.rank() == 0) if optimiser.qk_clip else sums.new_zeros(())
     # The batch's hash is sent in pieces small enough for their sums over all ranks to be exact in fp64.
-    halves = divmod(batch.hash * (model.reports_losses and groups.cp.rank() == 0), _HALF_HASH)
+    own_hash = batch.hash if model.reports_losses and groups.cp.rank() == 0 else 0
+    halves = divmod(own_hash, _HALF_HASH)
     whole_numbers = (sums.new_full((), number) for number in halves)
     scalars = torch.stack([clipped, optimiser.squared_gradient_norm(), *whole_numbers])
     auxiliary = model.auxiliary_sums()

@@ -46,7 +46,8 @@ def chosen_by_tile(kernels: ModuleType, table: Tensor, chosen: Tensor, heads: in
     An empty slot repeats the query's first row, since other rows of a cache may hold anything, even NaN.
     """
     rows = torch.where(chosen < 0, chosen[:, :1].clamp(min=0), chosen)
-    width = max(4 * heads, table.shape[1] * kernels.ChosenRows.is_gathered)
+    gathered_width = table.shape[1] if kernels.ChosenRows.is_gathered else 0
+    width = max(4 * heads, gathered_width)
     for tile in tiles(0, len(chosen), tile_size(table, chosen.shape[1] * width)):
         yield tile, kernels.ChosenRows(table, rows[tile])
 
@@ -95,7 +96,8 @@ class _Attention(torch.autograd.Function):
         kernels, scale = ctx.arguments
         _, heads, width = q.shape
         bias = _bias(chosen, wide_dtype(q))
-        d_q, d_latents = q.new_empty(q.shape), bias.new_zeros(latents.shape)
+        d_q = q.new_empty(q.shape)
+        d_latents = bias.new_zeros(latents.shape)
         for tile, keys in chosen_by_tile(kernels, latents, chosen, heads):
             probabilities = bias[tile].add(keys.dots(q[tile]), alpha=scale).softmax(2)
             d_dots = keys.dots(d_out[tile] * scale).mul_(probabilities)
