@@ -96,7 +96,7 @@ def rewrite(path, change):
 
 NEWEST = "run/checkpoints/step_00000004"
 # What is done, and then what the resume must say. None: the run goes on exactly as if undisturbed.
-DEEDS = {
+FILE_CHANGES = {
     "touch the text": (lambda: [os.utime(path) for path in Path("text/data").iterdir()], None),
     "edit the README": (lambda: rewrite("text/README.md", lambda old: old + b"More.\n"), None),
     "delete the prepared tokens": (lambda: shutil.rmtree("run/data"), None),
@@ -123,20 +123,20 @@ DEEDS = {
 REFUSED = {"renumber the newest checkpoint", "add a file", "take a file away", "delete the text"}
 
 
-def must_be_refused(deeds):
+def must_be_refused(changes):
     # Metrics with neither settings nor a checkpoint beside them may be another program's.
     only_metrics_left = {"delete the settings", "delete all checkpoints"} <= {
-        *deeds
-    } and "delete the metrics" not in deeds
-    return only_metrics_left or not REFUSED.isdisjoint(deeds)
+        *changes
+    } and "delete the metrics" not in changes
+    return only_metrics_left or not REFUSED.isdisjoint(changes)
 
 
-def resumed_after(deeds):
+def resumed_after(changes):
     """Returns what the resume says. Unless it must be refused, it must train exactly as the undisturbed run did."""
-    for deed in deeds:
-        DEEDS[deed][0]()
+    for change in changes:
+        FILE_CHANGES[change][0]()
     outcome = Running(*TRAIN).wait()
-    assert "Traceback" not in outcome.err and outcome.code == (2 if must_be_refused(deeds) else 0), outcome.err
+    assert "Traceback" not in outcome.err and outcome.code == (2 if must_be_refused(changes) else 0), outcome.err
     if outcome.code == 0:
         assert history().items() <= history("whole").items() and 6 in history()
     return outcome.out + outcome.err
@@ -144,17 +144,17 @@ def resumed_after(deeds):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("_copy")
-@pytest.mark.parametrize("deed", DEEDS)
-def test_each_thing_that_people_do_to_files(deed):
-    assert (DEEDS[deed][1] or "Finished") in resumed_after([deed])
+@pytest.mark.parametrize("change", FILE_CHANGES)
+def test_each_thing_that_people_do_to_files(change):
+    assert (FILE_CHANGES[change][1] or "Finished") in resumed_after([change])
 
 
 @pytest.mark.usefixtures("_copy")
 @pytest.mark.parametrize("seed", seeds(quick=2, slow=6, long=20))
 def test_several_of_them_at_once(seed):
     rng = random.Random(seed)
-    harmless = [deed for deed, (_, expected) in DEEDS.items() if not expected]
-    to_checkpoints = list(DEEDS)[9:13]
+    harmless = [change for change, (_, expected) in FILE_CHANGES.items() if not expected]
+    to_checkpoints = list(FILE_CHANGES)[9:13]
     resumed_after([to_checkpoints[seed % len(to_checkpoints)], *rng.sample(harmless[:7], 3)])
 
 
