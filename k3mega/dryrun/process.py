@@ -25,6 +25,7 @@ from k3mega.dryrun.te_python import import_transformer_engine
 from k3mega.runtime import process
 from k3mega.runtime.children import begin_as_a_child
 from k3mega.runtime.collector import importing_libraries
+from k3mega.runtime.cpu_shim import leaving_functions_uncompiled
 from k3mega.utils.errors import RankError
 
 _MOST_WORKERS = 16
@@ -38,6 +39,7 @@ def _uncounted_workspace(make: Callable[..., Any], _device_index: int | None, *k
 
 
 @importing_libraries()
+@leaving_functions_uncompiled()
 def install_stand_ins(te_folder: Path | None) -> None:
     """Makes this process, and the libraries that it then imports, take the meta device for an H100."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

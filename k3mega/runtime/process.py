@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -78,7 +78,8 @@ def set_up_libraries() -> None:
     logging.getLogger("fla.utils.env").addFilter(lambda record: not record.getMessage().startswith("Detected NVIDIA"))
     for untested in untested_versions():
         warn_once_per_job(untested)
-    upstream_fixes.import_megatron()
+    with nullcontext() if has_gpu() else cpu_shim.leaving_functions_uncompiled():
+        upstream_fixes.import_megatron()
     if has_gpu():
         check_hooks("triton")
         if too_old := triton_too_old(torch.cuda.get_device_capability()):

@@ -31,6 +31,7 @@ def test_showing_a_steps_documents_loads_no_torch(corpus):
 
 
 @pytest.mark.slow
-def test_training_starts_without_loading_transformers():
+def test_training_on_cpu_starts_without_loading_transformers_or_inductor():
     code = "from k3mega.runtime.process import set_up_libraries; set_up_libraries(); import sys, k3mega.job.train.run"
-    assert subprocess.run([sys.executable, "-c", f"{code}; sys.exit('transformers' in sys.modules)"]).returncode == 0
+    loaded = "{'transformers', 'torch._inductor.compile_fx'} & set(sys.modules) or None"
+    assert subprocess.run([sys.executable, "-c", f"{code}; sys.exit({loaded})"]).returncode == 0
