@@ -22,7 +22,7 @@ def _times(model: ModelConfig, seq_len: int, fp8: bool) -> list[int]:
         )
         for layer in model.all_layers
     ]
-    head = 3 * head_parameters(model) * (1 + model.mtp.enabled) / GEMM_EFFICIENCY
+    head = 3 * head_parameters(model) * (2 if model.mtp.enabled else 1) / GEMM_EFFICIENCY
     return [*times[: model.layers], round(head + sum(times[model.layers :]))]
 
 

@@ -98,7 +98,8 @@ class Workload:
         """Returns how often a sublayer runs forward for one micro-batch, or how often that core of it does."""
         again = core is not None and core != "attention" and self.layout.recomputes(core)
         again |= core in ("keys", "attention") and self.layout.repeats_attention
-        return 1 + (self.layout.recompute == "full") + again
+        runs = 2 if self.layout.recompute == "full" else 1
+        return runs + 1 if again else runs
 
     def norm_calls(self, norms: int) -> tuple[Call, float]:
         """Counts the host's calls for so many RMSNorms in a sublayer."""

@@ -34,7 +34,7 @@ def _glu(setup: Setup, values: float, is_quantised: bool) -> Footprint:
     is_quantised = is_quantised and setup.layout.recompute != "full"
     temporaries = 0 if setup.gpu else FP32 * (4 if value == FP32 else 8)
     kept = 2 * (FP8 if is_quantised else value)
-    working = 2 * value * (1 + is_quantised)
+    working = 2 * value * (2 if is_quantised else 1)
     return Footprint(values * (kept + setup.product_input_bytes), values * (working + temporaries))
 
 
@@ -88,7 +88,7 @@ def _moe(setup: Setup) -> Footprint:
         padding = setup.local_experts * BLOCK * FP8
         if not again:
             kept += padding * chunks * (width + (0 if layout.recomputes("glu") else moe.expert_width))
-        working += padding * (width + 2 * moe.expert_width) * (1 + again)
+        working += padding * (width + 2 * moe.expert_width) * (2 if again else 1)
     if setup.lora_qat.changes_experts:
         more_kept, temporaries = _tuned_experts(setup, rows, width)
         working += temporaries
@@ -106,7 +106,7 @@ def _head(setup: Setup) -> Footprint:
     """Returns the bytes of the output head, which computes the loss over one chunk of tokens at a time."""
     model, value = setup.model, setup.value_bytes
     vocabulary = model.vocab_size // setup.layout.tp
-    tokens = setup.tokens * (1 + model.mtp.enabled)
+    tokens = setup.tokens * (2 if model.mtp.enabled else 1)
     chunk = min(tokens, head_chunk_tokens(vocabulary, setup.gpu))
     hidden = tokens * model.hidden_size * value
     # Forward makes both gradients and keeps them. It sums the weight's in fp32, and rounds that at the end.

@@ -128,5 +128,5 @@ def largest_share(setup: Setup, buffers: list[Buffer]) -> Share:
     # Each piece is (elements, optimiser states for an element, bytes of a weight).
     pieces = [(each.size * count, 1, setup.value_bytes) for each, count in matrices.items()]
     pieces += [(buffer.size // buffer.ranks, 2, buffer.value_bytes) for buffer in buffers if not buffer.muon]
-    movable = sum(4 * size * (states + (value_bytes < 4)) for size, states, value_bytes in pieces)
+    movable = sum(4 * size * (states + 1 if value_bytes < 4 else states) for size, states, value_bytes in pieces)
     return Share(matrices, sum(size for size, *_ in pieces), movable)

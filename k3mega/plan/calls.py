@@ -54,7 +54,8 @@ def _fused_routes(setup: Setup, chunks: int, hops: int) -> Calls:
     """Counts the operations of routing and token dispatch with the experimental fused kernels."""
     repeats = forwards(setup, "moe")
     yield operations(8, 10, repeats)  # the router, and sums of results and of gradients
-    yield operations(chunks * (5 + setup.fp8), chunks * 3, repeats)  # sorting rows by expert, and FP8's tiles
+    sorting = 6 if setup.fp8 else 5  # of rows by expert, and FP8's tiles
+    yield operations(chunks * sorting, chunks * 3, repeats)
     if hops:
         yield operations(2 + chunks * 5, 0, repeats)  # counting the tokens for each node, rank and expert
         yield operations(chunks * hops * 10, chunks * hops * 5, repeats)

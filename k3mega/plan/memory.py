@@ -244,7 +244,7 @@ def least_memory(setup: Setup) -> float:
     weights = own * (setup.value_bytes + FP32)
     if setup.fp8 and layout.keep_fp8_weights and not setup.lora_qat.changes_experts:
         weights += experts / layout.ep / layout.pp * 2  # the FP8 copies, which experts under LoRA or QAT do not keep
-    state = (experts + others) / layout.ranks * FP32 * (1 + (setup.value_bytes < FP32))
+    state = (experts + others) / layout.ranks * FP32 * (2 if setup.value_bytes < FP32 else 1)
     if setup.lora_qat.freezes_weights:
         packed = experts / layout.ep / layout.pp if setup.lora_qat.lora.pack_experts else 0
         weights = (own - packed) * setup.value_bytes + packed / 2

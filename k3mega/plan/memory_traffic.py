@@ -135,7 +135,7 @@ def _moe(setup: Setup) -> Iterator[Moved]:
     if setup.layout.recomputes("glu") and writes_fp8:  # backward makes the copy by columns, and forward does not
         yield Moved(0, rows * moe.expert_width * 2 * (FP8 if "experts" in setup.quantised else value))
     elif setup.layout.recomputes("glu"):
-        yield Moved(0, rows * moe.expert_width * value * (3 + setup.fp8))  # in FP8 the result is read once more
+        yield Moved(0, rows * moe.expert_width * value * (4 if setup.fp8 else 3))  # in FP8 the result is read once more
     copies = 2 * ((0 if gathers_rows else rows) + setup.own_tokens) * width  # to the rows, and their sums
     # What leaves for the experts is gathered before each hop and read after it. What returns is summed after each.
     sent = (sum(hop.count * hop.bytes for hop in hops) * setup.imbalance for hops in expert_transfers(setup))
@@ -157,8 +157,8 @@ def _vocabulary(setup: Setup, part: Part) -> Iterator[Moved]:
     trained = table.size if table.is_trained else 0
     yield Moved(0, trained * (2 * value + 2 * FP32))  # the weight's gradient, and its sum
     if part == "head":
-        tokens = setup.tokens * (1 + model.mtp.enabled)
-        logits = tokens * vocab_size * value * (2 + (setup.layout.tp > 1))
+        tokens = setup.tokens * (2 if model.mtp.enabled else 1)
+        logits = tokens * vocab_size * value * (3 if setup.layout.tp > 1 else 2)
         yield Moved(logits + trained * (2 * FP32 + 2 * value), 6 * tokens * model.hidden_size * value)
 
 

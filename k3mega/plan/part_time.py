@@ -66,7 +66,8 @@ def _exposed_by_chunks(setup: Setup, there: float, back: float, is_backward: boo
         return there + back
     seconds: dict[str, float] = defaultdict(float)
     for each, count in Counter(x for x in part_parameters(setup, "moe") if x.role != "vector").items():
-        seconds[each.role] += count * forward_seconds(setup.cluster, product(setup, "moe", each)) * (1 + is_backward)
+        forward = count * forward_seconds(setup.cluster, product(setup, "moe", each))
+        seconds[each.role] += 2 * forward if is_backward else forward
     covers = [seconds[role] for role in ("column", "expert", "row")]
     if is_backward:
         covers.reverse()

@@ -98,7 +98,11 @@ def _savings(setup: Setup) -> list[_Savings]:
     """Lists the choices of what to offload or drop, each after its subsets. A CPU has nowhere to offload to."""
     groups = [("sums",)] if setup.layout.recompute == "full" else _OFFLOADED_TOGETHER
     of_tensors = [[(), kinds] for kinds in groups if setup.gpu]
-    of_weights = [(), ("optimiser",), ("optimiser", _FP8_WEIGHTS)][: 1 + setup.gpu + setup.fp8]
+    of_weights: list[tuple[str, ...]] = [()]
+    if setup.gpu:
+        of_weights.append(("optimiser",))
+    if setup.fp8:
+        of_weights.append(("optimiser", _FP8_WEIGHTS))
     return [frozenset(chain(*chosen)) for chosen in product(*of_tensors, of_weights)]
 
 

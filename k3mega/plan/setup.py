@@ -77,7 +77,9 @@ class Setup(Workload):
 
         There are eight to gather in and four to scatter from.
         """
-        return self.overlaps_tp * self.tokens * self.model.hidden_size * (8 * (1 if self.fp8 else 2) + 4 * 2)
+        if not self.overlaps_tp:
+            return 0
+        return self.tokens * self.model.hidden_size * (8 * (1 if self.fp8 else 2) + 4 * 2)
 
     @property
     def local_experts(self) -> int:

@@ -46,7 +46,7 @@ def _tensor(setup: Setup, part: Part) -> Iterator[Message]:
     if part == "embedding":
         yield from gather_and_scatter("tp", setup.stream_bytes, tp, 1)
     if part == "head":
-        heads = 1 + model.mtp.enabled
+        heads = 2 if model.mtp.enabled else 1
         yield from gather_and_scatter("tp", heads * setup.stream_bytes, tp, 1)
         yield Message("tp", "gather", heads * setup.tokens * 2 * FP32)
 

@@ -241,6 +241,5 @@ def core_footprint(workload: Workload) -> Footprint:
     fused_gate = layout.cp == 1 and kda.full_rank_gate and value == FP32
     scanned = layout.micro_batch_size if layout.cp == 1 else 1
     segment = min(values, _SEGMENT_ELEMENTS, scanned * channels * _SEGMENT_TOKENS)
-    return Footprint(
-        FP32 * (values * (15 + fused_gate + scores) + summary) + values * value, FP32 * (3 * values + 12 * segment)
-    )
+    kept_copies = (16 if fused_gate else 15) + scores
+    return Footprint(FP32 * (values * kept_copies + summary) + values * value, FP32 * (3 * values + 12 * segment))

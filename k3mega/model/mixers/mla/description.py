@@ -193,7 +193,7 @@ class Mla(Mixer):
             yield Moved(5 * outputs, 9 * outputs, workload.forwards())
 
     def host_calls(self, workload: Workload) -> Calls:
-        yield workload.norm_calls(1 + bool(workload.model.mla.q_rank))
+        yield workload.norm_calls(2 if workload.model.mla.q_rank else 1)
         yield operations(4, 8, workload.forwards())
         if workload.layout.cp > 1:
             yield operations(10, 10, workload.forwards())  # to redistribute the queries, and collect their results

@@ -105,7 +105,7 @@ class SparseMla(Mla):
         if workload.warms_up_indexers:
             yield from super().host_calls(workload)
         else:
-            yield workload.norm_calls(1 + bool(workload.model.mla.q_rank))
+            yield workload.norm_calls(2 if workload.model.mla.q_rank else 1)
             yield operations(4, 8, workload.forwards())
         yield from _costs(workload).host_calls()
 
