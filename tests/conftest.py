@@ -65,6 +65,11 @@ def pytest_collection_finish(session):
 
         excuse_wrong_values({item.module for item in session.items if item.path.parent.name == "gpu"})
     gc.freeze()  # every collection, here and in each fork, would walk through all of the libraries' objects
+    gc.enable()
+    if session.config.getoption("on") != "gpu":
+        from tests.support.huge_pages import move_into_huge_pages
+
+        move_into_huge_pages()
 
 
 def pytest_configure(config):
@@ -75,6 +80,7 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
     if config.getoption("numprocesses", None):
         return  # this process only hands tests to the workers
+    gc.disable()  # until the tests are collected, since imports make little garbage
     if on == "trace":
         from tests.support.pretend_gpu import run_on_the_pretend_gpu
 
