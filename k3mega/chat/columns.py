@@ -170,8 +170,8 @@ class Row:
 
     def filled(self, *names: str) -> list[Cell]:
         """Returns the columns of these names that hold something, unless the user has given them a role."""
-        free = (name for name in names if (name in self._by_name or "." in name) and name not in self.columns.names)
-        cells = (cell for name in free for cell in self.lookup(name))
+        free = [name for name in names if (name in self._by_name or "." in name) and name not in self.columns.names]
+        cells = [cell for name in free for cell in self.lookup(name)]
         return [cell for cell in cells if not is_empty(cell.value) and self._is_free(cell.column)]
 
     def _is_free(self, column: str) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -64,8 +64,7 @@ class Conversation:
     options: Options = Options()
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(NamedTuple):
     """Text that is tokenised alone, or one marker."""
 
     text: str
@@ -92,6 +91,6 @@ class Rendered:
     @cached_property
     def weights(self) -> np.ndarray:
         """The loss weight of predicting each id. The first is never predicted."""
-        weights = np.repeat([segment.weight for segment in self.segments], list(map(len, self.pieces)))
+        weights = np.array([segment.weight for segment in self.segments]).repeat(list(map(len, self.pieces)))
         weights[:1] = 0
         return weights

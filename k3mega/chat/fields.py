@@ -1,5 +1,6 @@
 """The keys that a message, a tool call and a part of a content may have, with the spellings of other trainers."""
 
+from functools import cache
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -34,14 +35,20 @@ class Fields(BaseModel):
     """For each other spelling of a key, the field that it fills."""
 
     @classmethod
+    @cache
+    def _names(cls) -> dict[str, str]:
+        """Returns the field that each known key fills."""
+        return {name: name for name in cls.model_fields} | cls.spellings
+
+    @classmethod
     def read(cls, given: dict[str, Any], what: str, is_strict: bool, columns: Columns) -> Self:
         """Validates an object. If `is_strict`, an unknown key that holds something is refused, unless it is ignored."""
         fields: dict[str, Any] = {}
         keys: dict[str, str] = {}
         unknown = []
+        names = cls._names()
         for key, value in given.items():
-            name = cls.spellings.get(key, key)
-            if name not in cls.model_fields:
+            if (name := names.get(key)) is None:
                 if is_strict and not (_is_harmless(key, value) or columns.is_ignored(key)):
                     unknown.append(key)
             elif value is not None and is_empty(fields.get(name)):

@@ -10,8 +10,10 @@ The wording of the messages that announce options is Moonshot's, and part of the
 
 import json
 from collections.abc import Iterable, Iterator
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, Protocol
+
+import numpy as np
 
 from k3mega.chat.conversation import Call, Conversation, Message, Options, Rendered, Segment
 
@@ -61,25 +63,29 @@ class Vocabulary(Protocol):
 
 
 @lru_cache(256)
-def _open(tag: str, **attributes: str | int | None) -> tuple[Segment, ...]:
-    segments = [Segment(OPEN, is_marker=True), Segment(tag)]
+def _open(tag: str, weight: float = 0.0, **attributes: str | int | None) -> tuple[Segment, ...]:
+    texts = [tag]
     for key, value in attributes.items():
         if value is not None:
-            segments += map(Segment, (f" {key}", '="', str(value).replace("&", "&amp;").replace('"', "&quot;"), '"'))
-    return *segments, Segment(SEP, is_marker=True)
+            texts += f" {key}", '="', str(value).replace("&", "&amp;").replace('"', "&quot;"), '"'
+    return Segment(OPEN, weight, is_marker=True), *_texts(texts, weight), Segment(SEP, weight, is_marker=True)
 
 
-@cache
-def _close(tag: str) -> tuple[Segment, ...]:
-    return Segment(CLOSE, is_marker=True), Segment(tag), Segment(SEP, is_marker=True)
+@lru_cache(256)
+def _close(tag: str, weight: float = 0.0) -> tuple[Segment, ...]:
+    return Segment(CLOSE, weight, is_marker=True), Segment(tag, weight), Segment(SEP, weight, is_marker=True)
 
 
-def _element(tag: str, *texts: str, **attributes: str | int | None) -> list[Segment]:
-    return [*_open(tag, **attributes), *map(Segment, texts), *_close(tag)]
+def _texts(texts: Iterable[str], weight: float) -> list[Segment]:
+    return [Segment(text, weight) for text in texts]
+
+
+def _element(tag: str, *texts: str, weight: float = 0.0, **attributes: str | int | None) -> list[Segment]:
+    return [*_open(tag, weight, **attributes), *_texts(texts, weight), *_close(tag, weight)]
 
 
 def _plain_message(*texts: str, **attributes: str | int | None) -> list[Segment]:
-    return [*_element("message", *texts, **attributes), Segment(END_OF_MESSAGE, is_marker=True)]
+    return [*_element("message", *texts, weight=0.0, **attributes), Segment(END_OF_MESSAGE, is_marker=True)]
 
 
 def _option(kind: str, text: str) -> list[Segment]:
@@ -90,19 +96,15 @@ def _json_block(value: Any) -> str:
     return f"```json\n{json.dumps(value, ensure_ascii=False, separators=(',', ':'), sort_keys=True)}\n```"
 
 
-def _weighed(weight: float, *segments: Segment) -> Iterator[Segment]:
-    return (Segment(segment.text, weight, segment.is_marker) for segment in segments)
-
-
 def _call(call: Call, index: int, weight: float) -> Iterator[Segment]:
-    yield from _weighed(weight, *_open("call", tool=call.tool, index=index))
+    yield from _open("call", weight, tool=call.tool, index=index)
     if isinstance(call.arguments, str):
         yield from _element("json", call.arguments, type="object")  # the model must not learn to write this
     else:
         for key, value in call.arguments.items():
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            yield from _weighed(weight, *_element("argument", text, key=key, type=TYPES[type(value)]))
-    yield from _weighed(weight, *_close("call"))
+            yield from _element("argument", text, weight=weight, key=key, type=TYPES[type(value)])
+    yield from _close("call", weight)
 
 
 def _generation_prompt(options: Options, name: str | None = None) -> list[Segment]:
@@ -118,14 +120,14 @@ def _assistant(message: Message, options: Options) -> Iterator[Segment]:
     weight = message.weight
     thinking = message.thinking if message.thinking.strip() else ""
     if options.thinking:
-        yield from _weighed(weight, Segment(thinking), *_close("think"), *_open("response"))
-    yield from _weighed(weight, *map(Segment, message.parts), *_close("response"))
+        yield from (Segment(thinking, weight), *_close("think", weight), *_open("response", weight))
+    yield from (*_texts(message.parts, weight), *_close("response", weight))
     if message.calls:
-        yield from _weighed(weight, *_open("tools"))
+        yield from _open("tools", weight)
         for index, call in enumerate(message.calls, 1):
             yield from _call(call, index, weight)
-        yield from _weighed(weight, *_close("tools"))
-    yield from _weighed(weight, *_close("message"), Segment(END_OF_MESSAGE, is_marker=True))
+        yield from _close("tools", weight)
+    yield from (*_close("message", weight), Segment(END_OF_MESSAGE, weight, is_marker=True))
 
 
 def _history(messages: Iterable[Message], options: Options) -> Iterator[Segment]:
@@ -181,22 +183,29 @@ class K3Format:
         self.markers = marker_ids(vocabulary)
         self.stop = self.markers[END_OF_MESSAGE]
         self.vocab_size = max(vocabulary.vocab_size, max(self.markers.values()) + 1)
+        self._marker_pieces = {marker: np.array([number], np.int64) for marker, number in self.markers.items()}
         self._encode_short = lru_cache(4096)(self._encode)
 
-    def _encode(self, text: str) -> Any:
-        return self.vocabulary.encode([text])[0]
+    def _encode(self, text: str) -> np.ndarray:
+        """Tokenises a text. All pieces are arrays of one type, which NumPy joins several times as fast as lists."""
+        return np.asarray(self.vocabulary.encode([text])[0], np.int64)
 
     def render(self, *conversations: Conversation) -> list[Rendered]:
         """Returns one example for each conversation. Shared text, such as a pair's prompt, is tokenised once.
 
         One example is enough, since past turns stay as they were sampled.
         """
-        encode_long = cache(self._encode)
+        long_pieces: dict[str, np.ndarray] = {}
 
-        def ids(segment: Segment) -> Any:
+        def ids(segment: Segment) -> np.ndarray:
+            text = segment.text
             if segment.is_marker:
-                return [self.markers[segment.text]]
-            return (self._encode_short if len(segment.text) <= _SHORT_CHARS else encode_long)(segment.text)
+                return self._marker_pieces[text]
+            if len(text) <= _SHORT_CHARS:
+                return self._encode_short(text)
+            if text not in long_pieces:
+                long_pieces[text] = self._encode(text)
+            return long_pieces[text]
 
         each = ([segment for segment in segments_of(conversation) if segment.text] for conversation in conversations)
         return [Rendered(segments, list(map(ids, segments))) for segments in each]

@@ -113,7 +113,7 @@ def _weight(fields: MessageFields, role: Role) -> float:
         raise BadConversationError(f"its weight is {found}, and should be a number from 0 to a million")
     if weight and role != "assistant":
         raise BadConversationError(f"it has a weight of {weight}, and only an assistant's messages are learnt")
-    return float(weight) if role == "assistant" else 1.0
+    return abs(float(weight)) if role == "assistant" else 1.0  # a cache of tags by weight cannot tell -0.0 from 0.0
 
 
 def _is_unfit(fields: MessageFields) -> bool:

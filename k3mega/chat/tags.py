@@ -40,8 +40,10 @@ def _outside_code(text: str) -> str:
 def without_stop_token(text: str) -> str:
     """Removes another model's stop token from the end of a reply. A `</s>` that closes an `<s>` is HTML, and stays."""
     end = text.rstrip()
-    token = next((token for token in _STOP_TOKENS if end.endswith(token)), None)
-    return text if token is None or (token == "</s>" and "<s>" in text) else end.removesuffix(token).rstrip()
+    for token in _STOP_TOKENS:
+        if end.endswith(token):
+            return text if token == "</s>" and "<s>" in text else end.removesuffix(token).rstrip()
+    return text
 
 
 def split_thinking(text: str) -> tuple[str, str]:

@@ -27,16 +27,19 @@ def kind_of(value: Any) -> str:
 
 def is_empty(value: Any) -> bool:
     """Whether a value holds nothing. False and 0 hold something."""
-    return value is None or (isinstance(value, str | list | dict) and not value)
+    return value is None or (isinstance(value, (str, list, dict)) and not value)
 
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
+_STRICT_JSON = json.JSONDecoder(parse_constant=_refuse_constant)
+
+
 def from_json(text: str) -> Any:
     """Parses strict JSON, and raises a ValueError for anything else."""
-    value = json.loads(text, parse_constant=_refuse_constant)
+    value = _STRICT_JSON.decode(text)
     if "\\u" in text:
         json.dumps(value, ensure_ascii=False).encode()  # raises a ValueError for half a surrogate pair
     return value
@@ -72,8 +75,8 @@ def printed_texts(value: Any, parse: Callable[[str], Any] = from_json_or_python)
 
 def printed_line(value: Any) -> str | None:
     """Returns the text of a line of bytes as Python prints it, as in DeepMind Mathematics, or else None."""
-    with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-        if isinstance(value, str) and _PRINTED_LINE.fullmatch(value):
+    if isinstance(value, str) and _PRINTED_LINE.fullmatch(value):
+        with suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
             return found.decode().strip() if isinstance(found := ast.literal_eval(value), bytes) else None
     return None
 
@@ -87,7 +90,7 @@ def as_structure[T](value: Any, kind: type[T], what: str) -> T:
             value = from_json_or_python(value)
         except ValueError:
             raise BadConversationError(f"{what} is text that is not JSON, and should be {kind_of(kind())}") from None
-    if not isinstance(value, kind | None):  # type: ignore[operator]
+    if not (value is None or isinstance(value, kind)):
         raise BadConversationError(f"{what} is {kind_of(value)}, and should be {kind_of(kind())}")
     return value or kind()
 
