@@ -33,6 +33,7 @@ from k3mega.data.reading.survey import survey
 from k3mega.data.tokenizer import Tokenizer
 from k3mega.utils.console import say
 from k3mega.utils.errors import UserError
+from k3mega.utils.files import flush_to_disk
 
 _FOLDER = "data"
 _CHATS = ReadOptions(chats=True)
@@ -358,13 +359,14 @@ def _preferences_in(found: Dataset | Unprepared) -> PreferenceKind | None:
     return found.renderer.preferences if found.renderer else None
 
 
-def _prepared_in_sweep(sweep: Path, name: str) -> tuple[Path, Manifest] | None:
-    """Finds another run's prepared folder of this name, which says what it was prepared from, and how."""
-    for folder in sorted(sweep.glob(f"*/{_FOLDER}/{glob.escape(name)}")):
+def _prepared_in_sweep(sweep: Path, text: Unprepared) -> tuple[Path, Manifest] | None:
+    """Finds a folder that another run prepared from the same files, in the same way."""
+    request = describe_request(text.files, text.tokenizer, text.options, text.renderer)
+    for folder in sorted(sweep.glob(f"*/{_FOLDER}/{glob.escape(text.folder.name)}")):
         manifest = readable_manifest(folder)
-        if not (manifest and manifest.complete) or missing_shard(folder, manifest):
+        if not (manifest and manifest.complete and manifest.request == request) or missing_shard(folder, manifest):
             continue
-        if manifest.format == manifest.request.version and not _was_read_otherwise(manifest):
+        if manifest.format == request.version and not _was_read_otherwise(manifest):
             return folder, manifest
     return None
 
@@ -375,7 +377,7 @@ def _prepared(data: DataConfig, run_dir: Path, found: Dataset | Unprepared, swee
     checked = CheckedFacts(run_dir / _CHECKED, True)
     is_held_out = found.setting == _VALIDATION
     text = data.validation_paths[found.name] if is_held_out else data.text_of(found.name, bool(found.renderer))
-    if sweep and (other := _prepared_in_sweep(sweep, found.folder.name)):
+    if sweep and (other := _prepared_in_sweep(sweep, found)):
         folder, manifest = other
         say(f"Taking {text} as it was prepared in {folder}.")
         _link_folder(folder, found.folder)
@@ -412,11 +414,19 @@ def prepare_datasets(
     return [replace(_prepared(data, run_dir, found, sweep), validation=held_out.get(found.name)) for found in located]
 
 
-def _link(source: str, target: str) -> None:
+def _link(source: Path, target: Path) -> None:
+    """Links or copies a file, or all but a folder's hidden files. It sets no permissions, which a mount may refuse."""
+    if source.is_dir():
+        target.mkdir(parents=True)
+        for path in source.iterdir():
+            if not path.name.startswith("."):
+                _link(path, target / path.name)
+        return
     try:
         os.link(source, target)
-    except OSError:  # another file system, or another owner
-        shutil.copy2(source, target)
+    except OSError:  # another file system, another owner, or no hard links
+        shutil.copyfile(source, target)
+        flush_to_disk(target)
 
 
 def _link_folder(source: Path, target: Path) -> None:
@@ -424,7 +434,7 @@ def _link_folder(source: Path, target: Path) -> None:
     staging = target.with_name(f".{target.name}")
     for leftover in (staging, target):
         shutil.rmtree(leftover, ignore_errors=True)
-    shutil.copytree(source, staging, ignore=shutil.ignore_patterns(".*"), copy_function=_link)
+    _link(source, staging)
     staging.rename(target)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from k3mega.chat.layouts import has_a_layout
 from k3mega.data.chats.files import SUFFIXES, is_whole
 from k3mega.data.chats.rendering import Renderer, first_fields, holds_chats
+from k3mega.data.index import open_pair
 from k3mega.data.manifest import (
     MANIFEST,
     TOKENIZER_FOLDER,
@@ -174,12 +175,20 @@ def _losses(files: list[InputFile], manifest: Manifest) -> Iterator[str]:
             yield f"Skipping {counts} of {files[number]}. The first is at {tally.first_problem}."
 
 
+def _can_be_opened(prefix: Path) -> bool:
+    try:
+        open_pair(prefix)
+    except UserError:
+        return False
+    return True
+
+
 def missing_shard(folder: Path, manifest: Manifest) -> str | None:
     """Says which of a manifest's shards is missing or cut short, if one is."""
     itemsize = _dtype(manifest.request).itemsize
     for shard in manifest.shards:
         tokens = folder / f"{shard.name}.bin"
-        is_there = tokens.with_suffix(".idx").exists() and tokens.exists()
+        is_there = _can_be_opened(folder / shard.name)
         if manifest.request.chat:
             is_there &= is_whole(folder / shard.name, shard.tokens, shard.documents, bool(manifest.request.preferences))
         if not is_there or tokens.stat().st_size != shard.tokens * itemsize:

@@ -1,9 +1,11 @@
 """A run's conversations: named columns, held-out files, what is left out, advice that works, and earlier data."""
 
 import json
+import os
 import re
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -128,6 +130,31 @@ def test_a_sweep_prepares_its_data_once_unless_the_request_differs_or_the_copy_i
     (second.folder / "shard_00000.bin").write_bytes(b"")
     mended, preparations = open_run("d")
     assert (mended.fingerprint, preparations) == (first.fingerprint, 1)
+
+
+def open_in_sweep(name):
+    config = compose(["method=sft", "data.path=chats.jsonl"])
+    (dataset,) = prepare_datasets(config.data, Path("sweep", name), chat=config.chat_in_use, sweep=Path("sweep"))
+    return dataset
+
+
+@pytest.mark.parametrize("harm", ["prepared otherwise", "index cut short"])
+def test_a_sweep_passes_over_a_folder_that_no_longer_holds_what_its_name_says(harm):
+    write_lines("chats.jsonl", short_chats(8))
+    first = open_in_sweep("a")
+    if harm == "prepared otherwise":
+        k3mega("prepare", "chats.jsonl", "--no-thinking", "--overwrite", "--out", str(first.folder))
+    else:
+        os.truncate(first.folder / "shard_00000.idx", 40)
+    assert open_in_sweep("b").fingerprint == first.fingerprint
+
+
+def test_a_sweep_copies_its_data_on_a_file_system_without_links_or_permissions(monkeypatch, capsys):
+    write_lines("chats.jsonl", short_chats(8))
+    for function in ("link", "chmod"):
+        monkeypatch.setattr(os, function, Mock(side_effect=PermissionError))
+    first, second = ({x.name: x.read_bytes() for x in open_in_sweep(name).folder.glob("[!.]*")} for name in "ab")
+    assert first == second and capsys.readouterr().out.count("Preparing") == 1
 
 
 def test_what_the_earlier_reader_prepared_wrongly_serves_only_the_run_that_began_on_it(monkeypatch):
