@@ -1,3 +1,4 @@
+import json
 import random
 import re
 from dataclasses import replace
@@ -5,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from jinja2 import TemplateError
+from jinja2.sandbox import SandboxedEnvironment
 from transformers.utils.chat_template_utils import mark_control_tokens, render_jinja_template
 
 from k3mega.chat.conversation import Options
@@ -88,6 +90,14 @@ def test_the_exported_template_writes_what_is_trained_on():
             assert "spells the special token" in str(error) and spells_a_marker_in_a_key(record), seed
             refused += 1
     assert refused < 150
+
+
+def test_the_exported_template_makes_no_call_for_each_letter_of_arguments_in_json_text(monkeypatch):
+    calls, call = [], SandboxedEnvironment.call
+    monkeypatch.setattr(SandboxedEnvironment, "call", lambda *x, **more: calls.append(1) or call(*x, **more))
+    arguments = json.dumps({"numbers": list(range(200)), "texts": ["a b", "c\n"]}, indent=1)
+    record = exchange("Q", "A", tool_calls=[{"function": {"name": "f", "arguments": arguments}}])
+    assert in_jinja(record) == render(record).text and len(calls) < 200
 
 
 def test_marker_text_stays_text():
