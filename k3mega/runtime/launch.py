@@ -1,5 +1,6 @@
 """Runs a function on every rank: in the launcher's processes, or in ones that we start."""
 
+import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -95,6 +96,8 @@ def _stay_on_loopback() -> None:
 def _connect(rank: int, ranks: int, local_rank: int, **rendezvous: Any) -> None:
     gpu = take_gpu(local_rank) if has_gpu() else None
     hold_back_nccl_monitor()
+    # Imported later, this would keep the group as a default argument. Its threads could then abort the process at exit.
+    importlib.import_module("torch.distributed.nn.functional")
     # With `device_id=`, each of a large layout's ten thousand groups would be a collective over all ranks.
     dist.init_process_group(
         "nccl" if gpu else "gloo", rank=rank, world_size=ranks, timeout=group_timeout(), **rendezvous

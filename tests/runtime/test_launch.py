@@ -162,3 +162,19 @@ def test_ranks_never_take_up_an_earlier_attempts_name(monkeypatch, seed):
             store.set(rendezvous._NEWEST, dead := f"dead{attempt}")
             store.add(f"{dead}/3/1", 1)
     assert len(set(names)) == 4 and not any(name.startswith("dead") for name in names)
+
+
+@pytest.mark.slow
+def test_no_gloo_thread_outlives_the_process_group():
+    """One that still wanted the interpreter's lock at exit would abort a job that had succeeded."""
+    program = """
+import pathlib, torch.distributed as dist
+from k3mega.runtime import launch
+launch._stay_on_loopback()
+launch._connect(0, 1, 0, store=dist.HashStore())
+import torch.distributed.checkpoint, torch.distributed.nn
+dist.destroy_process_group()
+print(*(each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")))
+"""
+    threads = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert "python" in threads and "gloo" not in threads
