@@ -113,7 +113,7 @@ def train_step(
     auxiliary = model.auxiliary_sums()
     totals = torch.cat([sums, scalars, auxiliary, accumulator.own_share() * model.reports_losses])
     dist.all_reduce(totals)
-    # The one place where the host waits for the device: it decides whether to take the update.
+    # The one place where the step waits for the device: it decides whether to take the update.
     loss, mtp_loss, clipped_heads, squared_norm, high, low, *rest = totals.tolist()
     auxiliary_totals = rest[: len(auxiliary)]
     objective_metrics = rest[len(auxiliary) :]

@@ -145,6 +145,8 @@ def fields_of(record: Record, file: str, encoding: str | None, options: ReadOpti
 
 
 def _as_json(value: Any) -> Any:
+    if isinstance(value, str) and value.isascii():  # most values, which need no search for surrogates
+        return value
     if isinstance(value, dict):
         return {_as_json(str(key)): _as_json(each) for key, each in value.items()}
     if isinstance(value, list):
