@@ -237,4 +237,5 @@ def test_the_server_announces_the_medium_effort_to_a_sparse_model_only(top_k, an
     with serving("run") as (_, plain):
         body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "return_token_ids": True}
         reply = plain.post("/v1/chat/completions", json=body | {"reasoning_effort": "medium"}).json()
-    assert f"thinking_effort={announced}`".encode() in bytes(x for x in reply["prompt_token_ids"] if x < 256)
+    (choice,) = reply["choices"]
+    assert f"thinking_effort={announced}`".encode() in bytes(x for x in choice["prompt_token_ids"] if x < 256)

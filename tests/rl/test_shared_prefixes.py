@@ -20,7 +20,8 @@ long = (pytest.mark.slow, pytest.mark.long)
     "changes",
     [
         pytest.param("rl.objective=gspo rl.kl_weight=0.1", marks=slow),
-        pytest.param(f"{DISTILL} parallel.cp=2 parallel.dp=2", marks=long),
+        # Each of the four ranks computes a prompt, so it takes more samples to save half.
+        pytest.param(f"{DISTILL} parallel.cp=2 parallel.dp=2 rl.samples=6", marks=long),
         pytest.param(DISTILL, marks=long),
         pytest.param("parallel.dp=2 parallel.ep=2 lora.rank=2 rl.kl_weight=0.1", marks=long),
     ],
