@@ -5,7 +5,6 @@ in fp32, or the name of an optimiser's state. PyTorch's own `save` sends each bl
 rank as Python objects, on every save, even with its plan cache. That would hold that rank's interpreter for a minute.
 """
 
-import gc
 import io
 import os
 import zlib
@@ -21,6 +20,7 @@ from k3mega.checkpoint.metadata import as_metadata
 from k3mega.checkpoint.store import Checksums, checksums
 from k3mega.checkpoint.table import METADATA, TABLE, Block, Table, as_rows
 from k3mega.model.shards import Box
+from k3mega.runtime.collector import collector_paused
 from k3mega.utils.files import replacing
 
 
@@ -94,14 +94,9 @@ class TableWriter:
             file.write(table.rows.view(np.uint8).data)  # np.save would not say that the disk is full
         table.rows["crc"] = 0
         if (places := zlib.crc32(table.rows.view(np.uint8).data)) != self._places:
-            was_collecting = gc.isenabled()
-            gc.disable()  # it would walk through the millions of new objects again and again
-            try:
+            with collector_paused():  # it would walk through the millions of new objects again and again
                 self._metadata = as_metadata(table, everyone[0].common_state)
-                self._places = places
-            finally:
-                if was_collecting:
-                    gc.enable()
+            self._places = places
         with replacing(folder / METADATA) as file:
             file.write(self._metadata)
         save_config(CheckpointingConfig("torch_dist", 1), str(folder))
